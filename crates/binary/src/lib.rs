@@ -1,0 +1,1 @@
+//! Object files: symbols, unwind tables and disassembly. Knows no process.

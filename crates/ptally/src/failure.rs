@@ -1,0 +1,49 @@
+//! How an error reaches the user: the fact, its causes, then the way forward.
+//!
+//! Any error in any crate offers a way forward by ending its message with a line that starts
+//! with `help: `. Those lines are printed last, whichever cause carried them.
+
+use crate::text::printable;
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+/// Prints `error` to stderr and returns `code`. A reader that closed its pipe is no failure.
+pub fn report(error: &anyhow::Error, code: u8) -> ExitCode {
+    let closed_pipe = error.chain().any(|cause| {
+        let direct = cause.downcast_ref::<io::Error>().map(io::Error::kind);
+        let in_json = || cause.downcast_ref::<serde_json::Error>()?.io_error_kind();
+        direct.or_else(in_json) == Some(io::ErrorKind::BrokenPipe)
+    });
+    if closed_pipe {
+        return ExitCode::SUCCESS;
+    }
+    // With stderr gone too, the exit code is all that is left to tell.
+    let _ = io::stderr().write_all(describe(error).as_bytes());
+    ExitCode::from(code)
+}
+
+fn describe(error: &anyhow::Error) -> String {
+    let mut facts = Vec::new();
+    let mut help = String::new();
+    for cause in error.chain() {
+        let message = cause.to_string();
+        let mut parts = message.split("\nhelp: ");
+        facts.extend(parts.next().map(|fact| printable(fact).into_owned()));
+        help.extend(parts.map(|advice| format!("help: {}\n", printable(advice))));
+    }
+    format!("error: {}\n{help}", facts.join(": "))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn help_follows_every_cause() {
+        let error = anyhow::anyhow!("denied\nhelp: run as root").context("cannot read \x1b[2J");
+        assert_eq!(
+            describe(&error),
+            "error: cannot read \\x1b[2J: denied\nhelp: run as root\n"
+        );
+    }
+}

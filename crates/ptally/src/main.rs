@@ -1,0 +1,34 @@
+//! The `ptally` command line. The only crate that prints.
+
+mod failure;
+mod inspect;
+mod text;
+mod tools;
+mod units;
+
+use clap::{Parser, Subcommand};
+use std::process::ExitCode;
+
+/// Tells where a process's memory, CPU time and system calls go.
+#[derive(Parser)]
+#[command(name = "ptally", version, arg_required_else_help = true)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    #[command(flatten)]
+    Inspect(inspect::Command),
+    #[command(flatten)]
+    Tools(tools::Command),
+}
+
+fn main() -> ExitCode {
+    let outcome = tools::run_if_named().unwrap_or_else(|| match Cli::parse().command {
+        Command::Inspect(command) => command.run(),
+        Command::Tools(command) => command.run(),
+    });
+    outcome.unwrap_or_else(|error| failure::report(&error, 1))
+}

@@ -1,0 +1,38 @@
+//! Keeps the target's text (symbols, paths, thread names) from acting on a terminal.
+
+use std::borrow::Cow;
+
+/// Returns `text` with control and direction-changing characters spelled out.
+pub fn printable(text: &str) -> Cow<'_, str> {
+    if !text.contains(acts_on_terminal) {
+        return Cow::Borrowed(text);
+    }
+    let mut safe = String::with_capacity(text.len() + 8);
+    for c in text.chars() {
+        match c {
+            '\n' => safe.push_str("\\n"),
+            '\t' => safe.push_str("\\t"),
+            _ if c.is_ascii_control() => safe.push_str(&format!("\\x{:02x}", c as u32)),
+            _ if acts_on_terminal(c) => safe.extend(c.escape_unicode()),
+            _ => safe.push(c),
+        }
+    }
+    Cow::Owned(safe)
+}
+
+fn acts_on_terminal(c: char) -> bool {
+    c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn escapes_are_spelled_out_and_letters_kept() {
+        assert_eq!(
+            printable("é\x1b[0m\n\u{9b}\u{202e}"),
+            "é\\x1b[0m\\n\\u{9b}\\u{202e}"
+        );
+    }
+}

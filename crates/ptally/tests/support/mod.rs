@@ -1,0 +1,100 @@
+//! What the command-line tests share: a scratch folder, target programs and ptally itself.
+#![allow(dead_code, reason = "each test binary uses its own part of this module")]
+
+use std::io::{BufRead, BufReader};
+use std::path::{Path, PathBuf};
+use std::process::{Child, ChildStdout, Command, Output, Stdio};
+
+/// The binary under test.
+pub const PTALLY: &str = env!("CARGO_BIN_EXE_ptally");
+
+/// The path of a file under `tests/targets`.
+pub fn target_source(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/targets").join(name)
+}
+
+/// Runs `command` to its end. A program that is missing fails the test.
+pub fn output(command: &mut Command) -> Output {
+    command.output().unwrap_or_else(|error| {
+        panic!("cannot run {command:?}: {error}; scripts/test installs what the tests need")
+    })
+}
+
+/// Runs `command`, which must succeed, and returns its stdout.
+pub fn stdout_of(command: &mut Command) -> String {
+    let ran = output(command);
+    let stderr = String::from_utf8_lossy(&ran.stderr);
+    assert!(ran.status.success(), "{command:?}: {}\n{stderr}", ran.status);
+    String::from_utf8_lossy(&ran.stdout).into_owned()
+}
+
+/// Fails unless `actual` is within `percent` of `truth`.
+#[track_caller]
+pub fn assert_near(what: &str, actual: u64, truth: u64, percent: f64) {
+    let off = actual.abs_diff(truth) as f64;
+    assert!(off <= truth as f64 * percent / 100.0, "{what}: {actual} is not within {percent}% of {truth}");
+}
+
+/// A folder that commands run in, removed on drop.
+pub struct Scratch(tempfile::TempDir);
+
+impl Scratch {
+    pub fn new() -> Self {
+        Self(tempfile::tempdir().unwrap())
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.0.path().join(name)
+    }
+
+    pub fn command(&self, program: impl AsRef<std::ffi::OsStr>, args: &[&str]) -> Command {
+        let mut command = Command::new(program);
+        command.args(args).current_dir(self.0.path());
+        command
+    }
+
+    pub fn ptally(&self, args: &[&str]) -> Command {
+        self.command(PTALLY, args)
+    }
+
+    /// Compiles the C or C++ file `tests/targets/SOURCE` to `name`. Later flags override `-O1`.
+    pub fn compile(&self, source: &str, name: &str, flags: &[&str]) -> PathBuf {
+        let compiler = if source.ends_with(".cpp") { "c++" } else { "cc" };
+        let common = ["-O1", "-g", "-Wall", "-fno-inline", "-fno-builtin", "-pthread", "-o", name];
+        stdout_of(self.command(compiler, &common).arg(target_source(source)).args(flags));
+        self.path(name)
+    }
+}
+
+/// A started program with piped stdin and stdout, killed and reaped on drop.
+pub struct Running {
+    pub child: Child,
+    stdout: BufReader<ChildStdout>,
+}
+
+impl Running {
+    pub fn start(command: &mut Command) -> Self {
+        let spawned = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn();
+        let mut child = spawned.unwrap_or_else(|error| panic!("cannot run {command:?}: {error}"));
+        let stdout = BufReader::new(child.stdout.take().unwrap());
+        Self { child, stdout }
+    }
+
+    pub fn pid(&self) -> String {
+        self.child.id().to_string()
+    }
+
+    /// Waits for the program's next line, which is how it says that it is ready.
+    pub fn line(&mut self) -> String {
+        let mut line = String::new();
+        assert_ne!(self.stdout.read_line(&mut line).unwrap(), 0, "the program ended early");
+        line.trim_end().to_owned()
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+    }
+}
