@@ -1,1 +1,24 @@
 //! Object files: symbols, unwind tables and disassembly. Knows no process.
+//!
+//! [`Module`] is the way in. Two rules hold throughout:
+//!
+//! - Files are read, never mapped, so one that shrinks while we hold it cannot raise SIGBUS.
+//! - Nothing is read or decoded until an address needs it. A profile asks about a few hundred
+//!   addresses in files that describe millions.
+
+mod cursor;
+mod debug_files;
+pub mod demangle;
+mod dwarf;
+mod error;
+pub mod file;
+mod intervals;
+mod module;
+mod profile;
+pub mod symbols;
+
+pub use debug_files::DebugSearch;
+pub use error::Error;
+pub use file::{Architecture, ObjectFile, Segment};
+pub use module::{Function, Module, Place, SectionBytes, SourceFrame};
+pub use profile::Frame;

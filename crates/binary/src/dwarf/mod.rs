@@ -1,0 +1,155 @@
+//! From an address to its functions and source lines, by DWARF 2 to 5.
+//!
+//! gimli runs the line programs. Entries are read here, because gimli's reader wants whole
+//! sections in memory, and this one wants only the units that hold the addresses asked about.
+
+mod abbrev;
+mod functions;
+mod lines;
+mod names;
+mod ranges;
+mod sections;
+mod unit;
+mod value;
+
+use crate::cursor::Cursor;
+use crate::file::ObjectFile;
+use crate::intervals::Intervals;
+use crate::{Function, Place, SourceFrame};
+use names::Entry;
+use rustc_hash::{FxHashMap, FxHashSet};
+use sections::{Sections, Units};
+use std::ops::Range;
+use std::sync::{Arc, Mutex, OnceLock};
+use unit::Unit;
+
+pub(crate) struct Dwarf {
+    units: Units,
+    /// Units by address, from `.debug_aranges`.
+    listed: Intervals<u64>,
+    listed_units: FxHashSet<u64>,
+    /// The other units by address. Finding them means a visit to each unit, so it is put off.
+    unlisted: OnceLock<Intervals<u64>>,
+    /// Functions by their unit's identity and their offset in it.
+    functions: Mutex<FxHashMap<(usize, u64), Arc<Function>>>,
+}
+
+impl Dwarf {
+    pub fn new(file: &ObjectFile) -> Option<Self> {
+        file.debug_section("info")?;
+        let sections = Sections::new(file, "");
+        let mut listed = Vec::new();
+        if let Some(bytes) = sections.aranges.copy(0, sections.aranges.len()) {
+            read_aranges(Cursor::new(&bytes, file.big_endian), &mut listed);
+        }
+        let listed_units = listed.iter().map(|&(_, unit)| unit).collect();
+        listed.retain(|(range, _)| sections.is_linked(range.start));
+        Some(Self {
+            units: Units::new(sections),
+            listed: Intervals::new(listed),
+            listed_units,
+            unlisted: OnceLock::new(),
+            functions: Mutex::default(),
+        })
+    }
+
+    /// The frames at `address`, innermost first.
+    pub fn frames(&self, address: u64) -> Option<Vec<SourceFrame>> {
+        let search = |units: &Intervals<u64>| {
+            let mut holding = units.holding(address);
+            holding.find_map(|&offset| self.frames_in(&self.units.at(offset)?, address))
+        };
+        search(&self.listed).or_else(|| search(self.unlisted.get_or_init(|| self.find_unlisted())))
+    }
+
+    fn frames_in(&self, unit: &Arc<Unit>, address: u64) -> Option<Vec<SourceFrame>> {
+        let lines = unit.lines();
+        let place = lines.and_then(|lines| lines.place(unit, address));
+        let Some(body) = unit.functions().at(address) else {
+            return Some(vec![SourceFrame {
+                place: place?,
+                ..SourceFrame::default()
+            }]);
+        };
+        let mut place = place.unwrap_or_default();
+        let mut frames = Vec::new();
+        for call in body.calls_at(unit, address).into_iter().rev() {
+            let function = self.cached_function(unit, call.offset);
+            frames.push(SourceFrame {
+                function,
+                start_address: call.low_address,
+                place,
+            });
+            place = Place {
+                file: call.file.and_then(|file| lines?.path(unit, file)),
+                line: call.line,
+                column: call.column,
+                discriminator: call.discriminator,
+            };
+        }
+        let function = self.cached_function(unit, body.offset);
+        frames.push(SourceFrame {
+            function,
+            start_address: body.low_address,
+            place,
+        });
+        Some(frames)
+    }
+
+    fn cached_function(&self, unit: &Arc<Unit>, offset: u64) -> Option<Arc<Function>> {
+        let read = || {
+            Arc::new(self.function(Entry {
+                unit: unit.clone(),
+                offset,
+            }))
+        };
+        let key = (Arc::as_ptr(unit).addr(), offset);
+        Some(
+            self.functions
+                .lock()
+                .ok()?
+                .entry(key)
+                .or_insert_with(read)
+                .clone(),
+        )
+    }
+
+    fn find_unlisted(&self) -> Intervals<u64> {
+        let sections = &self.units.sections;
+        let mut found = Vec::new();
+        let starts = std::iter::successors(Some(0), |&offset| sections.unit_end(offset));
+        for offset in starts.filter(|offset| !self.listed_units.contains(offset)) {
+            let ranges = Unit::read_ranges(sections, offset).unwrap_or_default();
+            found.extend(ranges.into_iter().map(|range| (range, offset)));
+        }
+        Intervals::new(found)
+    }
+
+    fn units_of(&self, _unit: &Unit) -> Option<&Units> {
+        Some(&self.units)
+    }
+
+    fn shared(&self) -> Option<&Units> {
+        None
+    }
+}
+
+/// Collects address ranges and their units, up to the first table that cannot be read.
+fn read_aranges(mut section: Cursor, found: &mut Vec<(Range<u64>, u64)>) -> Option<()> {
+    loop {
+        let available = section.rest.len();
+        let (length, offset_size) = section.dwarf_length()?;
+        let mut table = section;
+        table.rest = section.bytes(length)?;
+        let (_version, unit) = (table.uint(2)?, table.uint(offset_size)?);
+        let size = table.u8().filter(|size| matches!(size, 2 | 4 | 8))?;
+        let _segment_size = table.u8()?;
+        let header = available - section.rest.len() - table.rest.len();
+        table.bytes((header.next_multiple_of(2 * usize::from(size)) - header) as u64)?;
+        while let (Some(start), Some(length)) = (table.uint(size), table.uint(size)) {
+            if length > 0 {
+                found.push((start..start.saturating_add(length), unit));
+            }
+        }
+    }
+}

@@ -1,0 +1,33 @@
+//! Why a file could not be read.
+
+/// Why a file could not be read. The caller adds the file's name.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    /// The operating system refused.
+    #[error(transparent)]
+    Io(#[from] std::io::Error),
+    /// The file is of no format that we know.
+    #[error("file format not recognized\nhelp: ELF and Mach-O files are supported")]
+    UnknownFormat,
+    /// A table or section lies beyond the end of the file.
+    #[error("the file is truncated\nhelp: copy or build it again")]
+    Truncated,
+    /// The file contradicts its format.
+    #[error("the file is corrupt: {0}\nhelp: copy or build it again")]
+    Corrupt(String),
+    /// The file no longer holds what it held when it was opened.
+    #[error("the file was overwritten while it was being read")]
+    Overwritten,
+}
+
+impl Error {
+    pub(crate) fn corrupt(what: impl Into<String>) -> Self {
+        Self::Corrupt(what.into())
+    }
+}
+
+impl From<object::Error> for Error {
+    fn from(error: object::Error) -> Self {
+        Self::Corrupt(error.to_string())
+    }
+}

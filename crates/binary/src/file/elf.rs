@@ -1,0 +1,214 @@
+//! ELF's headers and symbol tables.
+
+use super::{Architecture, Compression, Contents, ObjectFile, Section, Segment, Source, text_of};
+use crate::Error;
+use crate::cursor::Cursor;
+use crate::symbols::{Binding, Home, Symbol, SymbolKind, SymbolTable, Table};
+use object::read::elf::{FileHeader, ProgramHeader, SectionHeader, Sym};
+use object::{Endianness, ReadCache, elf};
+
+const CLASS_OFFSET: u64 = 4;
+const CLASS_64: u8 = 2;
+/// Notes are a few dozen bytes, but for those of core files and probes.
+const MAX_NOTES: u64 = 64 << 10;
+
+pub(super) fn parse(source: Source) -> Result<ObjectFile, Error> {
+    match source.read(CLASS_OFFSET, 1)?[0] {
+        CLASS_64 => parse_as::<elf::FileHeader64<Endianness>>(source),
+        _ => parse_as::<elf::FileHeader32<Endianness>>(source),
+    }
+}
+
+fn parse_as<Elf: FileHeader<Endian = Endianness>>(source: Source) -> Result<ObjectFile, Error> {
+    source.check(0, size_of::<Elf>() as u64)?;
+    let data = &ReadCache::new(source.stream());
+    let header = Elf::parse(data)?;
+    let endian = header.endian()?;
+    let table_size = u64::from(header.e_shnum(endian)) * u64::from(header.e_shentsize(endian));
+    source.check(header.e_shoff(endian).into(), table_size)?;
+
+    let mut file = ObjectFile {
+        source,
+        architecture: match header.e_machine(endian) {
+            elf::EM_X86_64 => Architecture::X86_64,
+            elf::EM_386 => Architecture::I386,
+            elf::EM_AARCH64 => Architecture::Aarch64,
+            _ => Architecture::Other,
+        },
+        is_64: header.is_type_64(),
+        big_endian: header.is_big_endian(),
+        relocatable: header.e_type(endian) == elf::ET_REL,
+        entry: header.e_entry(endian).into(),
+        has_interpreter: false,
+        build_id: None,
+        segments: Vec::new(),
+        sections: Vec::new(),
+    };
+
+    let sections = header.sections(endian, data)?;
+    let mut notes = Vec::new();
+    for raw in sections.iter() {
+        let section = section(raw, text_of(sections.section_name(endian, raw)?), endian);
+        if section.stored {
+            file.source.check(section.offset, section.size)?;
+        }
+        if section.name == ".note.gnu.build-id" {
+            notes.push((section.offset, section.size));
+        }
+        file.sections.push(section);
+    }
+    for raw in header.program_headers(endian, data)? {
+        let segment = segment(raw, endian);
+        match raw.p_type(endian) {
+            elf::PT_LOAD => file.segments.push(segment),
+            elf::PT_INTERP => file.has_interpreter = true,
+            elf::PT_NOTE => notes.push((segment.offset, segment.file_size)),
+            _ => {}
+        }
+    }
+    file.build_id = notes.into_iter().find_map(|(offset, size)| {
+        let notes = file.source.read(offset, size.min(MAX_NOTES)).ok()?;
+        build_id(Cursor::new(&notes, file.big_endian))
+    });
+    Ok(file)
+}
+
+fn section<H: SectionHeader>(raw: &H, name: String, endian: H::Endian) -> Section {
+    let (flags, kind) = (raw.sh_flags(endian), raw.sh_type(endian));
+    Section {
+        address: raw.sh_addr(endian).into(),
+        size: raw.sh_size(endian).into(),
+        offset: raw.sh_offset(endian).into(),
+        alignment: raw.sh_addralign(endian).into(),
+        allocated: flags.contains(elf::SHF_ALLOC),
+        stored: kind != elf::SHT_NOBITS && kind != elf::SHT_NULL,
+        writable: flags.contains(elf::SHF_WRITE),
+        code: flags.contains(elf::SHF_EXECINSTR),
+        thread_local: flags.contains(elf::SHF_TLS),
+        compressed: flags.contains(elf::SHF_COMPRESSED) || name.starts_with(".zdebug_"),
+        kind: kind.0,
+        link: raw.sh_link(endian),
+        info: raw.sh_info(endian),
+        name,
+    }
+}
+
+fn segment<H: ProgramHeader>(raw: &H, endian: H::Endian) -> Segment {
+    let flags = raw.p_flags(endian);
+    Segment {
+        address: raw.p_vaddr(endian).into(),
+        offset: raw.p_offset(endian).into(),
+        file_size: raw.p_filesz(endian).into(),
+        memory_size: raw.p_memsz(endian).into(),
+        readable: flags.contains(elf::PF_R),
+        writable: flags.contains(elf::PF_W),
+        executable: flags.contains(elf::PF_X),
+    }
+}
+
+fn build_id(mut notes: Cursor) -> Option<Vec<u8>> {
+    loop {
+        let (name_size, size, kind) = (notes.uint(4)?, notes.uint(4)?, notes.uint(4)?);
+        let name = notes.bytes(name_size.next_multiple_of(4))?;
+        if name == b"GNU\0" && kind == u64::from(elf::NT_GNU_BUILD_ID.0) && size > 0 {
+            return Some(notes.bytes(size)?.to_vec());
+        }
+        notes.bytes(size.next_multiple_of(4))?;
+    }
+}
+
+/// The size of a compressed section's header, its method, and its size once decompressed.
+pub(super) fn compression(
+    file: &ObjectFile,
+    section: &Section,
+    stored: &Source,
+) -> Result<(u64, Compression, u64), Error> {
+    let word = if file.is_64 { 8 } else { 4 };
+    let head = stored.read(0, stored.len().min(24))?;
+    let parse = || {
+        if let Some(size) = head.strip_prefix(b"ZLIB") {
+            return Some((12, Compression::Zlib, Cursor::new(size, true).uint(8)?));
+        }
+        let how = match Cursor::new(&head, file.big_endian).uint(4)? as u32 {
+            kind if kind == elf::ELFCOMPRESS_ZLIB.0 => Compression::Zlib,
+            kind if kind == elf::ELFCOMPRESS_ZSTD.0 => Compression::Zstd,
+            _ => return None,
+        };
+        let size = Cursor::new(head.get(word..)?, file.big_endian).uint(word as u8)?;
+        Some((3 * word as u64, how, size))
+    };
+    parse().ok_or_else(|| Error::corrupt(format!("{} has an unknown compression", section.name)))
+}
+
+pub(super) fn symbols(file: &ObjectFile, table: Table) -> Result<SymbolTable, Error> {
+    let kind = match table {
+        Table::Full => elf::SHT_SYMTAB,
+        Table::Dynamic => elf::SHT_DYNSYM,
+    };
+    let Some(section) = file.sections.iter().find(|section| section.kind == kind.0) else {
+        return Ok(SymbolTable::new(Vec::new(), Contents::empty()));
+    };
+    let names = file.sections.get(section.link as usize);
+    let names = names.ok_or_else(|| Error::corrupt("the symbol table has no names"))?;
+    let symbols = match file.is_64 {
+        true => read_symbols::<elf::Sym64<Endianness>>(file, section)?,
+        false => read_symbols::<elf::Sym32<Endianness>>(file, section)?,
+    };
+    Ok(SymbolTable::new(symbols, file.contents(names)?))
+}
+
+fn read_symbols<S: Sym<Endian = Endianness>>(
+    file: &ObjectFile,
+    section: &Section,
+) -> Result<Vec<Symbol>, Error> {
+    /// Reading in batches through one buffer spares the page faults of a second whole copy.
+    const BATCH: u64 = 2048;
+    let endian = if file.big_endian {
+        Endianness::Big
+    } else {
+        Endianness::Little
+    };
+    let size = size_of::<S>() as u64;
+    let count = section.size / size;
+    let mut symbols = Vec::with_capacity(count as usize);
+    for first in (0..count).step_by(BATCH as usize) {
+        let bytes = file.source.read(
+            section.offset + first * size,
+            BATCH.min(count - first) * size,
+        )?;
+        let batch = object::pod::slice_from_all_bytes::<S>(&bytes);
+        let batch = batch.map_err(|()| Error::corrupt("the symbol table is misaligned"))?;
+        symbols.extend(batch.iter().map(|raw| symbol(raw, endian)));
+    }
+    Ok(symbols)
+}
+
+fn symbol<S: Sym>(raw: &S, endian: S::Endian) -> Symbol {
+    Symbol {
+        address: raw.st_value(endian).into(),
+        size: raw.st_size(endian).into(),
+        name: raw.st_name(endian),
+        home: match raw.st_shndx(endian) {
+            elf::SHN_UNDEF => Home::Undefined,
+            elf::SHN_ABS => Home::Absolute,
+            elf::SHN_COMMON => Home::Common,
+            section => Home::Section(section.0.into()),
+        },
+        kind: match raw.st_type() {
+            elf::STT_FUNC => SymbolKind::Function,
+            elf::STT_GNU_IFUNC => SymbolKind::Indirect,
+            elf::STT_OBJECT | elf::STT_COMMON => SymbolKind::Data,
+            elf::STT_TLS => SymbolKind::ThreadLocal,
+            elf::STT_SECTION => SymbolKind::Section,
+            elf::STT_FILE => SymbolKind::File,
+            _ => SymbolKind::Label,
+        },
+        binding: match raw.st_bind() {
+            elf::STB_LOCAL => Binding::Local,
+            elf::STB_WEAK => Binding::Weak,
+            elf::STB_GNU_UNIQUE => Binding::Unique,
+            _ => Binding::Global,
+        },
+        visibility: raw.st_other().0,
+    }
+}

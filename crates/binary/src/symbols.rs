@@ -1,0 +1,229 @@
+//! Symbol tables, and finding the symbols at an address.
+
+use crate::file::{Architecture, Contents, ObjectFile};
+use crate::intervals::Intervals;
+
+/// Which of a file's symbol tables.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Table {
+    /// The linker's, which `strip` removes.
+    Full,
+    /// The loader's: imports and exports.
+    Dynamic,
+}
+
+/// What a symbol names.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum SymbolKind {
+    /// A function.
+    Function,
+    /// A function that chooses another at load time.
+    Indirect,
+    /// A variable or constant.
+    Data,
+    /// A variable of each thread. Its address is an offset.
+    ThreadLocal,
+    /// A section.
+    Section,
+    /// The source file of the local symbols that follow.
+    File,
+    /// A place of no stated kind.
+    Label,
+}
+
+/// Who can see a symbol.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Binding {
+    /// Other files.
+    Global,
+    /// Other files, with one definition for the whole process.
+    Unique,
+    /// Other files, which may override it.
+    Weak,
+    /// Its own source file.
+    Local,
+}
+
+/// Where a symbol is defined.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Home {
+    /// In another file.
+    Undefined,
+    /// Nowhere: its address is a plain number.
+    Absolute,
+    /// Wherever the linker will put it.
+    Common,
+    /// In the section of this number.
+    Section(u32),
+}
+
+/// An entry of a symbol table, which also holds its name.
+#[derive(Clone, Copy, Debug)]
+pub struct Symbol {
+    /// Its virtual address.
+    pub address: u64,
+    /// Its size in bytes, or 0 if none is stated.
+    pub size: u64,
+    /// Where it is defined.
+    pub home: Home,
+    /// What it names.
+    pub kind: SymbolKind,
+    /// Who can see it.
+    pub binding: Binding,
+    /// ELF's `st_other`.
+    pub visibility: u8,
+    pub(crate) name: u32,
+}
+
+/// A table's symbols. Their names are read on demand.
+pub struct SymbolTable {
+    /// The symbols, in the file's order.
+    pub symbols: Vec<Symbol>,
+    names: Contents,
+}
+
+impl SymbolTable {
+    pub(crate) fn new(symbols: Vec<Symbol>, names: Contents) -> Self {
+        Self { symbols, names }
+    }
+
+    /// The name of one of this table's symbols, empty if it has none.
+    pub fn name(&self, symbol: &Symbol) -> String {
+        self.names.string(symbol.name.into()).unwrap_or_default()
+    }
+
+    /// The first defined symbol of this name, in any version.
+    pub fn find(&self, name: &str) -> Option<&Symbol> {
+        let mut defined = self
+            .symbols
+            .iter()
+            .filter(|symbol| symbol.home != Home::Undefined);
+        self.names.parse_all(|names| {
+            defined.find(|symbol| {
+                let rest = names.get(symbol.name as usize..).unwrap_or_default();
+                matches!(rest.strip_prefix(name.as_bytes()), Some([0 | b'@', ..]))
+            })
+        })
+    }
+
+    /// Whether this is one of Arm's `$x` and `$d`, which only tell code from data.
+    pub fn is_mapping_symbol(&self, symbol: &Symbol, file: &ObjectFile) -> bool {
+        matches!(
+            file.architecture,
+            Architecture::Aarch64 | Architecture::Other
+        ) && symbol.kind == SymbolKind::Label
+            && self.name(symbol).starts_with('$')
+    }
+}
+
+/// A symbol that covers an address.
+#[derive(Clone, Debug)]
+pub struct NamedSymbol {
+    /// Its name as stored.
+    pub name: String,
+    /// Its entry in the table.
+    pub symbol: Symbol,
+    /// Its number in the table.
+    pub(crate) index: u32,
+}
+
+/// A table, sorted for look-up by address.
+pub(crate) struct SymbolIndex {
+    table: SymbolTable,
+    ranges: Intervals<u32>,
+    /// The numbers of the symbols that name source files.
+    files: Vec<u32>,
+}
+
+impl SymbolIndex {
+    pub fn new(file: &ObjectFile, which: Table) -> Option<Self> {
+        let table = file.symbols(which).ok()?;
+        let mut placed = Vec::new();
+        let mut files = Vec::new();
+        for (index, symbol) in (0u32..).zip(&table.symbols) {
+            match (symbol.kind, symbol.home) {
+                (SymbolKind::File, _) => files.push(index),
+                (SymbolKind::Section | SymbolKind::ThreadLocal, _) => {}
+                (_, Home::Section(_)) if !table.is_mapping_symbol(symbol, file) => {
+                    placed.push((symbol.address, index));
+                }
+                _ => {}
+            }
+        }
+        if placed.is_empty() {
+            return None;
+        }
+        placed.sort_unstable();
+
+        let mut ranges = Vec::with_capacity(placed.len());
+        let mut next_start = u64::MAX;
+        for aliases in placed.chunk_by(|a, b| a.0 == b.0).rev() {
+            let start = aliases[0].0;
+            let symbols = aliases
+                .iter()
+                .map(|&(_, index)| (index, &table.symbols[index as usize]));
+            let any_sized = symbols.clone().any(|(_, symbol)| symbol.size > 0);
+            for (index, symbol) in symbols {
+                let end = match (symbol.size, which) {
+                    (0, _) if any_sized => continue,
+                    // Exports are far apart: what follows one is mostly other functions.
+                    (0, Table::Dynamic) => start.saturating_add(1),
+                    (0, Table::Full) => next_start.min(section_end(file, symbol)),
+                    (size, _) => start.saturating_add(size),
+                };
+                ranges.push((start..end, index));
+            }
+            next_start = start;
+        }
+        Some(Self {
+            table,
+            ranges: Intervals::new(ranges),
+            files,
+        })
+    }
+
+    /// The names of the innermost function or variable at `address`, in the table's order.
+    /// A label without a size counts only outside of every symbol that has one.
+    pub fn aliases(&self, address: u64) -> Vec<NamedSymbol> {
+        let holding = || {
+            self.ranges
+                .holding(address)
+                .map(|&i| (i, self.table.symbols[i as usize]))
+        };
+        let chosen = holding()
+            .find(|(_, symbol)| symbol.size > 0)
+            .or_else(|| holding().next());
+        let Some((_, chosen)) = chosen else {
+            return Vec::new();
+        };
+        holding()
+            .filter(|(_, symbol)| symbol.address == chosen.address)
+            .map(|(index, symbol)| NamedSymbol {
+                name: self.table.name(&symbol),
+                symbol,
+                index,
+            })
+            .filter(|named| !named.name.is_empty())
+            .collect()
+    }
+
+    /// The source file that a local symbol came from.
+    pub fn source_file(&self, named: &NamedSymbol) -> Option<String> {
+        let before = &self.files[..self.files.partition_point(|&file| file < named.index)];
+        let name = self
+            .table
+            .name(&self.table.symbols[*before.last()? as usize]);
+        (named.symbol.binding == Binding::Local && !name.is_empty()).then_some(name)
+    }
+}
+
+fn section_end(file: &ObjectFile, symbol: &Symbol) -> u64 {
+    let Home::Section(number) = symbol.home else {
+        return 0;
+    };
+    let section = file
+        .sections
+        .get(number as usize)
+        .filter(|section| section.allocated);
+    section.map_or(0, |section| section.address.saturating_add(section.size))
+}
