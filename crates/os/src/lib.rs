@@ -1,1 +1,60 @@
 //! What the operating system tells about a process, behind safe functions.
+//!
+//! Each system's folder offers the same names: [`open`] gives a process as a
+//! [`ptally_ledger::Target`], and [`processes`] lists those that run.
+
+#[cfg(target_os = "linux")]
+pub mod linux;
+#[cfg(target_os = "linux")]
+pub use linux::{LiveProcess, open, processes};
+
+/// Why a process could not be opened.
+#[derive(Debug, thiserror::Error)]
+pub enum OpenError {
+    /// It never existed, or has ended.
+    #[error(
+        "there is no process with pid {0}\nhelp: it may have ended; `ps -e` lists those that run"
+    )]
+    Gone(u32),
+    /// It exists but has no address space.
+    #[error("pid {pid} has no memory: it is {what}")]
+    NoMemory {
+        /// The process.
+        pid: u32,
+        /// What it is instead: a zombie or a kernel thread.
+        what: &'static str,
+    },
+    /// The system refused.
+    #[error("cannot read the map of pid {pid}: {cause}\nhelp: {remedy}")]
+    Denied {
+        /// The process.
+        pid: u32,
+        /// The setting or circumstance at fault.
+        cause: String,
+        /// The way forward.
+        remedy: String,
+    },
+    /// Anything else.
+    #[error("cannot read the map of pid {pid}")]
+    Io {
+        /// The process.
+        pid: u32,
+        /// The system's error.
+        source: std::io::Error,
+    },
+}
+
+/// A running process, as a list of them shows it.
+#[derive(Clone, Debug)]
+pub struct ProcessEntry {
+    /// Its id.
+    pub pid: u32,
+    /// Its parent's id.
+    pub parent: u32,
+    /// Its short name, which the system may have cut.
+    pub name: String,
+    /// The file name of its executable, which is not cut; empty if it may not be read.
+    pub program: String,
+    /// Roughly its RSS in bytes; 0 for a zombie or a kernel thread.
+    pub resident: u64,
+}

@@ -1,0 +1,7 @@
+//! One source per allocator. Each looks for its allocator and, if it is there, describes it to
+//! the [`Heap`]. A source that declares no span has found nothing.
+
+use crate::{Heap, Process};
+
+/// Every allocator source, in the order they run. A process may use several.
+pub(crate) const ALL: &[fn(&Process, &mut Heap)] = &[];

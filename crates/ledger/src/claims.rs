@@ -1,0 +1,217 @@
+//! Claims on address ranges, and the rule that settles them: the innermost proven claim wins.
+
+use crate::{Census, Finding, How, Overlap};
+use rustc_hash::FxHashMap;
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+use std::ops::Range;
+
+/// A row of the ledger with its label on the map, made by [`Claims::owner`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Owner(u32);
+
+/// How strong a claim is. A stronger one wins whatever its size.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) enum Rank {
+    /// Read from the owner's own structures.
+    Proven,
+    /// Says where memory came from (bss, a recorded `mmap`), not what it is used for.
+    Origin,
+    Guessed,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct OwnerInfo {
+    pub path: String,
+    pub label: String,
+    pub how: How,
+    pub rank: Rank,
+    /// Set for an allocator's span, whose bytes are split by what was found on its pages.
+    pub heap: Option<u8>,
+}
+
+/// Addresses with the claim that won them.
+#[derive(Clone, Debug)]
+pub(crate) struct Segment {
+    pub range: Range<u64>,
+    pub owner: Owner,
+    /// The size of the whole winning claim.
+    pub claim_size: u64,
+}
+
+/// Resident bytes that leave an owner's row for another.
+pub(crate) struct Carving {
+    pub from: Owner,
+    pub path: String,
+    pub bytes: u64,
+    pub how: How,
+}
+
+/// What the sources have to say. Claims may be made in any order and may nest.
+#[derive(Default)]
+pub struct Claims {
+    owners: Vec<OwnerInfo>,
+    known: FxHashMap<OwnerInfo, Owner>,
+    claims: Vec<(Range<u64>, Owner)>,
+    pub(crate) carvings: Vec<Carving>,
+    pub(crate) censuses: Vec<Census>,
+    pub(crate) findings: Vec<Finding>,
+    pub(crate) notes: Vec<String>,
+}
+
+impl Claims {
+    /// The owner whose bytes go to the row `path`, and whose addresses the map calls `label`.
+    pub fn owner(&mut self, path: &str, label: &str, how: How) -> Owner {
+        let rank = if how == How::Guessed {
+            Rank::Guessed
+        } else {
+            Rank::Proven
+        };
+        self.intern(OwnerInfo {
+            path: path.into(),
+            label: label.into(),
+            how,
+            rank,
+            heap: None,
+        })
+    }
+
+    /// Gives `range` to `owner`. Only its resident bytes count, so it may be a whole reservation.
+    pub fn claim(&mut self, range: Range<u64>, owner: Owner) {
+        if !range.is_empty() {
+            self.claims.push((range, owner));
+        }
+    }
+
+    /// Claims one range that is known from its owner's own structures.
+    pub fn counted(&mut self, range: Range<u64>, path: &str, label: &str) {
+        let owner = self.owner(path, label, How::Counted);
+        self.claim(range, owner);
+    }
+
+    /// Moves `bytes` of the resident bytes that `from` wins to the row `path`. This splits an area
+    /// by its owner's counts (used and free) with no claim per block. At most what is there moves.
+    pub fn carve(&mut self, from: Owner, path: &str, bytes: u64, how: How) {
+        self.carvings.push(Carving {
+            from,
+            path: path.to_owned(),
+            bytes,
+            how,
+        });
+    }
+
+    /// Adds a count of live objects. The engine sorts it and folds its smallest rows.
+    pub fn census(&mut self, census: Census) {
+        self.censuses.push(census);
+    }
+
+    /// Adds a finding: "`bytes` `text`. `remedy`". Those with few bytes at stake are dropped.
+    pub fn finding(&mut self, bytes: u64, text: impl Into<String>, remedy: impl Into<String>) {
+        self.findings.push(Finding {
+            bytes,
+            text: text.into(),
+            remedy: remedy.into(),
+        });
+    }
+
+    /// Says what limits the ledger, such as a version that is not known.
+    pub fn note(&mut self, text: impl Into<String>) {
+        let text = text.into();
+        if !self.notes.contains(&text) {
+            self.notes.push(text);
+        }
+    }
+
+    /// An owner that yields to every proven claim.
+    pub(crate) fn origin(&mut self, path: String, label: String) -> Owner {
+        self.intern(OwnerInfo {
+            path,
+            label,
+            how: How::Counted,
+            rank: Rank::Origin,
+            heap: None,
+        })
+    }
+
+    pub(crate) fn intern(&mut self, info: OwnerInfo) -> Owner {
+        *self.known.entry(info).or_insert_with_key(|info| {
+            self.owners.push(info.clone());
+            Owner(self.owners.len() as u32 - 1)
+        })
+    }
+
+    pub(crate) fn info(&self, owner: Owner) -> &OwnerInfo {
+        &self.owners[owner.0 as usize]
+    }
+
+    /// Cuts the claimed addresses into ascending, disjoint segments. Each goes to the strongest
+    /// claim, then the smallest, then the earliest.
+    pub(crate) fn settle(&self) -> Vec<Segment> {
+        let mut waiting: Vec<usize> = (0..self.claims.len()).collect();
+        waiting.sort_unstable_by_key(|&index| Reverse(self.claims[index].0.start));
+        let mut open = BinaryHeap::new();
+        let mut segments = Vec::new();
+        let mut at = 0;
+        loop {
+            while let Some(index) = waiting.pop_if(|index| self.claims[*index].0.start <= at) {
+                let (range, owner) = &self.claims[index];
+                open.push(Reverse((
+                    self.info(*owner).rank,
+                    range.end - range.start,
+                    index,
+                )));
+            }
+            while open
+                .peek()
+                .is_some_and(|Reverse((.., index))| self.claims[*index].0.end <= at)
+            {
+                open.pop();
+            }
+            let next_start = waiting.last().map(|&index| self.claims[index].0.start);
+            at = match (open.peek(), next_start) {
+                (None, None) => return segments,
+                (None, Some(start)) => start,
+                (Some(&Reverse((_, claim_size, index))), _) => {
+                    let (range, owner) = &self.claims[index];
+                    let end = range.end.min(next_start.unwrap_or(u64::MAX));
+                    segments.push(Segment {
+                        range: at..end,
+                        owner: *owner,
+                        claim_size,
+                    });
+                    end
+                }
+            };
+        }
+    }
+
+    /// Proven claims of different owners that cross, neither lying inside the other.
+    pub(crate) fn overlaps(&self) -> Vec<Overlap> {
+        const MOST_LISTED: usize = 32;
+        let is_proven = |claim: &&(_, Owner)| self.info(claim.1).rank == Rank::Proven;
+        let mut proven: Vec<_> = self.claims.iter().filter(is_proven).collect();
+        proven.sort_by_key(|(range, _)| (range.start, Reverse(range.end)));
+        let mut enclosing: Vec<&(Range<u64>, Owner)> = Vec::new();
+        let mut overlaps = Vec::new();
+        for claim @ (range, owner) in proven {
+            while enclosing
+                .pop_if(|(outer, _)| outer.end <= range.start)
+                .is_some()
+            {}
+            if let Some((outer, other)) = enclosing.last()
+                && outer.end < range.end
+                && other != owner
+                && overlaps.len() < MOST_LISTED
+            {
+                let labels = [other, owner].map(|owner| self.info(*owner).label.clone());
+                overlaps.push(Overlap {
+                    start: range.start,
+                    end: outer.end,
+                    labels,
+                });
+            }
+            enclosing.push(claim);
+        }
+        overlaps
+    }
+}

@@ -1,0 +1,233 @@
+//! Gives each region's resident bytes to the claims that won them, and the rest to the region's
+//! own name. Working region by region is what makes the leaves sum to the kernel's RSS.
+
+use super::Rows;
+use crate::claims::Segment;
+use crate::kernel_rows::{self, Fallback};
+use crate::{
+    Explanation, Heap, MapPart, MapRegion, Owner, Process, Region, UnexplainedRange, path,
+};
+use rustc_hash::{FxHashMap, FxHashSet};
+use std::cmp::Reverse;
+use std::ops::Range;
+
+const UNEXPLAINED_RANGES_LISTED: usize = 5;
+
+pub(super) struct Attribution<'a, 'h> {
+    process: &'a Process<'a>,
+    heap: &'a mut Heap<'h>,
+    rows: Rows,
+    /// The resident and swapped bytes that each owner won.
+    won: FxHashMap<Owner, (u64, u64)>,
+    unexplained: Vec<UnexplainedRange>,
+}
+
+/// Addresses of one region with one owner; `None` is the region's own.
+struct Piece {
+    range: Range<u64>,
+    owner: Option<Owner>,
+    resident: u64,
+    swapped: u64,
+}
+
+impl<'a, 'h> Attribution<'a, 'h> {
+    pub fn new(process: &'a Process<'a>, heap: &'a mut Heap<'h>) -> Self {
+        Self {
+            process,
+            heap,
+            rows: Rows::default(),
+            won: FxHashMap::default(),
+            unexplained: Vec::new(),
+        }
+    }
+
+    /// Fills in the map, and returns every row but those that the heap's pages give.
+    pub fn attribute(mut self, explanation: &mut Explanation) -> Rows {
+        let segments = self.heap.claims().settle();
+        let regions = self.process.regions();
+        let has_code = regions.iter().filter(|region| region.protection.execute);
+        let programs: FxHashSet<&str> = has_code.map(|region| region.name.as_str()).collect();
+        for region in regions {
+            let fallback = kernel_rows::fallback(region, programs.contains(region.name.as_str()));
+            let pieces = self.cut(region, &segments);
+            self.count(region, &pieces, &fallback);
+            explanation
+                .regions
+                .push(self.label(region, pieces, &fallback.owner.label));
+        }
+        self.add_owners_rows();
+        self.unexplained
+            .sort_unstable_by_key(|range| (Reverse(range.resident), range.start));
+        self.unexplained.truncate(UNEXPLAINED_RANGES_LISTED);
+        explanation.unexplained_ranges = self.unexplained;
+        self.rows
+    }
+
+    fn cut(&self, region: &Region, segments: &[Segment]) -> Vec<Piece> {
+        let pages = self.process.snapshot().pages.as_ref();
+        let mut swap_left = region.swapped;
+        let mut pieces = Vec::new();
+        let mut push = |range: Range<u64>, owner| {
+            if !range.is_empty() {
+                let swapped = pages
+                    .map_or(0, |p| p.swapped.bytes_in(range.clone()))
+                    .min(swap_left);
+                swap_left -= swapped;
+                let resident = self.process.resident_bytes(range.clone());
+                pieces.push(Piece {
+                    range,
+                    owner,
+                    resident,
+                    swapped,
+                });
+            }
+        };
+        let first = segments.partition_point(|segment| segment.range.end <= region.start);
+        let mut at = region.start;
+        for segment in segments[first..]
+            .iter()
+            .take_while(|s| s.range.start < region.end)
+        {
+            let range = segment.range.start.max(at)..segment.range.end.min(region.end);
+            // Without the pages' states, a part of a region cannot be measured.
+            if pages.is_some() || range == region.range() {
+                push(at..range.start, None);
+                at = range.end;
+                push(range, Some(segment.owner));
+            }
+        }
+        push(at..region.end, None);
+        pieces
+    }
+
+    fn count(&mut self, region: &Region, pieces: &[Piece], fallback: &Fallback) {
+        let (mut resident, mut swapped) = (region.resident, region.swapped);
+        for piece in pieces {
+            let Some(owner) = piece.owner else {
+                if fallback.owner.path == path::UNEXPLAINED {
+                    let resident = if pieces.len() == 1 {
+                        region.resident
+                    } else {
+                        piece.resident
+                    };
+                    let Range { start, end } = piece.range;
+                    self.unexplained
+                        .extend((resident > 0).then_some(UnexplainedRange {
+                            start,
+                            end,
+                            resident,
+                        }));
+                }
+                continue;
+            };
+            let won = self.won.entry(owner).or_default();
+            resident -= piece.resident;
+            swapped -= piece.swapped;
+            won.1 += piece.swapped;
+            match self.heap.claims().info(owner).heap {
+                Some(heap) => self.heap.own(piece.range.clone(), heap),
+                None => won.0 += piece.resident,
+            }
+        }
+        // What is left is unclaimed, or was charged to the region but not found in its page table.
+        if let [
+            Piece {
+                owner: Some(owner), ..
+            },
+        ] = pieces
+        {
+            let won = self.won.entry(*owner).or_default();
+            *won = (won.0 + resident, won.1 + swapped);
+            return;
+        }
+        let Fallback { owner, dirty } = fallback;
+        match dirty.map(|dirty| dirty.min(resident)) {
+            Some(dirty) => {
+                self.rows.add(
+                    &format!("{}/clean", owner.path),
+                    resident - dirty,
+                    0,
+                    owner.how,
+                );
+                self.rows
+                    .add(&format!("{}/dirty", owner.path), dirty, swapped, owner.how);
+            }
+            None => self.rows.add(&owner.path, resident, swapped, owner.how),
+        }
+    }
+
+    fn label(&mut self, region: &Region, pieces: Vec<Piece>, own_label: &str) -> MapRegion {
+        let claims = &*self.heap.claims();
+        let page = self.process.page_size();
+        let mut parts: Vec<MapPart> = Vec::new();
+        for Piece {
+            range,
+            owner,
+            resident,
+            swapped,
+        } in pieces
+        {
+            let label = owner.map_or(own_label, |owner| &claims.info(owner).label);
+            // The map is of mappings: an owner of less than a page does not split one.
+            match parts.last_mut() {
+                Some(last) if last.label == label || range.end - range.start < page => {
+                    last.end = range.end;
+                    last.resident += resident;
+                    last.swapped += swapped;
+                }
+                Some(last) if last.end - last.start < page => {
+                    label.clone_into(&mut last.label);
+                    last.end = range.end;
+                    last.resident += resident;
+                    last.swapped += swapped;
+                }
+                _ => {
+                    let Range { start, end } = range;
+                    parts.push(MapPart {
+                        start,
+                        end,
+                        label: label.to_owned(),
+                        resident,
+                        swapped,
+                    });
+                }
+            }
+        }
+        let found = parts
+            .iter()
+            .fold((0, 0), |sum, p| (sum.0 + p.resident, sum.1 + p.swapped));
+        let mut label = own_label.to_owned();
+        if let Some(largest) = parts.iter_mut().max_by_key(|part| part.end - part.start) {
+            largest.resident += region.resident - found.0;
+            largest.swapped += region.swapped - found.1;
+            label.clone_from(&largest.label);
+        }
+        if parts.len() == 1 {
+            parts = Vec::new();
+        }
+        MapRegion {
+            region: Region {
+                owner: None,
+                ..region.clone()
+            },
+            label,
+            parts,
+        }
+    }
+
+    fn add_owners_rows(&mut self) {
+        let claims = &*self.heap.claims();
+        for carving in &claims.carvings {
+            if let Some((resident, _)) = self.won.get_mut(&carving.from) {
+                let bytes = carving.bytes.min(*resident);
+                *resident -= bytes;
+                let how = carving.how.max(claims.info(carving.from).how);
+                self.rows.add(&carving.path, bytes, 0, how);
+            }
+        }
+        for (&owner, &(resident, swapped)) in &self.won {
+            let info = claims.info(owner);
+            self.rows.add(&info.path, resident, swapped, info.how);
+        }
+    }
+}

@@ -1,0 +1,132 @@
+//! What follows from the finished rows: the reconciliation and the findings.
+
+use crate::{Census, CensusRow, Claims, Counter, Explanation, HeapSummary, Recorded, Term, path};
+use std::cmp::Reverse;
+
+/// A finding is worth its line from this size, and from this share of RSS.
+const LEAST_FINDING: u64 = 1 << 20;
+const LEAST_FINDING_PERCENT: u64 = 2;
+const CENSUS_ROWS_KEPT: usize = 40;
+
+pub(super) fn draw(mut claims: Claims, recorded: &Recorded, explanation: &mut Explanation) {
+    if let Some(reading) = &recorded.counter {
+        let counters = explanation
+            .heaps
+            .iter_mut()
+            .filter_map(|heap| heap.counter.as_mut());
+        for counter in counters.filter(|counter| counter.name.starts_with(&reading.name)) {
+            counter.value = Some(reading.value);
+        }
+    }
+    if let Some(mut bridge) = explanation.reconciliation.take() {
+        bridge.counter = way_to_counter(&explanation.heaps, bridge.live);
+        bridge.to_rss = way_to_rss(explanation, bridge.live);
+        bridge.to_live.retain(|term| term.bytes != 0);
+        explanation.reconciliation = Some(bridge);
+    }
+    general_findings(explanation, &mut claims);
+    explanation.overlaps = claims.overlaps();
+    let least = LEAST_FINDING.max(explanation.rss / 100 * LEAST_FINDING_PERCENT);
+    claims.findings.retain(|finding| finding.bytes >= least);
+    claims
+        .findings
+        .sort_by_key(|finding| Reverse(finding.bytes));
+    explanation.findings = claims.findings;
+    explanation.notes.extend(claims.notes);
+    claims.censuses.retain(|census| !census.rows.is_empty());
+    explanation.censuses = claims.censuses.into_iter().map(shortened).collect();
+}
+
+fn way_to_counter(heaps: &[HeapSummary], live: u64) -> Option<Counter> {
+    let heap = heaps.iter().max_by_key(|heap| heap.live)?;
+    let mut counter = heap.counter.clone()?;
+    counter.terms.insert(
+        0,
+        Term::between("blocks of other allocators", live, heap.live),
+    );
+    let reached = counter
+        .terms
+        .iter()
+        .fold(live, |sum, term| sum.wrapping_add_signed(term.bytes));
+    counter.terms.extend(
+        counter
+            .value
+            .map(|value| Term::between("not accounted for", reached, value)),
+    );
+    counter.terms.retain(|term| term.bytes != 0);
+    Some(counter)
+}
+
+fn way_to_rss(explanation: &Explanation, live: u64) -> Vec<Term> {
+    let heaps = &explanation.heaps;
+    let not_resident = heaps
+        .iter()
+        .map(|heap| heap.not_resident)
+        .fold(0, u64::saturating_add);
+    let moved: u64 = heaps.iter().map(|heap| heap.moved).sum();
+    let under = |path| explanation.resident_under(path);
+    let mut terms = vec![
+        Term::minus("allocated but not resident", not_resident),
+        Term::minus("shown under a runtime or a stack", moved),
+        Term::between(
+            "on pages that changed",
+            live.wrapping_sub(not_resident).wrapping_sub(moved),
+            under(path::LIVE),
+        ),
+        Term::plus("headers and tables", under(path::METADATA)),
+        Term::plus("cached free blocks", under(path::CACHED)),
+        Term::plus("free, on pages in use", under(path::FRAGMENTED)),
+        Term::plus("free whole pages", under(path::RELEASABLE)),
+        Term::plus("heap pages not split", under(path::UNSPLIT)),
+        Term::between("outside the heap", under("heap"), explanation.rss),
+    ];
+    terms.retain(|term| term.bytes != 0);
+    terms
+}
+
+fn general_findings(explanation: &Explanation, claims: &mut Claims) {
+    claims.finding(
+        explanation.lazy_free,
+        "was given up with MADV_FREE, and counts as resident until the kernel needs it",
+        "nothing is lost; make the allocator use MADV_DONTNEED if RSS has to show it",
+    );
+    claims.finding(
+        explanation.swapped,
+        "is in swap, where it cannot be read without bringing it back",
+        "RSS understates this process; add swap to it when sizing a limit",
+    );
+    let free = explanation.resident_under("heap/free");
+    let in_heap = |label: &str| label.contains("alloc") || label.contains("heap");
+    let huge = explanation.regions.iter().filter(|row| in_heap(&row.label));
+    claims.finding(
+        huge.map(|row| row.region.huge).sum::<u64>().min(free),
+        "of free heap may be resident only because it lies in transparent huge pages",
+        "set /sys/kernel/mm/transparent_hugepage/enabled to madvise, or turn off the allocator's \
+         huge pages",
+    );
+    let deleted = explanation
+        .entries
+        .iter()
+        .filter(|entry| entry.path.contains(" (deleted)/"));
+    claims.finding(
+        deleted.map(|entry| entry.resident).sum(),
+        "belongs to files that were deleted or replaced, so newer processes cannot share it",
+        "restart the process, or unmap the files",
+    );
+}
+
+fn shortened(mut census: Census) -> Census {
+    census.rows.sort_by_key(|row| Reverse(row.bytes));
+    if census.rows.len() > CENSUS_ROWS_KEPT {
+        let rest = census.rows.split_off(CENSUS_ROWS_KEPT - 1);
+        census.rows.push(CensusRow {
+            name: "(others)".to_owned(),
+            count: rest.iter().map(|row| row.count).sum(),
+            bytes: rest
+                .iter()
+                .map(|row| row.bytes)
+                .fold(0, u64::saturating_add),
+        });
+    }
+    census
+}

@@ -1,0 +1,64 @@
+//! Claims that need no knowledge of any allocator or runtime.
+
+use crate::{Claims, Process, Recorded, kernel_rows, path};
+
+pub(super) fn claim_profiler(process: &Process, recorded: &Recorded, claims: &mut Claims) {
+    let mut ranges = recorded.profiler_ranges.clone();
+    if let Some(library) = &recorded.profiler_library {
+        let is_ours =
+            |name: &str| name == library || name.strip_suffix(" (deleted)") == Some(library);
+        let regions = process
+            .regions()
+            .iter()
+            .filter(|region| is_ours(&region.name));
+        ranges.extend(regions.map(|region| region.range()));
+        for module in process
+            .modules()
+            .iter()
+            .filter(|module| is_ours(&module.path))
+        {
+            ranges.extend(module.bss.iter().map(|bss| anonymous_pages(process, bss)));
+        }
+    }
+    for range in ranges {
+        claims.counted(range, path::PROFILER, "ptally");
+    }
+}
+
+/// The pages of a bss that follow the file's last page. The kernel may have merged them with a
+/// neighbour, so only the program headers tell where they end.
+fn anonymous_pages(process: &Process, bss: &std::ops::Range<u64>) -> std::ops::Range<u64> {
+    let page_up = |address: u64| {
+        address
+            .checked_next_multiple_of(process.page_size())
+            .unwrap_or(0)
+    };
+    page_up(bss.start)..page_up(bss.end)
+}
+
+pub(super) fn claim_bss(process: &Process, claims: &mut Claims) {
+    for module in process.modules() {
+        let Some(first) = process.region_at(module.range.start) else {
+            continue;
+        };
+        for bss in &module.bss {
+            let path = format!("{}/bss", kernel_rows::file_row(first));
+            let owner = claims.origin(path, format!("bss: {}", module.path));
+            claims.claim(anonymous_pages(process, bss), owner);
+        }
+    }
+}
+
+/// Recorded mappings name anonymous memory only: a file's name says more than its caller's.
+pub(super) fn claim_mappings(process: &Process, recorded: &Recorded, claims: &mut Claims) {
+    for mapping in &recorded.mappings {
+        let path = format!("mmap/{}", path::escape(&mapping.owner));
+        let owner = claims.origin(path, format!("mmap: {}", mapping.owner));
+        for region in process.regions_in(mapping.range.clone()) {
+            if region.is_anonymous() && region.name.is_empty() {
+                let end = region.end.min(mapping.range.end);
+                claims.claim(region.start.max(mapping.range.start)..end, owner);
+            }
+        }
+    }
+}

@@ -1,0 +1,278 @@
+//! The engine's result: plain data that recordings store and every view renders from.
+
+use crate::{Region, path};
+use serde::{Deserialize, Serialize};
+
+/// Where one process's resident bytes are. All sizes are bytes.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Explanation {
+    /// The process id; 0 if unknown.
+    pub pid: u32,
+    /// The process's short name.
+    pub name: String,
+    /// The kernel's RSS in this snapshot, and the sum of the entries.
+    pub rss: u64,
+    /// RSS with each shared page divided among its mappings.
+    pub pss: u64,
+    /// Bytes in swap.
+    pub swapped: u64,
+    /// The part of RSS that belongs to no file.
+    pub anonymous: u64,
+    /// The part of RSS in transparent huge pages.
+    pub huge: u64,
+    /// Hugetlb pages, which are outside RSS.
+    pub hugetlb: u64,
+    /// The part of RSS that the kernel may take back at any time (`MADV_FREE`).
+    pub lazy_free: u64,
+    /// The highest RSS so far.
+    pub peak_rss: Option<u64>,
+    /// Page tables, which are outside RSS.
+    pub page_tables: Option<u64>,
+    /// The ledger's leaves, sorted by path.
+    pub entries: Vec<Entry>,
+    /// The kernel's rows with their owners.
+    pub regions: Vec<MapRegion>,
+    /// One summary for each allocator found.
+    pub heaps: Vec<HeapSummary>,
+    /// The way from requested bytes to the allocator's counter and to RSS.
+    pub reconciliation: Option<Reconciliation>,
+    /// The share of the walked live heap that the hooks saw, from 0 to 1.
+    pub hooks_saw: Option<f64>,
+    /// Resident and pinned bytes by the recorder's stack id, sorted by id.
+    pub stacks: Vec<StackBytes>,
+    /// What the live bytes are.
+    pub censuses: Vec<Census>,
+    /// The largest ranges of the `unexplained` row.
+    pub unexplained_ranges: Vec<UnexplainedRange>,
+    /// Ranges that two sources both claimed, neither inside the other.
+    pub overlaps: Vec<Overlap>,
+    /// What could be done, the most bytes first.
+    pub findings: Vec<Finding>,
+    /// What limits this ledger.
+    pub notes: Vec<String>,
+}
+
+impl Explanation {
+    /// The resident bytes of `ancestor` and all below it.
+    pub fn resident_under(&self, ancestor: &str) -> u64 {
+        let below = |entry: &&Entry| path::is_under(&entry.path, ancestor);
+        self.entries.iter().filter(below).map(|e| e.resident).sum()
+    }
+
+    /// The bytes without evidence: the `unexplained` row and every guess.
+    pub fn unexplained(&self) -> u64 {
+        let unproven = |e: &&Entry| e.how == How::Guessed || e.path == path::UNEXPLAINED;
+        self.entries
+            .iter()
+            .filter(unproven)
+            .map(|e| e.resident)
+            .sum()
+    }
+}
+
+/// A leaf of the ledger.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Entry {
+    /// Its place in the tree, such as `heap/free/cached`.
+    pub path: String,
+    /// Its part of RSS.
+    pub resident: u64,
+    /// Its bytes in swap.
+    pub swapped: u64,
+    /// How the number is known.
+    pub how: How,
+}
+
+/// How a number is known, from best to worst.
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
+)]
+#[serde(rename_all = "lowercase")]
+pub enum How {
+    /// Read from the owner's own structures.
+    #[default]
+    Counted,
+    /// The owner is proven, the amount is derived from samples or ratios.
+    Estimated,
+    /// The owner is only likely. Counts as unexplained.
+    Guessed,
+}
+
+/// A kernel row and who owns it.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct MapRegion {
+    /// The row as the kernel gave it.
+    pub region: Region,
+    /// Its owner; of several, the one with the most addresses.
+    pub label: String,
+    /// If it has several owners, their pieces, which cover it in order.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub parts: Vec<MapPart>,
+}
+
+/// One owner's piece of a mapping that the kernel merged.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct MapPart {
+    /// The first address.
+    pub start: u64,
+    /// The address after the last.
+    pub end: u64,
+    /// Its owner.
+    pub label: String,
+    /// Its part of RSS.
+    pub resident: u64,
+    /// Its bytes in swap.
+    pub swapped: u64,
+}
+
+/// One allocator's totals.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct HeapSummary {
+    /// The allocator's name and, if known, version.
+    pub allocator: String,
+    /// The resident bytes of its rows under `heap`.
+    pub resident: u64,
+    /// How many blocks are in use.
+    pub live_blocks: u64,
+    /// Their usable bytes, resident or not.
+    pub live: u64,
+    /// The part of `live` that is allocated but not resident.
+    pub not_resident: u64,
+    /// The resident part of `live` that is shown under another owner, such as a runtime.
+    pub moved: u64,
+    /// Bytes in caches, resident or not.
+    pub cached: u64,
+    /// Free bytes, resident or not.
+    pub free: u64,
+    /// Resident pages that are wholly free.
+    pub releasable: u64,
+    /// What a purge would take off RSS.
+    pub predicted_release: u64,
+    /// The allocator's own counter.
+    pub counter: Option<Counter>,
+}
+
+/// An allocator's own figure for "allocated", and why it differs from the live bytes.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Counter {
+    /// What its users call it, such as `stats.allocated`.
+    pub name: String,
+    /// Its value, if it could be read or worked out from the allocator's own books.
+    pub value: Option<u64>,
+    /// What it adds to the usable bytes of live blocks, or leaves out.
+    pub terms: Vec<Term>,
+}
+
+/// One step of a reconciliation.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Term {
+    /// What the bytes are.
+    pub name: String,
+    /// Added if positive, taken away if negative.
+    pub bytes: i64,
+}
+
+impl Term {
+    /// A term that adds `bytes`.
+    pub fn plus(name: &str, bytes: u64) -> Self {
+        Self::between(name, 0, bytes)
+    }
+
+    /// A term that takes `bytes` away.
+    pub fn minus(name: &str, bytes: u64) -> Self {
+        Self::between(name, bytes, 0)
+    }
+
+    /// The term that leads from `from` to `to`.
+    pub fn between(name: &str, from: u64, to: u64) -> Self {
+        Self {
+            name: name.to_owned(),
+            bytes: to.wrapping_sub(from).cast_signed(),
+        }
+    }
+}
+
+/// Why a profiler, the allocator and the kernel give three numbers. Each list sums exactly.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Reconciliation {
+    /// The live bytes that the program asked for. Only a recording knows them.
+    pub requested: Option<u64>,
+    /// The standard error of `requested`, if it is estimated from samples.
+    pub standard_error: Option<u64>,
+    /// From `requested` to `live`.
+    pub to_live: Vec<Term>,
+    /// The usable bytes of all live blocks.
+    pub live: u64,
+    /// From `live` to the counter of the allocator that holds the most.
+    pub counter: Option<Counter>,
+    /// From `live` to RSS.
+    pub to_rss: Vec<Term>,
+}
+
+/// What one allocating stack keeps resident.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct StackBytes {
+    /// The recorder's id of the stack.
+    pub stack: u32,
+    /// The resident part of its live blocks' requested bytes.
+    pub resident: u64,
+    /// Its share of the free bytes on the pages that its blocks lie on.
+    pub pinned: u64,
+}
+
+/// Live objects counted by some trait.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Census {
+    /// What was counted, such as `C++ objects by class`.
+    pub title: String,
+    /// The groups, the most bytes first.
+    pub rows: Vec<CensusRow>,
+}
+
+/// One group of a census.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct CensusRow {
+    /// What its members share.
+    pub name: String,
+    /// How many there are.
+    pub count: u64,
+    /// Their bytes together, resident or not.
+    pub bytes: u64,
+}
+
+/// Addresses that no source claimed.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct UnexplainedRange {
+    /// The first address.
+    pub start: u64,
+    /// The address after the last.
+    pub end: u64,
+    /// Its part of RSS.
+    pub resident: u64,
+}
+
+/// A disagreement between sources. The bytes are counted once, for the smaller claim.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Overlap {
+    /// The first address.
+    pub start: u64,
+    /// The address after the last.
+    pub end: u64,
+    /// The two claims' labels.
+    pub labels: [String; 2],
+}
+
+/// Something worth acting on.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Finding {
+    /// The bytes at stake. Views print them before `text`.
+    pub bytes: u64,
+    /// What is the matter with them, such as `is free but resident in glibc malloc`.
+    pub text: String,
+    /// What to do about it.
+    pub remedy: String,
+}

@@ -1,0 +1,52 @@
+//! The `resident` and `pinned` bytes of each allocating stack.
+
+use super::tally::{CELL, Cell, Column, Tally};
+use crate::{LiveBlock, LiveSet, Process, StackBytes};
+use rustc_hash::FxHashMap;
+use std::ops::Range;
+
+/// Shares each page's free bytes among its live blocks, in proportion to their bytes on it. A
+/// sampled block needs no knowledge of its neighbours for that, so one rule serves both modes.
+pub(super) fn measure(process: &Process, tally: &Tally, live_set: LiveSet) -> Vec<StackBytes> {
+    let cells_per_page = (process.page_size() / CELL) as usize;
+    let pinned_by = |(cell, piece): (usize, Range<u64>)| {
+        let page = &tally.cells[cell - cell % cells_per_page..][..cells_per_page];
+        let sum = |column: Column| -> f64 {
+            page.iter()
+                .map(|cell: &Cell| f64::from(cell[column as usize]))
+                .sum()
+        };
+        let own = (piece.end - piece.start - tally.taken_from(cell, &piece)) as f64;
+        // An exact recording knows every block's requested bytes; otherwise only sizes are known.
+        let live = sum(Column::Live) + sum(Column::Requested) + sum(Column::Inherited);
+        match live > 0.0 {
+            true => sum(Column::Free) * (own / live).min(1.0),
+            false => 0.0,
+        }
+    };
+    let mut stacks: FxHashMap<u32, (f64, f64)> = FxHashMap::default();
+    let mut add = |block: &LiveBlock, extent: Range<u64>, weight: f64| {
+        if !block.inherited {
+            let (resident, pinned) = stacks.entry(block.stack).or_default();
+            *resident += weight * process.resident_bytes(block.requested_range()) as f64;
+            *pinned += weight * tally.pieces(extent).map(pinned_by).sum::<f64>();
+        }
+    };
+    match live_set {
+        LiveSet::Unknown => {}
+        LiveSet::Exact(blocks) => blocks.iter().for_each(|b| add(b, b.requested_range(), 1.0)),
+        LiveSet::Sampled { blocks, .. } => {
+            blocks
+                .iter()
+                .for_each(|s| add(&s.block, s.block.usable_range(), s.weight));
+        }
+    }
+    let rounded = |(stack, (resident, pinned)): (u32, (f64, f64))| StackBytes {
+        stack,
+        resident: resident.round() as u64,
+        pinned: pinned.round() as u64,
+    };
+    let mut stacks: Vec<_> = stacks.into_iter().map(rounded).collect();
+    stacks.sort_unstable_by_key(|bytes| bytes.stack);
+    stacks
+}

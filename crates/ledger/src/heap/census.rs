@@ -1,0 +1,158 @@
+//! What the live blocks are, where no stacks tell: their sizes and their C++ classes.
+
+use crate::{Census, CensusRow, Process, Runs};
+use rustc_hash::FxHashMap;
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+/// Sizes below this that are whole words are counted in an array.
+const SMALL: u64 = 1024;
+/// Bounds each map, so that a heap of all-different blocks costs no memory per block.
+const MOST_KEYS: usize = 1 << 14;
+const LONGEST_CLASS_NAME: u64 = 2048;
+
+#[derive(Clone, Copy, Default)]
+struct Group {
+    count: u64,
+    bytes: u64,
+}
+
+impl Group {
+    fn add(&mut self, count: u64, bytes: u64) {
+        self.count += count;
+        self.bytes = self.bytes.saturating_add(bytes);
+    }
+}
+
+/// Live blocks by size and by first word.
+#[derive(Clone)]
+pub(super) struct Counts {
+    small: [u64; SMALL as usize / 8],
+    other_sizes: FxHashMap<u64, u64>,
+    past_limit: Group,
+    objects: FxHashMap<u64, Group>,
+}
+
+impl Default for Counts {
+    fn default() -> Self {
+        Self {
+            small: [0; _],
+            other_sizes: FxHashMap::default(),
+            past_limit: Group::default(),
+            objects: FxHashMap::default(),
+        }
+    }
+}
+
+impl Counts {
+    #[inline]
+    pub fn add_size(&mut self, size: u64) {
+        if size < SMALL && size.is_multiple_of(8) {
+            self.small[size as usize / 8] += 1;
+        } else if self.other_sizes.len() < MOST_KEYS || self.other_sizes.contains_key(&size) {
+            *self.other_sizes.entry(size).or_default() += 1;
+        } else {
+            self.past_limit.add(1, size);
+        }
+    }
+
+    pub fn add_object(&mut self, vtable: u64, size: u64) {
+        if self.objects.len() < MOST_KEYS || self.objects.contains_key(&vtable) {
+            self.objects.entry(vtable).or_default().add(1, size);
+        }
+    }
+}
+
+/// The addresses where a vtable can be: the loaded files' own data.
+pub(super) struct Vtables {
+    bounds: Range<u64>,
+    images: Runs,
+}
+
+impl Vtables {
+    pub fn locate(process: &Process) -> Option<Self> {
+        let modules = process.modules();
+        let regions = modules
+            .iter()
+            .flat_map(|module| process.regions_in(module.range.clone()));
+        let images: Runs = regions.filter(|r| r.is_file()).map(|r| r.range()).collect();
+        Some(Self {
+            bounds: modules.first()?.range.start..modules.last()?.range.end,
+            images,
+        })
+    }
+
+    #[inline]
+    pub fn may_hold(&self, word: u64) -> bool {
+        word.is_multiple_of(8) && self.bounds.contains(&word) && self.images.run_at(word).is_some()
+    }
+}
+
+/// The mangled type name behind a vtable pointer, by the Itanium C++ ABI: the `type_info` pointer
+/// precedes the functions, and the name is that object's second word.
+fn mangled_name(process: &Process, vtable: u64) -> Option<(u64, String)> {
+    let type_info = process.u64(vtable.checked_sub(8)?)?;
+    let name = process.c_string(process.u64(type_info.checked_add(8)?)?, LONGEST_CLASS_NAME)?;
+    Some((type_info, name))
+}
+
+fn class_name(process: &Process, vtable: u64) -> Option<String> {
+    let offset_to_top = process.u64(vtable.checked_sub(16)?)?;
+    let (type_info, mangled) = mangled_name(process, vtable).filter(|_| offset_to_top == 0)?;
+    // The proof: a `type_info` is itself an object of one of the ABI's own classes.
+    let (_, kind) = mangled_name(process, process.u64(type_info)?)?;
+    kind.starts_with("N10__cxxabiv1").then_some(())?;
+    // GCC marks a type that is local to its file with `*`.
+    let mangled = mangled.trim_start_matches('*');
+    let demangled = cpp_demangle::Symbol::new(mangled)
+        .ok()
+        .and_then(|name| name.demangle().ok());
+    Some(demangled.unwrap_or_else(|| mangled.to_owned()))
+}
+
+/// The censuses over all allocators.
+pub(super) fn take<'c>(process: &Process, all: impl Iterator<Item = &'c Counts>) -> [Census; 2] {
+    let mut sizes: BTreeMap<String, Group> = BTreeMap::new();
+    let mut classes = sizes.clone();
+    for counts in all {
+        let small = (0..SMALL)
+            .step_by(8)
+            .zip(counts.small)
+            .filter(|&(_, count)| count > 0);
+        for (size, count) in small.chain(counts.other_sizes.iter().map(|(&size, &n)| (size, n))) {
+            sizes
+                .entry(format!("{size} B"))
+                .or_default()
+                .add(count, size.saturating_mul(count));
+        }
+        if let Group {
+            count: count @ 1..,
+            bytes,
+        } = counts.past_limit
+        {
+            sizes
+                .entry("other sizes".to_owned())
+                .or_default()
+                .add(count, bytes);
+        }
+        for (&vtable, group) in &counts.objects {
+            if let Some(name) = class_name(process, vtable) {
+                classes
+                    .entry(name)
+                    .or_default()
+                    .add(group.count, group.bytes);
+            }
+        }
+    }
+    [
+        ("Live blocks by usable size", sizes),
+        ("C++ objects by class", classes),
+    ]
+    .map(|(title, groups)| {
+        let row = |(name, Group { count, bytes })| CensusRow { name, count, bytes };
+        Census {
+            title: title.to_owned(),
+            rows: groups.into_iter().map(row).collect(),
+        }
+    })
+}

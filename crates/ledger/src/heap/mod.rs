@@ -1,0 +1,211 @@
+//! What an allocator source reports, and what the engine derives from it.
+
+mod by_stack;
+mod census;
+mod live_set;
+mod rows;
+mod tally;
+
+use crate::claims::{OwnerInfo, Rank};
+use crate::{Claims, Counter, How, LiveSet, Process, path};
+use census::{Counts, Vtables};
+use live_set::Matcher;
+use std::ops::Range;
+use tally::{Column, Tally};
+
+/// Where an allocator source describes its heap.
+///
+/// Declare each [`span`](Self::span) first. Then, if [`Process::wants_blocks`], say what its bytes
+/// are, in any order and each byte at most once. Bytes left out become `heap/unsplit`. The engine
+/// works out what is resident, what is releasable and what is fragmented.
+pub struct Heap<'a> {
+    process: &'a Process<'a>,
+    claims: Claims,
+    tally: Tally<'a>,
+    live_set: LiveSet<'a>,
+    matcher: Option<Matcher<'a>>,
+    vtables: Option<Vtables>,
+    current: Allocator,
+    finished: Vec<Allocator>,
+}
+
+/// What is known of one allocator.
+#[derive(Default)]
+struct Allocator {
+    name: String,
+    has_spans: bool,
+    totals: Totals,
+    counter: Option<Counter>,
+    predicted_release: Option<u64>,
+    release_remedy: Option<String>,
+}
+
+/// Sums over the reported blocks, resident or not unless named so.
+#[derive(Clone, Default)]
+struct Totals {
+    live_blocks: u64,
+    live: u64,
+    live_resident: u64,
+    moved: u64,
+    /// The parts of `live` that the exact live set accounts for.
+    recorded: u64,
+    inherited: u64,
+    cached: u64,
+    free: u64,
+    counts: Counts,
+}
+
+/// A state to return to when a walk turns out torn.
+pub struct Checkpoint(Totals);
+
+impl<'a> Heap<'a> {
+    /// Takes over `claims`, which hold what the earlier sources found.
+    pub(crate) fn new(process: &'a Process<'a>, claims: Claims, live_set: LiveSet<'a>) -> Self {
+        let mut earlier = claims.settle();
+        earlier.retain(|segment| claims.info(segment.owner).rank == Rank::Proven);
+        // A recording has stacks, which say more than classes do.
+        let wants_classes = process.wants_blocks() && matches!(live_set, LiveSet::Unknown);
+        Self {
+            process,
+            claims,
+            tally: Tally::new(process.resident(), earlier),
+            live_set,
+            matcher: match live_set {
+                LiveSet::Exact(blocks) => Some(Matcher::new(blocks)),
+                _ => None,
+            },
+            vtables: wants_classes.then(|| Vtables::locate(process)).flatten(),
+            current: Allocator::default(),
+            finished: Vec::new(),
+        }
+    }
+
+    /// Runs one allocator source.
+    pub(crate) fn run(&mut self, source: impl FnOnce(&Process, &mut Self)) {
+        source(self.process, self);
+        let allocator = std::mem::take(&mut self.current);
+        if allocator.has_spans {
+            self.finished.push(allocator);
+        }
+    }
+
+    /// Names the allocator, such as `jemalloc 5.3`.
+    pub fn identify(&mut self, name: &str) {
+        self.current.name = name.to_owned();
+    }
+
+    /// Declares that `range` is the allocator's. The map calls it `label`.
+    pub fn span(&mut self, range: Range<u64>, label: &str) {
+        if range.is_empty() {
+            return;
+        }
+        let owner = self.claims.intern(OwnerInfo {
+            path: path::UNSPLIT.to_owned(),
+            label: label.to_owned(),
+            how: How::Counted,
+            rank: Rank::Proven,
+            heap: Some(self.finished.len() as u8),
+        });
+        self.current.has_spans = true;
+        self.tally.open_span(&range);
+        self.claims.claim(range, owner);
+    }
+
+    /// Reports one block in use: its usable bytes, without any header.
+    #[inline]
+    pub fn live(&mut self, block: Range<u64>) {
+        let size = block.end.saturating_sub(block.start);
+        let totals = &mut self.current.totals;
+        totals.live_blocks += 1;
+        totals.live = totals.live.saturating_add(size);
+        totals.counts.add_size(size);
+        if let Some(vtables) = &self.vtables
+            && let Some(first_word) = self.process.u64(block.start)
+            && vtables.may_hold(first_word)
+        {
+            totals.counts.add_object(first_word, size);
+        }
+        totals.live_resident += match &mut self.matcher {
+            Some(matcher) => matcher.split(block, &mut self.tally, totals),
+            None => self.tally.add(block, Column::Live),
+        };
+        totals.moved += std::mem::take(&mut self.tally.moved);
+    }
+
+    /// Reports freed blocks that a thread cache or a fast list holds.
+    #[inline]
+    pub fn cached(&mut self, range: Range<u64>) {
+        let total = &mut self.current.totals.cached;
+        *total = total.saturating_add(range.end.saturating_sub(range.start));
+        self.tally.add(range, Column::Cached);
+    }
+
+    /// Reports free bytes: one block, a run of them, or pages not yet handed out.
+    #[inline]
+    pub fn free(&mut self, range: Range<u64>) {
+        let total = &mut self.current.totals.free;
+        *total = total.saturating_add(range.end.saturating_sub(range.start));
+        self.tally.add(range, Column::Free);
+    }
+
+    /// Reports the allocator's own bytes: headers, bitmaps, tables. They too must lie in a span.
+    #[inline]
+    pub fn metadata(&mut self, range: Range<u64>) {
+        self.tally.add(range, Column::Metadata);
+    }
+
+    /// The usable bytes of the live blocks reported so far.
+    pub fn live_bytes(&self) -> u64 {
+        self.current.totals.live
+    }
+
+    /// The bytes reported as cached so far.
+    pub fn cached_bytes(&self) -> u64 {
+        self.current.totals.cached
+    }
+
+    /// Reports the allocator's own counter.
+    pub fn counter(&mut self, counter: Counter) {
+        self.current.counter = Some(counter);
+    }
+
+    /// Says what a purge would take off RSS, if that is not simply the wholly free pages.
+    pub fn predict_release(&mut self, bytes: u64) {
+        self.current.predicted_release = Some(bytes);
+    }
+
+    /// Says how to make this allocator release its free pages, for the finding about them.
+    pub fn release_remedy(&mut self, remedy: &str) {
+        self.current.release_remedy = Some(remedy.to_owned());
+    }
+
+    /// Whether a runtime, a stack or the profiler has a proven claim on part of `range`.
+    pub fn is_claimed(&self, range: Range<u64>) -> bool {
+        self.tally.is_claimed(&range)
+    }
+
+    /// For findings, notes, and claims outside `heap`.
+    pub fn claims(&mut self) -> &mut Claims {
+        &mut self.claims
+    }
+
+    /// Remembers the totals before a walk that may have to be taken back. It copies a few KiB.
+    pub fn checkpoint(&self) -> Checkpoint {
+        Checkpoint(self.current.totals.clone())
+    }
+
+    /// Takes back the blocks reported since `checkpoint`. They all lie on the pages of `range`,
+    /// and no earlier block does. Spans stay.
+    pub fn roll_back(&mut self, checkpoint: &Checkpoint, range: Range<u64>) {
+        self.current.totals.clone_from(&checkpoint.0);
+        if let Some(matcher) = &mut self.matcher {
+            matcher.forget(&range);
+        }
+        self.tally.clear(range);
+    }
+
+    /// Records that a span of allocator `heap` won `range`.
+    pub(crate) fn own(&mut self, range: Range<u64>, heap: u8) {
+        self.tally.own(range, heap);
+    }
+}

@@ -1,0 +1,175 @@
+//! What the allocators found on each resident page.
+//!
+//! Counting per page rather than per block bounds our memory at 1/200 of the target's, lets
+//! sources report blocks in any order, and tells a wholly free page from a pinned one.
+
+use crate::Runs;
+use crate::claims::Segment;
+use std::ops::Range;
+
+/// The unit of counting. A larger page is several consecutive cells.
+pub(super) const CELL: u64 = 4096;
+
+/// A column of a cell. Those before `Owned` are bytes that a source reported.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Column {
+    /// Live bytes that no recorded block accounts for: all of them, without an exact recording.
+    Live,
+    Requested,
+    Rounding,
+    Inherited,
+    Cached,
+    Metadata,
+    Free,
+    /// Bytes that an allocator's span won.
+    Owned,
+    /// Which allocator that was.
+    Heap,
+    /// Not zero where another source's claim lies inside a span.
+    HasInnerClaim,
+}
+
+pub(super) type Cell = [u16; Column::HasInnerClaim as usize + 1];
+
+/// The bytes of a cell that sources reported.
+pub(super) fn reported(cell: &Cell) -> u64 {
+    cell[..Column::Owned as usize]
+        .iter()
+        .map(|&bytes| u64::from(bytes))
+        .sum()
+}
+
+pub(super) struct Tally<'a> {
+    resident: &'a Runs,
+    /// One for each resident [`CELL`] bytes, in address order.
+    pub cells: Vec<Cell>,
+    /// The proven claims of the sources that ran earlier, and whether each beats a span.
+    earlier: Vec<(Segment, bool)>,
+    /// The run that was last used and its first cell, since blocks mostly come in order.
+    run: (Range<u64>, usize),
+    /// Resident bytes of live blocks that went to an inner claim.
+    pub moved: u64,
+}
+
+impl<'a> Tally<'a> {
+    pub fn new(resident: &'a Runs, earlier: Vec<Segment>) -> Self {
+        Self {
+            resident,
+            // Zeroed arrays come from calloc, so cells that are never written cost nothing.
+            cells: vec![Cell::default(); (resident.bytes() / CELL) as usize],
+            earlier: earlier
+                .into_iter()
+                .map(|segment| (segment, false))
+                .collect(),
+            run: (0..0, 0),
+            moved: 0,
+        }
+    }
+
+    /// The resident parts of `range`, cut at cell boundaries, each with its cell's index.
+    pub fn pieces(&self, range: Range<u64>) -> impl Iterator<Item = (usize, Range<u64>)> + use<'a> {
+        let resident = self.resident;
+        resident.within(range).flat_map(move |run| {
+            let first = (resident.bytes_below(run.start) / CELL) as usize;
+            let cells = run.start / CELL..run.end.div_ceil(CELL);
+            let cut = move |cell: u64| run.start.max(cell * CELL)..run.end.min((cell + 1) * CELL);
+            (first..).zip(cells.map(cut))
+        })
+    }
+
+    fn earlier_in(&self, range: &Range<u64>) -> Range<usize> {
+        let first = self
+            .earlier
+            .partition_point(|(other, _)| other.range.end <= range.start);
+        first
+            ..self
+                .earlier
+                .partition_point(|(other, _)| other.range.start < range.end)
+                .max(first)
+    }
+
+    /// Whether an earlier source's claim overlaps `range`.
+    pub fn is_claimed(&self, range: &Range<u64>) -> bool {
+        !self.earlier_in(range).is_empty()
+    }
+
+    /// Notes the earlier claims that will beat `span`, so that blocks are counted around them.
+    pub fn open_span(&mut self, span: &Range<u64>) {
+        for index in self.earlier_in(span) {
+            let (segment, beats) = &mut self.earlier[index];
+            if !*beats && segment.claim_size <= span.end - span.start {
+                *beats = true;
+                let range = segment.range.clone();
+                for (cell, _) in self.pieces(range) {
+                    self.cells[cell][Column::HasInnerClaim as usize] = 1;
+                }
+            }
+        }
+    }
+
+    /// Counts the resident bytes of `range` that no inner claim takes, and returns them.
+    #[inline]
+    pub fn add(&mut self, range: Range<u64>, column: Column) -> u64 {
+        let length = range.end.saturating_sub(range.start);
+        let (run, first_cell) = &self.run;
+        if run.contains(&range.start) && length <= CELL - range.start % CELL {
+            let cell = &mut self.cells[first_cell + ((range.start - run.start) / CELL) as usize];
+            if cell[Column::HasInnerClaim as usize] == 0 {
+                cell[column as usize] = cell[column as usize].saturating_add(length as u16);
+                return length;
+            }
+        }
+        self.add_piecewise(range, column)
+    }
+
+    fn add_piecewise(&mut self, range: Range<u64>, column: Column) -> u64 {
+        if !self.run.0.contains(&range.start)
+            && let Some(run) = self.resident.run_at(range.start)
+        {
+            self.run = (
+                run.clone(),
+                (self.resident.bytes_below(run.start) / CELL) as usize,
+            );
+        }
+        let mut counted = 0;
+        for (index, piece) in self.pieces(range) {
+            let taken = self.taken_from(index, &piece);
+            let kept = piece.end - piece.start - taken;
+            let bytes = &mut self.cells[index][column as usize];
+            *bytes = bytes.saturating_add(kept as u16);
+            counted += kept;
+            if column as usize <= Column::Inherited as usize {
+                self.moved += taken;
+            }
+        }
+        counted
+    }
+
+    /// The bytes of `piece`, which lies in the cell `index`, that inner claims take.
+    pub fn taken_from(&self, index: usize, piece: &Range<u64>) -> u64 {
+        if self.cells[index][Column::HasInnerClaim as usize] == 0 {
+            return 0;
+        }
+        let inner = self.earlier[self.earlier_in(piece)]
+            .iter()
+            .filter(|(_, beats)| *beats);
+        inner
+            .map(|(s, _)| s.range.end.min(piece.end) - s.range.start.max(piece.start))
+            .sum()
+    }
+
+    /// Forgets what was reported on the pages of `range`.
+    pub fn clear(&mut self, range: Range<u64>) {
+        for (index, _) in self.pieces(range) {
+            self.cells[index][..Column::Owned as usize].fill(0);
+        }
+    }
+
+    /// Records that a span of allocator `heap` won `range`.
+    pub fn own(&mut self, range: Range<u64>, heap: u8) {
+        for (index, piece) in self.pieces(range) {
+            self.cells[index][Column::Owned as usize] += (piece.end - piece.start) as u16;
+            self.cells[index][Column::Heap as usize] = heap.into();
+        }
+    }
+}

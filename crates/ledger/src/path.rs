@@ -1,0 +1,42 @@
+//! The ledger's fixed paths, and how a name becomes part of a path.
+
+/// Blocks in use. A leaf only where no recording splits it.
+pub const LIVE: &str = "heap/live";
+/// The bytes of live blocks that the program asked for.
+pub const REQUESTED: &str = "heap/live/requested";
+/// The bytes of live blocks beyond what was asked for.
+pub const ROUNDING: &str = "heap/live/rounding";
+/// Live blocks that a parent allocated before `fork`.
+pub const INHERITED: &str = "heap/live/inherited";
+/// Live blocks that the recorder's hooks did not see being allocated.
+pub const UNRECORDED: &str = "heap/live/unrecorded";
+/// Wholly free pages, which a purge could return.
+pub const RELEASABLE: &str = "heap/free/releasable";
+/// Free bytes on pages that something else keeps resident.
+pub const FRAGMENTED: &str = "heap/free/fragmented";
+/// Blocks in thread caches and fast lists.
+pub const CACHED: &str = "heap/free/cached";
+/// Headers, bitmaps and the allocator's tables.
+pub const METADATA: &str = "heap/metadata";
+/// The allocator's pages whose blocks could not be read.
+pub const UNSPLIT: &str = "heap/unsplit";
+/// Pages that the kernel maps into every process.
+pub const KERNEL: &str = "kernel";
+/// Our own pages in the target.
+pub const PROFILER: &str = "profiler";
+/// What no source has evidence for.
+pub const UNEXPLAINED: &str = "unexplained";
+
+/// Makes `name` one component of a path: `/` becomes `\`, as in `about:memory`.
+pub fn escape(name: &str) -> String {
+    match name {
+        "" => "(unnamed)".to_owned(),
+        _ => name.replace('/', "\\"),
+    }
+}
+
+/// Whether `path` is `ancestor` or lies below it. The empty path is the root.
+pub fn is_under(path: &str, ancestor: &str) -> bool {
+    path.strip_prefix(ancestor)
+        .is_some_and(|rest| rest.is_empty() || ancestor.is_empty() || rest.starts_with('/'))
+}

@@ -1,0 +1,220 @@
+//! How sources look at a target: its map, its modules, and reads that fault nothing in.
+
+mod elf;
+mod memory;
+
+pub use elf::Module;
+
+use crate::{Region, Runs, Snapshot, Target, Thread};
+use memory::Memory;
+use std::cell::OnceCell;
+use std::ops::Range;
+
+/// A target as sources see it. Everything read from it is untrusted.
+///
+/// Reads are cached and never fault a page in. A page that is absent reads as zeros if it is
+/// anonymous, and from the file if it has one. A swapped or unmapped page gives `None`.
+pub struct Process<'a> {
+    target: &'a dyn Target,
+    snapshot: &'a Snapshot,
+    resident: Runs,
+    memory: Memory<'a>,
+    modules: OnceCell<Vec<Module>>,
+    wants_blocks: bool,
+}
+
+impl<'a> Process<'a> {
+    pub(crate) fn new(target: &'a dyn Target, wants_blocks: bool) -> Self {
+        let snapshot = target.snapshot();
+        Self {
+            target,
+            snapshot,
+            resident: charged_pages(snapshot),
+            memory: Memory::new(target),
+            modules: OnceCell::new(),
+            wants_blocks,
+        }
+    }
+
+    /// False when only the map is asked for: sources then claim their areas and walk no blocks.
+    pub fn wants_blocks(&self) -> bool {
+        self.wants_blocks
+    }
+
+    /// The kernel's view.
+    pub fn snapshot(&self) -> &'a Snapshot {
+        self.snapshot
+    }
+
+    /// The size of a base page.
+    pub fn page_size(&self) -> u64 {
+        self.snapshot.page_size
+    }
+
+    /// The live threads, the main one first.
+    pub fn threads(&self) -> &'a [Thread] {
+        &self.snapshot.threads
+    }
+
+    /// The mappings in ascending order.
+    pub fn regions(&self) -> &'a [Region] {
+        &self.snapshot.regions
+    }
+
+    /// The mapping that holds `address`.
+    pub fn region_at(&self, address: u64) -> Option<&'a Region> {
+        region_at(self.regions(), address)
+    }
+
+    /// The mappings that overlap `range`.
+    pub fn regions_in(&self, range: Range<u64>) -> &'a [Region] {
+        let regions = self.regions();
+        let from = &regions[regions.partition_point(|region| region.end <= range.start)..];
+        &from[..from.partition_point(|region| region.start < range.end)]
+    }
+
+    /// Whether mappings cover all of `range`, which is not empty.
+    pub fn is_mapped(&self, range: Range<u64>) -> bool {
+        let reach = |at, region: &Region| (region.start <= at).then_some(region.end);
+        let reached = self
+            .regions_in(range.clone())
+            .iter()
+            .try_fold(range.start, reach);
+        !range.is_empty() && reached.is_some_and(|end| end >= range.end)
+    }
+
+    /// The pages that count towards RSS.
+    pub fn resident(&self) -> &Runs {
+        &self.resident
+    }
+
+    /// How many bytes of `range` count towards RSS.
+    pub fn resident_bytes(&self, range: Range<u64>) -> u64 {
+        self.resident.bytes_in(range)
+    }
+
+    /// The loaded 64-bit ELF files, in ascending order.
+    pub fn modules(&self) -> &[Module] {
+        self.modules
+            .get_or_init(|| self.target.modules().unwrap_or_else(|| elf::find(self)))
+    }
+
+    /// The first module whose file name starts with `prefix`.
+    pub fn module(&self, prefix: &str) -> Option<&Module> {
+        self.modules()
+            .iter()
+            .find(|module| module.name.starts_with(prefix))
+    }
+
+    /// The module whose image holds `address`.
+    pub fn module_at(&self, address: u64) -> Option<&Module> {
+        self.modules()
+            .iter()
+            .find(|module| module.range.contains(&address))
+    }
+
+    /// The address of a symbol that `module` defines and exports.
+    pub fn symbol_in(&self, module: &Module, name: &str) -> Option<u64> {
+        module.export(self, name)
+    }
+
+    /// The first module that exports `name`, and the symbol's address. The executable comes
+    /// first, as it does for the loader.
+    pub fn symbol(&self, name: &str) -> Option<(&Module, u64)> {
+        (self.modules().iter()).find_map(|module| Some((module, module.export(self, name)?)))
+    }
+
+    /// Fills `buffer` from `address`. Large reads bypass the cache.
+    pub fn read(&self, address: u64, buffer: &mut [u8]) -> Option<()> {
+        self.memory.read(address, buffer)
+    }
+
+    /// Reads `range`, if it is at most 64 MiB: a longer one is taken for a corrupt length.
+    pub fn bytes(&self, range: Range<u64>) -> Option<Vec<u8>> {
+        const LONGEST: u64 = 64 << 20;
+        let length = range
+            .end
+            .checked_sub(range.start)
+            .filter(|&n| n <= LONGEST)?;
+        let mut bytes = vec![0; length as usize];
+        self.read(range.start, &mut bytes)?;
+        Some(bytes)
+    }
+
+    /// Reads `range` as 64-bit words, with the limit of [`Self::bytes`].
+    pub fn words(&self, range: Range<u64>) -> Option<Vec<u64>> {
+        let bytes = self.bytes(range)?;
+        Some(
+            bytes
+                .as_chunks()
+                .0
+                .iter()
+                .map(|&word| u64::from_le_bytes(word))
+                .collect(),
+        )
+    }
+
+    /// Reads a pointer or a 64-bit number.
+    #[inline]
+    pub fn u64(&self, address: u64) -> Option<u64> {
+        self.memory.array(address).map(u64::from_le_bytes)
+    }
+
+    /// Reads a 32-bit number.
+    #[inline]
+    pub fn u32(&self, address: u64) -> Option<u32> {
+        self.memory.array(address).map(u32::from_le_bytes)
+    }
+
+    /// Reads a 16-bit number.
+    #[inline]
+    pub fn u16(&self, address: u64) -> Option<u16> {
+        self.memory.array(address).map(u16::from_le_bytes)
+    }
+
+    /// Reads a byte.
+    #[inline]
+    pub fn u8(&self, address: u64) -> Option<u8> {
+        self.memory.array(address).map(u8::from_le_bytes)
+    }
+
+    /// Reads a C string that ends within `limit` bytes.
+    pub fn c_string(&self, address: u64, limit: u64) -> Option<String> {
+        let mut text = Vec::new();
+        for at in address..address.checked_add(limit)? {
+            match self.u8(at)? {
+                0 => return Some(String::from_utf8_lossy(&text).into_owned()),
+                byte => text.push(byte),
+            }
+        }
+        None
+    }
+
+    /// Drops the cache, so that a torn structure can be read again.
+    pub fn refresh(&self) {
+        self.memory.clear();
+    }
+}
+
+fn region_at(regions: &[Region], address: u64) -> Option<&Region> {
+    let region = regions.get(regions.partition_point(|region| region.end <= address))?;
+    (region.start <= address).then_some(region)
+}
+
+/// The resident pages, cut so that no region has more than the kernel charges it. The page table
+/// is read after the map, and a running process may have grown in between.
+fn charged_pages(snapshot: &Snapshot) -> Runs {
+    let mut charged = Runs::default();
+    let Some(pages) = &snapshot.pages else {
+        return charged;
+    };
+    for region in &snapshot.regions {
+        let mut allowed = region.resident - region.resident % snapshot.page_size;
+        for run in pages.resident.within(region.range()) {
+            let length = allowed.min(run.end - run.start);
+            charged.push(run.start..run.start + length);
+            allowed -= length;
+        }
+    }
+    charged
+}

@@ -1,0 +1,89 @@
+//! What a recorder knows that cannot be seen from outside.
+
+use std::ops::Range;
+
+/// The recorder's knowledge of one process. The default is none: a look from outside.
+#[derive(Clone, Debug, Default)]
+pub struct Recorded<'a> {
+    /// The blocks that the hooks know to be live.
+    pub live: LiveSet<'a>,
+    /// Our own memory in the target.
+    pub profiler_ranges: Vec<Range<u64>>,
+    /// The agent's library, as the target's map names it (` (deleted)` may be left off).
+    pub profiler_library: Option<String>,
+    /// Mappings that the program made directly.
+    pub mappings: Vec<OwnedMapping>,
+    /// The allocator's own counter, if the agent asked for it at this moment.
+    pub counter: Option<CounterReading>,
+}
+
+/// The live blocks that the hooks saw.
+#[derive(Clone, Copy, Debug, Default)]
+pub enum LiveSet<'a> {
+    /// The heap was not recorded.
+    #[default]
+    Unknown,
+    /// Every live block, sorted by address.
+    Exact(&'a [LiveBlock]),
+    /// A sample of them. Samples never claim ranges.
+    Sampled {
+        /// The sampled blocks, in any order.
+        blocks: &'a [SampledBlock],
+        /// The estimate of live requested bytes, inherited blocks left out.
+        requested: u64,
+        /// That estimate's standard error.
+        standard_error: u64,
+    },
+}
+
+/// A block that was allocated and not yet freed.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct LiveBlock {
+    /// What the allocator returned.
+    pub address: u64,
+    /// The size asked for.
+    pub requested: u64,
+    /// The size given; 0 if unknown.
+    pub usable: u64,
+    /// The recorder's id of the allocating stack.
+    pub stack: u32,
+    /// Whether a parent allocated it before `fork`.
+    pub inherited: bool,
+}
+
+impl LiveBlock {
+    pub(crate) fn requested_range(&self) -> Range<u64> {
+        self.address..self.address.saturating_add(self.requested)
+    }
+
+    pub(crate) fn usable_range(&self) -> Range<u64> {
+        self.address..self.address.saturating_add(self.usable.max(self.requested))
+    }
+}
+
+/// A live block that stands for others like it.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct SampledBlock {
+    /// The block itself.
+    pub block: LiveBlock,
+    /// How many blocks it stands for: one over its chance of being sampled.
+    pub weight: f64,
+}
+
+/// A direct `mmap` that is still mapped.
+#[derive(Clone, Debug, PartialEq)]
+pub struct OwnedMapping {
+    /// Its addresses.
+    pub range: Range<u64>,
+    /// Who made it, such as the calling function. Its row is `mmap/OWNER`.
+    pub owner: String,
+}
+
+/// A counter's value as the allocator itself returned it.
+#[derive(Clone, Debug, PartialEq)]
+pub struct CounterReading {
+    /// How the name of the source's [`crate::Counter`] starts, such as `mallinfo2`.
+    pub name: String,
+    /// The value in bytes.
+    pub value: u64,
+}

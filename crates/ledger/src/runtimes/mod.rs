@@ -1,0 +1,7 @@
+//! One source per managed runtime. They run before the allocators, so an area that a runtime
+//! took from malloc is the runtime's.
+
+use crate::{Claims, Process};
+
+/// Every runtime source, in the order they run.
+pub(crate) const ALL: &[fn(&Process, &mut Claims)] = &[];

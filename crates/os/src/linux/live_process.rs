@@ -1,0 +1,236 @@
+//! A running process as a [`Target`].
+
+use super::access::{Refusal, refusal};
+use super::pagemap::PageMap;
+use super::procfs::{self, Stat, status_field, status_size};
+use crate::OpenError;
+use ptally_ledger::{Region, Share, Snapshot, Target};
+use std::cell::RefCell;
+use std::fs::{File, OpenOptions};
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
+
+/// A process whose map was read at one moment, and whose memory is read on demand.
+pub struct LiveProcess {
+    snapshot: Snapshot,
+    /// A thread that has the address space. The main one may have ended before the others.
+    thread: u32,
+    memory: Option<File>,
+    /// The file that was last read, or could not be opened.
+    last_file: RefCell<Option<(FileId, Option<File>)>>,
+}
+
+/// A device and an inode.
+type FileId = (u64, u64);
+
+/// Takes a snapshot of `pid`, without stopping it. If its memory may not be read, the snapshot
+/// has the map alone and a note that names the setting at fault.
+pub fn open(pid: u32) -> Result<LiveProcess, OpenError> {
+    read(pid)
+        .map_err(|error| match error.kind() {
+            ErrorKind::NotFound => OpenError::Gone(pid),
+            _ if error.raw_os_error() == Some(libc::ESRCH) => OpenError::Gone(pid),
+            ErrorKind::PermissionDenied => {
+                let Refusal { cause, remedy } = refusal(pid);
+                OpenError::Denied { pid, cause, remedy }
+            }
+            _ => OpenError::Io { pid, source: error },
+        })?
+        .ok_or_else(|| without_memory(pid))
+}
+
+fn without_memory(pid: u32) -> OpenError {
+    const PF_KTHREAD: u64 = 0x0020_0000;
+    match Stat::read(pid)
+        .ok()
+        .and_then(|stat| stat.number(Stat::FLAGS))
+    {
+        None => OpenError::Gone(pid),
+        Some(flags) if flags & PF_KTHREAD != 0 => OpenError::NoMemory {
+            pid,
+            what: "a kernel thread",
+        },
+        Some(_) => OpenError::NoMemory {
+            pid,
+            what: "a zombie, which has ended and waits for its parent",
+        },
+    }
+}
+
+/// A thread of `pid` that still has the address space, and its `status`.
+fn thread_with_memory(pid: u32) -> io::Result<Option<(u32, String)>> {
+    let has_memory = |status: &String| status_field(status, "VmRSS").is_some();
+    let status = procfs::text(format!("/proc/{pid}/status"))?;
+    if has_memory(&status) {
+        return Ok(Some((pid, status)));
+    }
+    let of = |id| {
+        Some((
+            id,
+            procfs::text(format!("/proc/{id}/status"))
+                .ok()
+                .filter(has_memory)?,
+        ))
+    };
+    Ok(procfs::numbered(format!("/proc/{pid}/task"))?
+        .into_iter()
+        .find_map(of))
+}
+
+fn read(pid: u32) -> io::Result<Option<LiveProcess>> {
+    let Some((thread, status)) = thread_with_memory(pid)? else {
+        return Ok(None);
+    };
+    let pid = status_field(&status, "Tgid")
+        .and_then(|id| id.parse().ok())
+        .unwrap_or(pid);
+    let stat = Stat::read(thread)?;
+    let in_pid_namespace = status_field(&status, "NSpid").is_some_and(|ids| ids.contains('\t'));
+    let mut snapshot = Snapshot {
+        pid,
+        name: stat.name().to_owned(),
+        page_size: procfs::page_size(),
+        threads: procfs::threads(pid, in_pid_namespace),
+        regions: procfs::regions(thread)?,
+        start_of_brk: stat
+            .number(Stat::START_OF_BRK)
+            .filter(|&address| address != 0),
+        peak_rss: status_size(&status, "VmHWM"),
+        page_tables: status_size(&status, "VmPTE"),
+        ..Snapshot::default()
+    };
+    if snapshot.regions.is_empty() {
+        return Ok(None);
+    }
+    let open = |name: &str| File::open(format!("/proc/{thread}/{name}"));
+    let memory = match open("mem").and_then(|memory| Ok((memory, open("pagemap")?))) {
+        Ok((memory, file)) => {
+            let page_map = PageMap {
+                file,
+                memory: &memory,
+                page_size: snapshot.page_size,
+            };
+            snapshot.pages = Some(page_map.read(&snapshot.regions));
+            Some(memory)
+        }
+        Err(error) => {
+            let why = match error.kind() {
+                ErrorKind::PermissionDenied => {
+                    let Refusal { cause, remedy } = refusal(pid);
+                    format!("{cause}; {remedy}")
+                }
+                _ => error.to_string(),
+            };
+            snapshot.notes.push(format!(
+                "only the map was used, as the memory cannot be read: {why}"
+            ));
+            None
+        }
+    };
+    Ok(Some(LiveProcess {
+        snapshot,
+        thread,
+        memory,
+        last_file: RefCell::default(),
+    }))
+}
+
+impl LiveProcess {
+    /// Whether the address space that was opened is gone, by exit or exec.
+    pub fn has_ended(&self) -> bool {
+        // A `mem` file reads as empty once its address space is gone. Address 0 is unmapped.
+        self.memory
+            .as_ref()
+            .is_some_and(|memory| matches!(memory.read_at(&mut [0], 0), Ok(0)))
+    }
+
+    /// Whether no page of these addresses is shared with another process.
+    fn is_exclusive(&self, address: u64, length: usize) -> bool {
+        let regions = &self.snapshot.regions;
+        regions[regions.partition_point(|region| region.end <= address)..]
+            .iter()
+            .take_while(|region| region.start < address + length as u64)
+            .all(|region| region.proportional == region.resident)
+    }
+
+    fn read_directly(&self, address: u64, buffer: &mut [u8]) -> bool {
+        let local = libc::iovec {
+            iov_base: buffer.as_mut_ptr().cast(),
+            iov_len: buffer.len(),
+        };
+        let remote = libc::iovec {
+            iov_base: address as *mut _,
+            iov_len: buffer.len(),
+        };
+        // SAFETY: the kernel writes at most `buffer.len()` bytes to `buffer`, which is borrowed
+        // exclusively. `remote` is an address in the other process, never used as a pointer here.
+        let read =
+            unsafe { libc::process_vm_readv(self.thread.cast_signed(), &local, 1, &remote, 1, 0) };
+        usize::try_from(read) == Ok(buffer.len())
+    }
+
+    /// Opens the very file that is mapped, wherever it is mounted and even if it was deleted.
+    fn open_backing(&self, region: &Region) -> Option<File> {
+        let thread = self.thread;
+        let by_mapping = format!(
+            "/proc/{thread}/map_files/{:x}-{:x}",
+            region.start, region.end
+        );
+        let by_name = format!("/proc/{thread}/root{}", region.name);
+        let paths = [
+            by_mapping,
+            by_name,
+            region.name.clone(),
+            format!("/proc/{thread}/exe"),
+        ];
+        paths.iter().find_map(|path| {
+            // Opening a device can have effects, and the name is the target's to choose.
+            std::fs::metadata(path)
+                .ok()
+                .filter(|file| file.is_file() && file.ino() == region.inode)?;
+            OpenOptions::new()
+                .read(true)
+                .custom_flags(libc::O_NONBLOCK)
+                .open(path)
+                .ok()
+        })
+    }
+}
+
+impl Target for LiveProcess {
+    fn snapshot(&self) -> &Snapshot {
+        &self.snapshot
+    }
+
+    /// `process_vm_readv` is the faster way, but it pins pages, and pinning a page that is shared
+    /// since a fork gives the target a copy of its own. The `mem` file leaves it shared.
+    fn read_memory(&self, address: u64, buffer: &mut [u8]) -> bool {
+        (self.is_exclusive(address, buffer.len()) && self.read_directly(address, buffer))
+            || self
+                .memory
+                .as_ref()
+                .is_some_and(|file| file.read_exact_at(buffer, address).is_ok())
+    }
+
+    fn read_file(&self, region: &Region, mut offset: u64, mut buffer: &mut [u8]) -> bool {
+        // An absent page of shared memory may be in swap, and reading would bring it back.
+        if region.share == Share::Shared {
+            return false;
+        }
+        let key = (region.device, region.inode);
+        let mut last = self.last_file.borrow_mut();
+        last.take_if(|(last_key, _)| *last_key != key);
+        let (_, Some(file)) = last.get_or_insert_with(|| (key, self.open_backing(region))) else {
+            return false;
+        };
+        while !buffer.is_empty() {
+            match file.read_at(buffer, offset) {
+                Ok(0) => break,
+                Ok(read) => (offset, buffer) = (offset + read as u64, &mut buffer[read..]),
+                Err(_) => return false,
+            }
+        }
+        buffer.fill(0);
+        true
+    }
+}

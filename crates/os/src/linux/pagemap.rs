@@ -1,0 +1,204 @@
+//! Which pages of a process are resident, from `/proc/PID/pagemap`.
+
+use ptally_ledger::{Pages, Region};
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::FileExt;
+
+/// `struct pm_scan_arg` of `linux/fs.h`.
+#[repr(C)]
+#[derive(Default)]
+struct ScanRequest {
+    size: u64,
+    flags: u64,
+    start: u64,
+    end: u64,
+    walk_end: u64,
+    vec: u64,
+    vec_len: u64,
+    max_pages: u64,
+    category_inverted: u64,
+    category_mask: u64,
+    category_anyof_mask: u64,
+    return_mask: u64,
+}
+
+/// `struct page_region` of `linux/fs.h`.
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+struct ScannedRun {
+    start: u64,
+    end: u64,
+    categories: u64,
+}
+
+/// `_IOWR('f', 16, struct pm_scan_arg)`, since Linux 6.7.
+const PAGEMAP_SCAN: u32 = 0xc060_6610;
+const PAGE_IS_PRESENT: u64 = 1 << 3;
+const PAGE_IS_SWAPPED: u64 = 1 << 4;
+const PAGE_IS_PFNZERO: u64 = 1 << 5;
+
+const ENTRY_PRESENT: u64 = 1 << 63;
+const ENTRY_SWAPPED: u64 = 1 << 62;
+const ENTRY_EXCLUSIVE: u64 = 1 << 56;
+
+pub(super) struct PageMap<'a> {
+    pub file: File,
+    /// The process's `mem` file, to tell the zero page where the kernel does not.
+    pub memory: &'a File,
+    pub page_size: u64,
+}
+
+impl PageMap<'_> {
+    /// The states of the pages of `regions`. Only regions that are partly resident cost anything.
+    pub fn read(&self, regions: &[Region]) -> Pages {
+        let mut pages = Pages::default();
+        let mut can_scan = true;
+        for region in regions {
+            if region.resident == region.size() {
+                pages.resident.push(region.range());
+            } else if region.resident + region.swapped + region.hugetlb > 0 {
+                can_scan = can_scan && self.scan(region, &mut pages).is_ok();
+                if !can_scan {
+                    // A failure leaves the region's bytes with no address, and so unexplained.
+                    let _ = self.read_entries(region, &mut pages);
+                }
+            }
+        }
+        pages
+    }
+
+    /// Asks the kernel for runs. It skips empty page tables, so reserved space is free.
+    fn scan(&self, region: &Region, pages: &mut Pages) -> io::Result<()> {
+        let mut runs = [ScannedRun::default(); 256];
+        let mut start = region.start;
+        while start < region.end {
+            let mut request = ScanRequest {
+                size: size_of::<ScanRequest>() as u64,
+                start,
+                end: region.end,
+                vec: runs.as_mut_ptr() as u64,
+                vec_len: runs.len() as u64,
+                category_anyof_mask: PAGE_IS_PRESENT | PAGE_IS_SWAPPED,
+                return_mask: PAGE_IS_PRESENT | PAGE_IS_SWAPPED | PAGE_IS_PFNZERO,
+                ..ScanRequest::default()
+            };
+            // SAFETY: the kernel writes to `request`, and at most `vec_len` elements to `runs`.
+            let found =
+                unsafe { libc::ioctl(self.file.as_raw_fd(), PAGEMAP_SCAN as _, &mut request) };
+            let found = usize::try_from(found).map_err(|_| io::Error::last_os_error())?;
+            for run in &runs[..found] {
+                let range = run.start..run.end;
+                match run.categories {
+                    PAGE_IS_PRESENT if region.hugetlb == 0 => pages.resident.push(range),
+                    PAGE_IS_SWAPPED => pages.swapped.push(range),
+                    _ => pages.uncharged.push(range),
+                }
+            }
+            start = if found < runs.len() {
+                region.end
+            } else {
+                runs[found - 1].end
+            };
+        }
+        Ok(())
+    }
+
+    /// Reads one entry per page, for kernels that cannot scan.
+    fn read_entries(&self, region: &Region, pages: &mut Pages) -> io::Result<()> {
+        const ENTRIES_PER_READ: u64 = 1 << 13;
+        let page = self.page_size;
+        let mut present: Vec<(Range<u64>, bool)> = Vec::new();
+        let mut buffer = Vec::new();
+        let (mut at, mut present_bytes, mut certain) = (region.start, 0, 0);
+        // Stopping once everything is found spares the empty end of a large reservation.
+        while at < region.end && certain < region.resident + region.swapped + region.hugetlb {
+            buffer.resize(
+                ((region.end - at) / page).min(ENTRIES_PER_READ) as usize,
+                [0; 8],
+            );
+            self.file
+                .read_exact_at(buffer.as_flattened_mut(), at / page * 8)?;
+            for entry in buffer.iter().map(|&bytes| u64::from_ne_bytes(bytes)) {
+                if entry & ENTRY_PRESENT != 0 {
+                    let is_charged = entry & ENTRY_EXCLUSIVE != 0 || !region.is_anonymous();
+                    match present.last_mut() {
+                        Some((run, alike)) if run.end == at && *alike == is_charged => {
+                            run.end += page
+                        }
+                        _ => present.push((at..at + page, is_charged)),
+                    }
+                    present_bytes += page;
+                    certain += u64::from(is_charged) * page;
+                } else if entry & ENTRY_SWAPPED != 0 {
+                    pages.swapped.push(at..at + page);
+                    certain += page;
+                }
+                at += page;
+            }
+        }
+        // A page that others map too is the zero page or is shared since a fork. The region's
+        // charge tells how many are the zero page, and their contents tell which.
+        let mut surplus = present_bytes.saturating_sub(region.resident);
+        for (run, is_charged) in present {
+            for start in run.step_by(page as usize) {
+                if region.hugetlb > 0 || (!is_charged && surplus > 0 && self.is_zero(start)) {
+                    surplus = surplus.saturating_sub(page);
+                    pages.uncharged.push(start..start + page);
+                } else {
+                    pages.resident.push(start..start + page);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn is_zero(&self, page: u64) -> bool {
+        let mut bytes = vec![0; self.page_size as usize];
+        self.memory.read_exact_at(&mut bytes, page).is_ok() && bytes.iter().all(|&byte| byte == 0)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use std::hint::black_box;
+
+    #[test]
+    fn entries_tell_written_pages_from_the_zero_page() {
+        let page = super::super::procfs::page_size();
+        // Large enough that malloc maps it afresh, and too small to hold a huge page.
+        let mut block = vec![0_u8; 1 << 20];
+        let skip = block.as_ptr().align_offset(page as usize) + page as usize;
+        let start = block[skip..].as_ptr() as u64;
+        for (index, bytes) in block[skip..].chunks_mut(page as usize).take(8).enumerate() {
+            match index {
+                1 | 6 => *black_box(&mut bytes[0]) = 1,
+                3 => assert_eq!(*black_box(&bytes[0]), 0),
+                _ => {}
+            }
+        }
+        let region = Region {
+            start,
+            end: start + 8 * page,
+            resident: 2 * page,
+            ..Region::default()
+        };
+        let memory = &File::open("/proc/self/mem").unwrap();
+        let map = PageMap {
+            file: File::open("/proc/self/pagemap").unwrap(),
+            memory,
+            page_size: page,
+        };
+        let mut by_entries = Pages::default();
+        map.read_entries(&region, &mut by_entries).unwrap();
+
+        let nth = |index: u64| start + index * page..start + (index + 1) * page;
+        for pages in [by_entries, map.read(&[region])] {
+            assert_eq!(pages.resident, [nth(1), nth(6)].into_iter().collect());
+            assert_eq!(pages.uncharged, [nth(3)].into_iter().collect());
+        }
+    }
+}

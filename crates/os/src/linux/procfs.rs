@@ -1,0 +1,139 @@
+//! The small text files under `/proc/PID`.
+
+use crate::ProcessEntry;
+use ptally_ledger::{Region, Thread, smaps};
+use std::fs::{self, File};
+use std::io::{self, BufRead, BufReader, Read};
+use std::path::Path;
+
+/// Reads a procfs file. Names in it may be any bytes.
+pub(super) fn text(path: impl AsRef<Path>) -> io::Result<String> {
+    // These files report no size; start with room for the usual ones.
+    let mut bytes = Vec::with_capacity(4096);
+    File::open(path)?.take(u64::MAX).read_to_end(&mut bytes)?;
+    Ok(String::from_utf8_lossy(&bytes).into_owned())
+}
+
+/// The value of `key` in the text of a `status` file.
+pub(super) fn status_field<'a>(status: &'a str, key: &str) -> Option<&'a str> {
+    status
+        .lines()
+        .find_map(|line| Some(line.strip_prefix(key)?.strip_prefix(':')?.trim()))
+}
+
+/// A size in a `status` file, in bytes.
+pub(super) fn status_size(status: &str, key: &str) -> Option<u64> {
+    Some(
+        status_field(status, key)?
+            .strip_suffix(" kB")?
+            .parse::<u64>()
+            .ok()?
+            * 1024,
+    )
+}
+
+/// The contents of a `stat` file.
+pub(super) struct Stat(String);
+
+impl Stat {
+    pub const PARENT: usize = 4;
+    pub const FLAGS: usize = 9;
+    pub const RESIDENT_PAGES: usize = 24;
+    pub const START_OF_BRK: usize = 47;
+
+    pub fn read(pid: u32) -> io::Result<Self> {
+        text(format!("/proc/{pid}/stat")).map(Self)
+    }
+
+    pub fn name(&self) -> &str {
+        let inside = || Some(self.0.split_once('(')?.1.rsplit_once(')')?.0);
+        inside().unwrap_or_default()
+    }
+
+    /// A field by its number in proc_pid_stat(5).
+    pub fn number(&self, field: usize) -> Option<u64> {
+        const FIRST_AFTER_NAME: usize = 3;
+        let (_, after_name) = self.0.rsplit_once(')')?;
+        after_name
+            .split_ascii_whitespace()
+            .nth(field - FIRST_AFTER_NAME)?
+            .parse()
+            .ok()
+    }
+}
+
+/// The numbered entries of a procfs folder, ascending.
+pub(super) fn numbered(folder: impl AsRef<Path>) -> io::Result<Vec<u32>> {
+    let names = fs::read_dir(folder)?
+        .flatten()
+        .map(|entry| entry.file_name());
+    let mut numbers: Vec<u32> = names
+        .filter_map(|name| name.to_str()?.parse().ok())
+        .collect();
+    numbers.sort_unstable();
+    Ok(numbers)
+}
+
+pub(super) fn page_size() -> u64 {
+    // SAFETY: sysconf takes no pointers.
+    let size = unsafe { libc::sysconf(libc::_SC_PAGESIZE) };
+    size.unsigned_abs()
+}
+
+pub(super) fn regions(pid: u32) -> io::Result<Vec<Region>> {
+    let mut reader = BufReader::with_capacity(1 << 16, File::open(format!("/proc/{pid}/smaps"))?);
+    let mut parser = smaps::Parser::default();
+    let mut line = Vec::new();
+    while reader.read_until(b'\n', &mut line)? > 0 {
+        parser.line(line.strip_suffix(b"\n").unwrap_or(&line));
+        line.clear();
+    }
+    Ok(parser.finish())
+}
+
+/// The threads of `pid`, the main one first. One that ends meanwhile is left out.
+pub(super) fn threads(pid: u32, in_pid_namespace: bool) -> Vec<Thread> {
+    let mut ids = numbered(format!("/proc/{pid}/task")).unwrap_or_default();
+    ids.sort_by_key(|&id| id != pid);
+    let read = |id: u32| {
+        let file = |name: &str| text(format!("/proc/{pid}/task/{id}/{name}")).ok();
+        let inner_id = || {
+            status_field(&file("status")?, "NSpid")?
+                .rsplit('\t')
+                .next()?
+                .parse()
+                .ok()
+        };
+        // The line ends with the stack pointer and the program counter, or says "running".
+        let stack_pointer = || {
+            let line = file("syscall")?;
+            let word = line.split_ascii_whitespace().nth_back(1)?;
+            u64::from_str_radix(word.strip_prefix("0x")?, 16)
+                .ok()
+                .filter(|&address| address != 0)
+        };
+        Some(Thread {
+            id: in_pid_namespace.then(inner_id).flatten().unwrap_or(id),
+            name: file("comm")?.strip_suffix('\n')?.to_owned(),
+            stack_pointer: stack_pointer(),
+        })
+    };
+    ids.into_iter().filter_map(read).collect()
+}
+
+/// Lists the processes that run now.
+pub fn processes() -> io::Result<Vec<ProcessEntry>> {
+    let read = |pid: u32| {
+        let stat = Stat::read(pid).ok()?;
+        let program = fs::read_link(format!("/proc/{pid}/exe")).unwrap_or_default();
+        let program = program.file_name().unwrap_or_default().to_string_lossy();
+        Some(ProcessEntry {
+            pid,
+            parent: stat.number(Stat::PARENT)?.try_into().ok()?,
+            name: stat.name().to_owned(),
+            program: program.trim_end_matches(" (deleted)").to_owned(),
+            resident: stat.number(Stat::RESIDENT_PAGES)? * page_size(),
+        })
+    };
+    Ok(numbered("/proc")?.into_iter().filter_map(read).collect())
+}

@@ -1,0 +1,221 @@
+//! An [`Explanation`] as text: the tree, and what stands beside it.
+
+use super::tree;
+use crate::text::printable;
+use crate::units::{count, size};
+use ptally_ledger::{Explanation, Reconciliation, Term};
+use std::io::{self, Write};
+
+const CENSUS_ROWS_SHOWN: usize = 8;
+
+/// How much of an explanation to write.
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+pub enum Detail {
+    /// The tree, the findings and the notes.
+    Brief,
+    /// Also the side figures, the reconciliation and the censuses.
+    Full,
+    /// The same with no row folded.
+    Unfolded,
+}
+
+/// Writes the ledger of one process.
+pub fn write_ledger(out: &mut dyn Write, ledger: &Explanation, detail: Detail) -> io::Result<()> {
+    let all = detail == Detail::Unfolded;
+    let title = match (ledger.pid, ledger.name.as_str()) {
+        (0, "") => "resident".to_owned(),
+        (0, name) => format!("resident in {name}"),
+        (pid, name) => format!("resident in {name} (pid {pid})"),
+    };
+    tree::write(out, &title, &ledger.entries, all)?;
+    if detail >= Detail::Full {
+        write_side_figures(out, ledger)?;
+        if let Some(bridge) = &ledger.reconciliation {
+            write_reconciliation(out, bridge, ledger.rss)?;
+        }
+        write_censuses(out, ledger, all)?;
+        write_unexplained(out, ledger)?;
+    }
+    if !ledger.findings.is_empty() {
+        writeln!(out, "\nFindings")?;
+    }
+    for finding in &ledger.findings {
+        writeln!(
+            out,
+            "{:>10}  {}",
+            size(finding.bytes),
+            printable(&finding.text)
+        )?;
+        writeln!(out, "{:>10}  remedy: {}", "", printable(&finding.remedy))?;
+    }
+    write_notes(out, ledger)
+}
+
+/// Writes what limits a ledger or a map.
+pub fn write_notes(out: &mut dyn Write, ledger: &Explanation) -> io::Result<()> {
+    if !ledger.notes.is_empty() || !ledger.overlaps.is_empty() {
+        writeln!(out)?;
+    }
+    for note in &ledger.notes {
+        writeln!(out, "note: {}", printable(note))?;
+    }
+    for overlap in &ledger.overlaps {
+        let [first, second] = overlap.labels.each_ref().map(|label| printable(label));
+        let (start, end) = (overlap.start, overlap.end);
+        writeln!(
+            out,
+            "note: \"{first}\" and \"{second}\" both claim {start:x}-{end:x}; it is counted once"
+        )?;
+    }
+    Ok(())
+}
+
+fn write_side_figures(out: &mut dyn Write, ledger: &Explanation) -> io::Result<()> {
+    writeln!(out, "\nBeside the tree")?;
+    let mut line = |bytes: u64, what: &str| match bytes {
+        0 => Ok(()),
+        _ => writeln!(out, "{:>10}  {}", size(bytes), printable(what)),
+    };
+    line(ledger.pss, "proportional set size (PSS)")?;
+    line(ledger.peak_rss.unwrap_or(0), "highest RSS so far (VmHWM)")?;
+    line(ledger.huge, "of RSS in transparent huge pages")?;
+    line(ledger.hugetlb, "in hugetlb pages, outside RSS")?;
+    line(
+        ledger.page_tables.unwrap_or(0),
+        "of page tables, outside RSS",
+    )?;
+    for heap in &ledger.heaps {
+        let blocks = count(heap.live_blocks);
+        line(
+            heap.resident,
+            &format!("resident in {}, with {blocks} live blocks", heap.allocator),
+        )?;
+        line(heap.not_resident, "  allocated but not resident")?;
+        line(heap.predicted_release, "  would be returned by a purge")?;
+    }
+    writeln!(out, "{:>10}  in swap", size(ledger.swapped))?;
+    if let Some(share) = ledger.hooks_saw {
+        writeln!(
+            out,
+            "{:>9.1}%  of the live heap was seen by the hooks",
+            share * 100.0
+        )?;
+    }
+    Ok(())
+}
+
+/// Writes terms that lead from one total to the next.
+pub fn write_terms(out: &mut dyn Write, terms: &[Term]) -> io::Result<()> {
+    terms.iter().try_for_each(|term| {
+        let sign = if term.bytes < 0 { '-' } else { '+' };
+        write_step(out, sign, term.bytes.unsigned_abs(), &term.name)
+    })
+}
+
+/// Writes one line of a sum, rounded and to the byte.
+pub fn write_step(out: &mut dyn Write, sign: char, bytes: u64, what: &str) -> io::Result<()> {
+    writeln!(
+        out,
+        "{sign} {:>10} {:>15}  {}",
+        size(bytes),
+        count(bytes),
+        printable(what)
+    )
+}
+
+fn write_reconciliation(out: &mut dyn Write, bridge: &Reconciliation, rss: u64) -> io::Result<()> {
+    const LIVE: &str = "usable in live blocks";
+    match bridge.requested {
+        Some(requested) => {
+            writeln!(out, "\nFrom requested bytes to RSS")?;
+            let error = bridge
+                .standard_error
+                .map(|error| format!(" (estimated, ± {})", size(error)));
+            write_step(
+                out,
+                ' ',
+                requested,
+                &format!("requested{}", error.unwrap_or_default()),
+            )?;
+            write_terms(out, &bridge.to_live)?;
+            write_step(out, '=', bridge.live, LIVE)?;
+        }
+        None => {
+            writeln!(out, "\nFrom live blocks to RSS")?;
+            write_step(out, ' ', bridge.live, LIVE)?;
+        }
+    }
+    write_terms(out, &bridge.to_rss)?;
+    write_step(out, '=', rss, "RSS")?;
+    if let Some(counter) = &bridge.counter {
+        writeln!(out, "\nFrom live blocks to the allocator's counter")?;
+        write_step(out, ' ', bridge.live, LIVE)?;
+        write_terms(out, &counter.terms)?;
+        let reached = counter
+            .terms
+            .iter()
+            .fold(bridge.live, |sum, t| sum.wrapping_add_signed(t.bytes));
+        let how = if counter.value.is_some() {
+            ""
+        } else {
+            " (predicted)"
+        };
+        write_step(out, '=', reached, &format!("{}{how}", counter.name))?;
+    }
+    Ok(())
+}
+
+fn write_censuses(out: &mut dyn Write, ledger: &Explanation, all: bool) -> io::Result<()> {
+    for census in &ledger.censuses {
+        writeln!(out, "\n{}", printable(&census.title))?;
+        let shown = if all { usize::MAX } else { CENSUS_ROWS_SHOWN };
+        let (rows, rest) = census.rows.split_at(shown.min(census.rows.len()));
+        let mut line = |bytes, n, name: &str| {
+            writeln!(
+                out,
+                "{:>10} {:>12} × {}",
+                size(bytes),
+                count(n),
+                printable(name)
+            )
+        };
+        rows.iter()
+            .try_for_each(|row| line(row.bytes, row.count, &row.name))?;
+        if !rest.is_empty() {
+            let bytes = rest
+                .iter()
+                .map(|row| row.bytes)
+                .fold(0, u64::saturating_add);
+            line(
+                bytes,
+                rest.iter()
+                    .map(|row| row.count)
+                    .fold(0, u64::saturating_add),
+                "(others)",
+            )?;
+        }
+    }
+    Ok(())
+}
+
+fn write_unexplained(out: &mut dyn Write, ledger: &Explanation) -> io::Result<()> {
+    let is_worth_a_look = ledger.unexplained() >= ledger.rss / 200;
+    if !is_worth_a_look || ledger.unexplained_ranges.is_empty() {
+        return Ok(());
+    }
+    writeln!(out, "\nLargest unexplained ranges")?;
+    for range in &ledger.unexplained_ranges {
+        writeln!(
+            out,
+            "{:>10}  {:x}-{:x}",
+            size(range.resident),
+            range.start,
+            range.end
+        )?;
+    }
+    writeln!(
+        out,
+        "{:>10}  `ptally record` names the code that maps them; so does prctl(PR_SET_VMA_ANON_NAME)",
+        ""
+    )
+}
