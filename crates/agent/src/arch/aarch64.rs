@@ -1,0 +1,131 @@
+//! aarch64: system calls, thread-local storage, entry points and frame layouts.
+
+use super::Registers;
+use core::arch::asm;
+
+pub const ELF_MACHINE: u16 = 183;
+pub const DWARF_FP: u64 = 29;
+pub const DWARF_SP: u64 = 31;
+
+/// Offsets of the interrupted pc, sp and fp from the stack pointer of a signal frame.
+pub const SIGNAL_CONTEXT: Registers = Registers {
+    pc: 568,
+    sp: 560,
+    fp: 544,
+};
+/// The code that returns from a signal handler: `mov x8, 139; svc 0`.
+pub const SIGNAL_RETURN: [u8; 8] = [0x68, 0x11, 0x80, 0xd2, 0x01, 0, 0, 0xd4];
+
+/// System call numbers.
+pub mod call {
+    pub const FGETXATTR: usize = 10;
+    pub const GETCWD: usize = 17;
+    pub const FACCESSAT: usize = 48;
+    pub const OPENAT: usize = 56;
+    pub const CLOSE: usize = 57;
+    pub const LSEEK: usize = 62;
+    pub const PREAD: usize = 67;
+    pub const READLINKAT: usize = 78;
+    pub const FSTATAT: usize = 79;
+    pub const FUTEX: usize = 98;
+    pub const TGKILL: usize = 131;
+    pub const SIGPROCMASK: usize = 135;
+    pub const PRCTL: usize = 167;
+    pub const GETPID: usize = 172;
+    pub const GETPPID: usize = 173;
+    pub const GETUID: usize = 174;
+    pub const GETEUID: usize = 175;
+    pub const GETGID: usize = 176;
+    pub const GETEGID: usize = 177;
+    pub const GETTID: usize = 178;
+    pub const MUNMAP: usize = 215;
+    pub const MMAP: usize = 222;
+    pub const MADVISE: usize = 233;
+}
+
+/// The index of `st_mode` among the 32-bit words of `struct stat`.
+pub const STAT_MODE: usize = 4;
+/// The index of `st_uid`; `st_gid` follows it.
+pub const STAT_UID: usize = 6;
+
+/// # Safety
+/// The arguments must be valid for the call.
+#[inline]
+pub unsafe fn syscall(number: usize, [a, b, c, d, e, f]: [usize; 6]) -> isize {
+    let result;
+    // SAFETY: the caller vouches for the arguments; the kernel changes only x0.
+    unsafe {
+        asm!("svc 0", in("x8") number, inlateout("x0") a => result, in("x1") b, in("x2") c,
+            in("x3") d, in("x4") e, in("x5") f, options(nostack));
+    }
+    result
+}
+
+/// The address of this thread's `ptally_thread_local`.
+#[inline(always)]
+pub fn thread_local() -> usize {
+    let address;
+    // SAFETY: reads the thread pointer and the offset that the loader stored.
+    unsafe {
+        asm!("adrp {0}, :gottprel:ptally_thread_local",
+            "ldr {0}, [{0}, :gottprel_lo12:ptally_thread_local]",
+            "mrs {1}, tpidr_el0", "add {0}, {0}, {1}",
+            out(reg) address, out(reg) _, options(pure, nomem, nostack));
+    }
+    address
+}
+
+/// A return address without the signature that pointer authentication puts in its top bits.
+#[inline(always)]
+pub fn plain_address(pc: usize) -> usize {
+    pc & ((1 << 48) - 1)
+}
+
+/// Defines the exported function `$name`, which passes up to three arguments to `$inner`,
+/// followed by the caller's pc, sp and fp.
+macro_rules! entry {
+    ($name:literal, $inner:path) => {
+        const _: () = {
+            #[unsafe(naked)]
+            #[cfg_attr(image, unsafe(export_name = $name))]
+            extern "C" fn entry() {
+        core::arch::naked_asm!(".cfi_startproc", "mov x3, x30", "mov x4, sp",
+                    "mov x5, x29", "b {}", ".cfi_endproc", sym $inner)
+            }
+            let _ = entry;
+        };
+    };
+}
+pub(crate) use entry;
+
+/// Defines the exported function `$name`, which hands a [`Call`] to `$inner` and follows the
+/// [`super::Outcome`]. It serves variadic functions, and those that must see their real caller.
+macro_rules! spilling_entry {
+    ($name:literal, $inner:path) => {
+        const _: () = {
+            #[unsafe(naked)]
+            #[cfg_attr(image, unsafe(export_name = $name))]
+            extern "C" fn entry() {
+        core::arch::naked_asm!(".cfi_startproc", "sub sp, sp, 80", ".cfi_def_cfa_offset 80",
+                    "stp x0, x1, [sp]", "stp x2, x3, [sp, 16]", "stp x4, x5, [sp, 32]",
+                    "stp x6, x7, [sp, 48]", "stp x29, x30, [sp, 64]",
+                    ".cfi_offset x29, -16", ".cfi_offset x30, -8",
+                    "mov x0, sp", "bl {}", "mov x16, x1", "cbz x16, 2f", "ldr x0, [sp]",
+                    "2: ldp x1, x2, [sp, 8]", "ldp x3, x4, [sp, 24]", "ldr x5, [sp, 40]",
+                    "ldp x29, x30, [sp, 64]", "add sp, sp, 80",
+                    ".cfi_def_cfa_offset 0", ".cfi_restore x29", ".cfi_restore x30",
+                    "cbz x16, 3f", "br x16", "3: ret", ".cfi_endproc", sym $inner)
+            }
+            let _ = entry;
+        };
+    };
+}
+pub(crate) use spilling_entry;
+
+/// What a [`spilling_entry`] saved. The caller's stack arguments follow it.
+#[repr(C)]
+pub struct Call {
+    pub arguments: [usize; 8],
+    pub fp: usize,
+    pub pc: usize,
+}

@@ -1,0 +1,74 @@
+//! What differs between processors. The two files offer the same names.
+
+#[cfg(target_arch = "aarch64")]
+mod aarch64;
+#[cfg(target_arch = "x86_64")]
+mod x86_64;
+
+#[cfg(target_arch = "aarch64")]
+pub use aarch64::*;
+#[cfg(target_arch = "x86_64")]
+pub use x86_64::*;
+
+/// The registers that unwinding starts from and recovers for each frame.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Registers {
+    /// A return address: the instruction after the frame's call.
+    pub pc: usize,
+    /// The stack pointer as it is when that call returns.
+    pub sp: usize,
+    /// The frame pointer register, whether or not the code uses it as one.
+    pub fp: usize,
+}
+
+/// What a [`spilling_entry`] does next: jump to `target` with the caller's arguments if it is
+/// not 0, or else return `value`.
+#[repr(C)]
+pub struct Outcome {
+    pub value: usize,
+    pub target: usize,
+}
+
+impl Outcome {
+    pub fn value(value: usize) -> Self {
+        Self { value, target: 0 }
+    }
+
+    pub fn jump(target: usize) -> Self {
+        Self { value: 0, target }
+    }
+}
+
+// Initial-exec TLS, which Rust offers only through assembly. Other models may call malloc.
+core::arch::global_asm!(
+    ".pushsection .tbss,\"awT\",%nobits",
+    ".balign 8",
+    ".globl ptally_thread_local",
+    ".hidden ptally_thread_local",
+    ".type ptally_thread_local,%object",
+    "ptally_thread_local: .zero {size}",
+    ".popsection",
+    size = const size_of::<crate::thread::Local>(),
+);
+
+impl Call {
+    /// The caller's registers.
+    pub fn caller(&self) -> Registers {
+        let sp = core::ptr::from_ref(self).expose_provenance() + size_of::<Self>();
+        Registers {
+            pc: self.pc,
+            sp,
+            fp: self.fp,
+        }
+    }
+
+    /// # Safety
+    /// The caller must have passed more than `index` integer or pointer arguments.
+    pub unsafe fn argument(&self, index: usize) -> usize {
+        match index.checked_sub(self.arguments.len()) {
+            None => self.arguments[index],
+            // SAFETY: further arguments lie in order from the caller's stack pointer.
+            Some(on_stack) => unsafe { *(self.caller().sp as *const usize).add(on_stack) },
+        }
+    }
+}

@@ -1,0 +1,302 @@
+//! Reads the modules that the loader has mapped: their extent, build id and exported symbols.
+
+use core::ffi::{CStr, c_char, c_int, c_void};
+use core::ops::Range;
+use core::slice;
+
+pub const PT_LOAD: u32 = 1;
+pub const PT_INTERP: u32 = 3;
+const PT_NOTE: u32 = 4;
+const PT_GNU_EH_FRAME: u32 = 0x6474_e550;
+
+#[repr(C)]
+struct ProgramHeader {
+    kind: u32,
+    flags: u32,
+    offset: usize,
+    address: usize,
+    physical_address: usize,
+    file_size: usize,
+    memory_size: usize,
+    alignment: usize,
+}
+
+/// A loaded module, laid out as the start of `struct dl_phdr_info`.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Loaded {
+    pub bias: usize,
+    name: *const c_char,
+    headers: *const ProgramHeader,
+    header_count: u16,
+    /// How many modules the process has loaded so far.
+    pub loads: u64,
+    /// How many it has unloaded.
+    pub unloads: u64,
+}
+
+/// The public part of the loader's `struct link_map`.
+#[repr(C)]
+pub struct Link {
+    bias: usize,
+    name: *const c_char,
+    dynamic: *const [usize; 2],
+    next: Option<&'static Link>,
+}
+
+#[repr(C)]
+struct Rendezvous {
+    version: c_int,
+    first: Option<&'static Link>,
+}
+
+#[repr(C)]
+struct Symbol {
+    name: u32,
+    info: u8,
+    other: u8,
+    section: u16,
+    value: usize,
+    size: usize,
+}
+
+unsafe extern "C" {
+    static _r_debug: Rendezvous;
+    static _DYNAMIC: [usize; 2];
+    fn dl_iterate_phdr(
+        visit: extern "C" fn(&Loaded, usize, *mut c_void) -> c_int,
+        data: *mut c_void,
+    ) -> c_int;
+}
+
+/// Shows each module to `visit`, under the loader's lock, until it returns false.
+pub fn each_loaded<F: FnMut(&Loaded) -> bool>(mut visit: F) {
+    extern "C" fn call<F: FnMut(&Loaded) -> bool>(
+        module: &Loaded,
+        _: usize,
+        visit: *mut c_void,
+    ) -> c_int {
+        // SAFETY: `visit` is the closure below, which outlives the iteration.
+        c_int::from(!unsafe { (*visit.cast::<F>())(module) })
+    }
+    // SAFETY: the callback matches the data.
+    unsafe { dl_iterate_phdr(call::<F>, (&raw mut visit).cast()) };
+}
+
+impl Loaded {
+    /// Describes a module from the address where its mapping starts.
+    ///
+    /// # Safety
+    /// `start` must be the lowest address of the loaded module `link`.
+    pub unsafe fn at(start: usize, link: &Link) -> Option<Self> {
+        const PAGE: usize = 4096;
+        // SAFETY: a module's first page is readable, and the checks keep the headers within it.
+        unsafe {
+            if *(start as *const [u8; 4]) != *b"\x7fELF" {
+                return None;
+            }
+            let offset = *((start + 32) as *const usize);
+            let header_count = *((start + 56) as *const u16);
+            let end = offset.checked_add(usize::from(header_count) * size_of::<ProgramHeader>())?;
+            let headers = (start + offset) as *const ProgramHeader;
+            (end <= PAGE).then_some(Self {
+                bias: link.bias,
+                name: link.name,
+                headers,
+                header_count,
+                loads: 0,
+                unloads: 0,
+            })
+        }
+    }
+
+    fn headers(&self, kind: u32) -> impl Iterator<Item = &ProgramHeader> {
+        // SAFETY: the loader keeps a module's program headers while it is loaded.
+        let all = unsafe { slice::from_raw_parts(self.headers, self.header_count.into()) };
+        all.iter().filter(move |header| header.kind == kind)
+    }
+
+    fn span(&self, header: &ProgramHeader) -> Range<usize> {
+        let start = self.bias.wrapping_add(header.address);
+        start..start.wrapping_add(header.memory_size)
+    }
+
+    /// The path given to the loader; empty for the executable.
+    pub fn name(&self) -> &[u8] {
+        if self.name.is_null() {
+            return &[];
+        }
+        // SAFETY: the loader keeps the name while the module is loaded.
+        unsafe { CStr::from_ptr(self.name).to_bytes() }
+    }
+
+    /// From the first loaded byte to the last.
+    pub fn extent(&self) -> Range<usize> {
+        let spans = self.headers(PT_LOAD).map(|header| self.span(header));
+        spans
+            .reduce(|a, b| a.start.min(b.start)..a.end.max(b.end))
+            .unwrap_or(0..0)
+    }
+
+    /// The bytes from `address` to the end of the readable segment that holds it.
+    pub fn bytes_from(&self, address: usize) -> Option<&[u8]> {
+        const READABLE: u32 = 4;
+        let readable = self
+            .headers(PT_LOAD)
+            .filter(|header| header.flags & READABLE != 0);
+        let segment = readable
+            .map(|header| self.span(header))
+            .find(|span| span.contains(&address))?;
+        // SAFETY: the segment is mapped and readable while the module is loaded.
+        Some(unsafe { slice::from_raw_parts(address as *const u8, segment.end - address) })
+    }
+
+    /// The address of `.eh_frame_hdr`.
+    pub fn unwind_index(&self) -> Option<usize> {
+        self.headers(PT_GNU_EH_FRAME)
+            .next()
+            .map(|header| self.span(header).start)
+    }
+
+    pub fn build_id(&self) -> Option<&[u8]> {
+        const GNU_BUILD_ID: usize = 3;
+        self.headers(PT_NOTE).find_map(|header| {
+            let mut notes = self
+                .bytes_from(self.span(header).start)?
+                .get(..header.memory_size)?;
+            let padded = |size: usize| size.next_multiple_of(header.alignment.clamp(4, 8));
+            loop {
+                let field =
+                    |at: usize| Some(u32::from_le_bytes(*notes.get(at..)?.first_chunk()?) as usize);
+                let (name_size, size, kind) = (field(0)?, field(4)?, field(8)?);
+                let start = padded(12 + name_size);
+                if kind == GNU_BUILD_ID && notes.get(12..12 + name_size)? == b"GNU\0" {
+                    return notes.get(start..start + size);
+                }
+                notes = notes.get(padded(start + size)..)?;
+            }
+        })
+    }
+}
+
+/// The modules in the order in which the loader searches them for a symbol.
+pub fn links() -> impl Iterator<Item = &'static Link> {
+    // SAFETY: the loader sets the list up before any module's code runs.
+    core::iter::successors(unsafe { _r_debug.first }, |link| link.next)
+}
+
+impl Link {
+    pub fn is_agent(&self) -> bool {
+        self.dynamic == &raw const _DYNAMIC
+    }
+
+    pub fn name(&self) -> &'static CStr {
+        // SAFETY: the loader gives every module a name, and keeps it.
+        unsafe { CStr::from_ptr(self.name) }
+    }
+
+    fn table(&self, tag: usize) -> Option<usize> {
+        if self.dynamic.is_null() {
+            return None;
+        }
+        // SAFETY: the dynamic section is mapped and ends with a zero tag.
+        let entries = (0..).map(|i| unsafe { *self.dynamic.add(i) });
+        let [_, address] = entries
+            .take_while(|entry| entry[0] != 0)
+            .find(|entry| entry[0] == tag)?;
+        // The loader relocates these entries unless the section is read-only, as in the vdso.
+        Some(if address < self.bias {
+            address.wrapping_add(self.bias)
+        } else {
+            address
+        })
+    }
+
+    /// The address of the default version of an exported symbol.
+    ///
+    /// This stands in for `dlsym`, which may allocate and which changes what `dlerror` returns.
+    pub fn symbol(&self, name: &CStr) -> Option<usize> {
+        const DT_HASH: usize = 4;
+        const DT_STRTAB: usize = 5;
+        const DT_SYMTAB: usize = 6;
+        const DT_GNU_HASH: usize = 0x6fff_fef5;
+        const DT_VERSYM: usize = 0x6fff_fff0;
+        const HIDDEN_VERSION: u16 = 0x8000;
+        const INDIRECT_FUNCTION: u8 = 10;
+        let (strings, symbols) = (
+            self.table(DT_STRTAB)?,
+            self.table(DT_SYMTAB)? as *const Symbol,
+        );
+        let versions = self.table(DT_VERSYM).map(|table| table as *const u16);
+        // SAFETY: the loader has itself searched these tables; indices come from their chains.
+        unsafe {
+            let matches = |index: usize| {
+                let symbol = &*symbols.add(index);
+                symbol.section != 0
+                    && versions.is_none_or(|table| *table.add(index) & HIDDEN_VERSION == 0)
+                    && CStr::from_ptr((strings + symbol.name as usize) as *const c_char) == name
+            };
+            let index = match self.table(DT_GNU_HASH) {
+                Some(table) => search_gnu_hash(table as *const u32, name, matches)?,
+                None => (0..*(self.table(DT_HASH)? as *const u32).add(1) as usize)
+                    .find(|&i| matches(i))?,
+            };
+            let symbol = &*symbols.add(index);
+            let address = self.bias.wrapping_add(symbol.value);
+            if symbol.info & 15 == INDIRECT_FUNCTION {
+                return Some(core::mem::transmute::<usize, extern "C" fn(u64) -> usize>(
+                    address,
+                )(0));
+            }
+            Some(address)
+        }
+    }
+}
+
+/// # Safety
+/// `table` must be a loaded module's `DT_GNU_HASH`.
+unsafe fn search_gnu_hash(
+    table: *const u32,
+    name: &CStr,
+    matches: impl Fn(usize) -> bool,
+) -> Option<usize> {
+    let hash = name.to_bytes().iter().fold(5381_u32, |hash, &c| {
+        hash.wrapping_mul(33).wrapping_add(c.into())
+    });
+    // SAFETY: every index comes from the table's own header and chains.
+    let word = |index: usize| unsafe { *table.add(index) };
+    let (bucket_count, first_symbol) = (word(0), word(1) as usize);
+    let buckets = 4 + 2 * word(2) as usize;
+    let mut index = word(buckets + hash.checked_rem(bucket_count)? as usize) as usize;
+    if index == 0 {
+        return None;
+    }
+    loop {
+        let chained = word(buckets + bucket_count as usize + index.checked_sub(first_symbol)?);
+        if chained | 1 == hash | 1 && matches(index) {
+            return Some(index);
+        }
+        if chained & 1 != 0 {
+            return None;
+        }
+        index += 1;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn finds_what_the_loader_bound() {
+        unsafe extern "C" {
+            fn getpid() -> i32;
+        }
+        let found = links().find_map(|link| link.symbol(c"getpid"));
+        assert_eq!(found, Some(getpid as *const () as usize));
+        assert_eq!(
+            links().find_map(|link| link.symbol(c"no_such_symbol")),
+            None
+        );
+    }
+}

@@ -1,0 +1,31 @@
+//! Loading and unloading libraries.
+
+use crate::arch::{Call, Outcome, entry, spilling_entry};
+use crate::next::Next;
+use crate::thread::Local;
+use crate::{modules, session};
+
+/// Marks the thread as loading and jumps to the real function, which so sees its real caller.
+fn before_loading(next: &Next) -> Outcome {
+    let local = Local::get();
+    local.loading.set(true);
+    local.gap.set(0);
+    Outcome::jump(next.address())
+}
+
+extern "C" fn dlopen(_: &Call) -> Outcome {
+    static NEXT: Next = Next::new(c"dlopen");
+    before_loading(&NEXT)
+}
+spilling_entry!("dlopen", dlopen);
+
+unsafe extern "C" fn dlclose(handle: usize) -> usize {
+    static NEXT: Next = Next::new(c"dlclose");
+    // SAFETY: the program's own argument.
+    let result = unsafe { NEXT.call([handle]) };
+    if let Some(session) = session::current() {
+        modules::refresh(session);
+    }
+    result
+}
+entry!("dlclose", dlclose);

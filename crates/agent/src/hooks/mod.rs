@@ -1,0 +1,87 @@
+//! The functions that the agent exports. Each forwards to the next definition of its name with
+//! the same arguments, and returns what that returned.
+
+mod allocators;
+mod blocks;
+mod cxx;
+mod loader;
+mod malloc;
+mod mapping;
+mod process;
+
+use crate::elf;
+use crate::wire::flags;
+use core::ffi::CStr;
+use core::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+/// The addresses of one module. It is empty until set.
+struct Extent([AtomicUsize; 2]);
+
+static AGENT: Extent = Extent::new();
+static LOADER: Extent = Extent::new();
+/// Empty for libc: its allocator calls no hook, and its other functions' calls count.
+static ALLOCATOR: Extent = Extent::new();
+
+impl Extent {
+    const fn new() -> Self {
+        Self([const { AtomicUsize::new(0) }; 2])
+    }
+
+    /// Becomes the module that holds `address`.
+    fn set(&self, address: usize) {
+        elf::each_loaded(|module| {
+            let extent = module.extent();
+            if extent.contains(&address) {
+                self.0[0].store(extent.start, Relaxed);
+                self.0[1].store(extent.end, Relaxed);
+            }
+            true
+        });
+    }
+
+    #[inline(always)]
+    fn contains(&self, address: usize) -> bool {
+        (self.0[0].load(Relaxed)..self.0[1].load(Relaxed))
+            .contains(&crate::arch::plain_address(address))
+    }
+}
+
+/// The definition of `name` that the program's own calls reach, unless it is the agent's.
+fn overriding(name: &CStr) -> Option<usize> {
+    elf::links()
+        .take_while(|link| !link.is_agent())
+        .find_map(|link| link.symbol(name))
+}
+
+/// Finds out which modules the hooks stand between. Returns the image's [`flags`].
+pub(crate) fn prepare() -> u64 {
+    AGENT.set(prepare as *const () as usize);
+    if let Some(in_loader) = elf::links()
+        .filter_map(|link| link.symbol(c"__tls_get_addr"))
+        .last()
+    {
+        LOADER.set(in_loader);
+    }
+    if let Some((allocator, address)) = malloc::MALLOC.find() {
+        if allocator.symbol(c"gnu_get_libc_version").is_none() {
+            ALLOCATOR.set(address);
+        }
+        blocks::measure_with(allocator.symbol(c"malloc_usable_size"));
+    }
+    cxx::prepare();
+    if overriding(c"malloc").is_some() {
+        flags::BUILT_IN_ALLOCATOR
+    } else {
+        0
+    }
+}
+
+/// The executable's own `realloc`, if it has one.
+fn built_in_realloc() -> Option<usize> {
+    const UNKNOWN: usize = 1;
+    static ADDRESS: AtomicUsize = AtomicUsize::new(UNKNOWN);
+    if ADDRESS.load(Relaxed) == UNKNOWN {
+        ADDRESS.store(overriding(c"realloc").unwrap_or(0), Relaxed);
+    }
+    Some(ADDRESS.load(Relaxed)).filter(|&address| address != 0)
+}

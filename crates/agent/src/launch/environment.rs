@@ -1,0 +1,130 @@
+//! The agent's two variables: read at start, then taken out of the program's sight.
+//!
+//! The program then has exactly the environment it was given. It also cannot pass the agent on
+//! to a child behind our back, or after the recorder is gone.
+
+use crate::elf;
+use core::cell::UnsafeCell;
+use core::ffi::{CStr, c_char};
+
+pub const PRELOAD: &[u8] = b"LD_PRELOAD=";
+pub const SESSION: &[u8] = b"PTALLY_SESSION=";
+
+unsafe extern "C" {
+    static mut environ: *mut *const c_char;
+}
+
+/// An array of C strings that ends with a null pointer, or itself null.
+#[derive(Clone, Copy)]
+pub struct Strings(*mut *const c_char);
+
+impl Strings {
+    /// # Safety
+    /// `address` must be such an array, for as long as the value is used.
+    pub unsafe fn at(address: usize) -> Self {
+        Self(address as *mut *const c_char)
+    }
+
+    pub fn address(self) -> usize {
+        self.0 as usize
+    }
+
+    pub fn iter(self) -> impl Iterator<Item = &'static CStr> {
+        // SAFETY: the array is valid up to its null pointer, as `at` was promised.
+        (0..).map_while(move |index| unsafe {
+            let string = *self.0.wrapping_add(index).as_ref()?;
+            (!string.is_null()).then(|| CStr::from_ptr(string))
+        })
+    }
+
+    /// The value of the last variable that starts with `prefix`, which is the one the loader uses.
+    pub fn value(self, prefix: &[u8]) -> Option<&'static [u8]> {
+        self.iter()
+            .filter_map(|entry| entry.to_bytes().strip_prefix(prefix))
+            .last()
+    }
+}
+
+/// The process's environment.
+pub fn current() -> Strings {
+    // SAFETY: libc keeps `environ` such an array.
+    Strings(unsafe { environ })
+}
+
+/// False for the loader's first allocations, which come before libc knows the environment.
+pub fn is_ready() -> bool {
+    current().address() != 0
+}
+
+struct SessionPath(UnsafeCell<[u8; 48]>);
+// SAFETY: it is written once, by the thread that starts the session, before any other use.
+unsafe impl Sync for SessionPath {}
+static SESSION_PATH: SessionPath = SessionPath(UnsafeCell::new([0; 48]));
+
+/// Copies the shared memory's path out of the environment, which the program may overwrite.
+/// Must be called at most once.
+pub fn adopt() -> Option<&'static CStr> {
+    let path = current()
+        .value(SESSION)
+        .filter(|path| path.len() < size_of::<SessionPath>())?;
+    // SAFETY: this is the one write, and nothing reads before the session has started.
+    let copy = unsafe { &mut *SESSION_PATH.0.get() };
+    copy[..path.len()].copy_from_slice(path);
+    Some(session_path())
+}
+
+/// `/proc/PID/fd/N`, where PID is the recorder.
+pub fn session_path() -> &'static CStr {
+    // SAFETY: the one write is over.
+    CStr::from_bytes_until_nul(unsafe { &*SESSION_PATH.0.get() }).unwrap_or_default()
+}
+
+/// A value of `LD_PRELOAD` without the agent: `None` if the variable was not set before.
+pub fn without_agent(preload: &[u8]) -> Option<&[u8]> {
+    let agent = elf::links()
+        .find(|link| link.is_agent())
+        .map(|link| link.name().to_bytes());
+    match agent.and_then(|agent| preload.strip_prefix(agent)) {
+        Some([]) => None,
+        Some([b':', rest @ ..]) => Some(rest),
+        _ => Some(preload),
+    }
+}
+
+/// Removes the agent's variables. `initial` is where the kernel put the environment.
+pub fn hide(initial: *mut *const c_char) {
+    let variables = current();
+    if variables.value(SESSION).is_none() {
+        return;
+    }
+    let (mut kept, mut count) = (0, 0);
+    // SAFETY: no other thread runs yet. Entries are only moved within the array, and a string
+    // is rewritten only within its own bytes, which the kernel or `setenv` made writable.
+    unsafe {
+        for entry in variables.iter() {
+            count += 1;
+            let text = entry.to_bytes();
+            let mut start = entry.as_ptr().cast_mut();
+            match text.strip_prefix(PRELOAD).map(without_agent) {
+                None if text.starts_with(SESSION) => continue,
+                None => {}
+                Some(None) => continue,
+                Some(Some(original)) => {
+                    start = start.add(text.len() - original.len() - PRELOAD.len());
+                    start.copy_from(PRELOAD.as_ptr().cast(), PRELOAD.len());
+                }
+            }
+            *variables.0.add(kept) = start;
+            kept += 1;
+        }
+        if variables.0 == initial && kept > 0 {
+            // Some runtimes find the auxiliary vector after the array's first null pointer, and
+            // the variables after `argv`. So the array keeps its end, and its start stays valid.
+            variables.0.add(count - kept).copy_from(variables.0, kept);
+            environ = variables.0.add(count - kept);
+            (0..count - kept).for_each(|index| *variables.0.add(index) = *environ);
+        } else {
+            *variables.0.add(kept) = core::ptr::null();
+        }
+    }
+}

@@ -1,0 +1,83 @@
+//! The library that ptally preloads into a program, and the wire format that it writes.
+//!
+//! This code runs inside other people's `malloc`. It therefore allocates nothing, takes no lock,
+//! never changes `errno`, keeps no file descriptor and uses little stack.
+//!
+//! The crate is built twice. With `--cfg image` it is the shared object, and exports its hooks
+//! under libc's names. Without, it is an ordinary library for the recorder, which gets
+//! [`IMAGES`], the [`wire`] format and the [`launch`] checks.
+#![cfg_attr(not(test), no_std)]
+
+pub mod wire;
+
+#[cfg(target_os = "linux")]
+mod arch;
+#[cfg(target_os = "linux")]
+mod elf;
+#[cfg(target_os = "linux")]
+pub mod hooks;
+#[cfg(target_os = "linux")]
+pub mod launch;
+#[cfg(target_os = "linux")]
+mod modules;
+#[cfg(target_os = "linux")]
+mod next;
+#[cfg(target_os = "linux")]
+mod purge;
+#[cfg(target_os = "linux")]
+mod ring;
+#[cfg(target_os = "linux")]
+mod sampled;
+#[cfg(target_os = "linux")]
+mod session;
+#[cfg(target_os = "linux")]
+mod sys;
+#[cfg(target_os = "linux")]
+mod thread;
+#[cfg(target_os = "linux")]
+mod unwind;
+
+/// Which allocator's own entry points, such as `mallocx`, an image exports beside the standard ones.
+///
+/// No image can export them all: programs test whether `mallocx` exists to learn whether
+/// jemalloc is there.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Flavour {
+    /// None.
+    Plain,
+    /// jemalloc's.
+    Jemalloc,
+    /// mimalloc's.
+    Mimalloc,
+    /// gperftools'.
+    Tcmalloc,
+}
+
+/// The shared objects to preload, by [`Flavour`].
+#[cfg(all(target_os = "linux", not(image)))]
+pub static IMAGES: [&[u8]; 4] = [
+    include_bytes!(concat!(env!("OUT_DIR"), "/plain.so")),
+    include_bytes!(concat!(env!("OUT_DIR"), "/jemalloc.so")),
+    include_bytes!(concat!(env!("OUT_DIR"), "/mimalloc.so")),
+    include_bytes!(concat!(env!("OUT_DIR"), "/tcmalloc.so")),
+];
+
+#[cfg(image)]
+#[panic_handler]
+fn panic(_: &core::panic::PanicInfo) -> ! {
+    #[link(name = "c")]
+    unsafe extern "C" {
+        safe fn abort() -> !;
+    }
+    abort()
+}
+
+// The precompiled `core` names this routine in its unwind tables. Nothing here has a landing
+// pad, so it is never called.
+#[cfg(image)]
+core::arch::global_asm!(
+    ".globl rust_eh_personality",
+    ".hidden rust_eh_personality",
+    "rust_eh_personality:",
+    "ret"
+);

@@ -1,0 +1,176 @@
+//! Follows the loader's list of modules, and tells the recorder of each before any stack uses it.
+
+use crate::elf::{self, Link, Loaded};
+use crate::next::Next;
+use crate::ring::packed;
+use crate::session::Session;
+use crate::sys;
+use crate::unwind::dwarf;
+use crate::unwind::rule::Rule;
+use crate::wire::{Kind, Message};
+use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use core::sync::atomic::{AtomicU32, AtomicU64};
+
+/// Rises when a module is unloaded, and in a forked child. It voids every cached rule and stack.
+static GENERATION: AtomicU32 = AtomicU32::new(1);
+static LOADS: AtomicU64 = AtomicU64::new(0);
+static UNLOADS: AtomicU64 = AtomicU64::new(0);
+/// By hash: the identity of an announced module, and in the low bits the generation it was
+/// announced in. A collision only makes a module be announced again.
+static ANNOUNCED: [AtomicU64; 4096] = [const { AtomicU64::new(0) }; 4096];
+const GENERATION_MASK: u64 = (1 << 24) - 1;
+
+/// From glibc 2.35. It takes no lock, unlike `dl_iterate_phdr`.
+static FIND_OBJECT: Next = Next::new(c"_dl_find_object");
+
+/// `struct dl_find_object`.
+#[repr(C)]
+struct Found {
+    flags: u64,
+    start: usize,
+    end: usize,
+    link: Option<&'static Link>,
+    rest: [usize; 12],
+}
+
+#[inline(always)]
+pub fn generation() -> u32 {
+    GENERATION.load(Relaxed)
+}
+
+pub fn invalidate() {
+    GENERATION.fetch_add(1, Relaxed);
+}
+
+/// Announces the modules of a new image, so that the recorder opens them while they exist.
+pub fn announce_all(session: Session) {
+    FIND_OBJECT.address();
+    elf::each_loaded(|module| {
+        LOADS.store(module.loads, Relaxed);
+        UNLOADS.store(module.unloads, Relaxed);
+        announce(session, module);
+        true
+    });
+}
+
+/// Catches up with the loader. It waits until the recorder has opened any new library, since
+/// programs delete one as soon as `dlopen` returns.
+pub fn refresh(session: Session) {
+    let (mut first, mut last_new) = (true, None);
+    elf::each_loaded(|module| {
+        if core::mem::take(&mut first) {
+            if UNLOADS.swap(module.unloads, Relaxed) != module.unloads {
+                invalidate();
+            }
+            return LOADS.swap(module.loads, Relaxed) != module.loads;
+        }
+        if !is_announced(identity(module), !GENERATION_MASK) {
+            last_new = announce(session, module).or(last_new);
+        }
+        true
+    });
+    if let Some(position) = last_new {
+        session.ring.wait_until_read(position);
+    }
+}
+
+/// The unwind rule for a return address.
+#[cold]
+pub fn rule_at(session: Session, pc: usize) -> Rule {
+    let rule_in = |module: &Loaded| {
+        announce(session, module);
+        dwarf::rule_at(module, pc)
+    };
+    if FIND_OBJECT.known_address() != 0 {
+        let mut found = Found {
+            flags: 0,
+            start: 0,
+            end: 0,
+            link: None,
+            rest: [0; 12],
+        };
+        // SAFETY: `found` is at least as large as glibc's structure.
+        if unsafe { FIND_OBJECT.call([pc - 1, (&raw mut found).expose_provenance()]) } as i32 != 0 {
+            return Rule::GUESS;
+        }
+        // SAFETY: the module has a frame on this thread's stack, so it stays loaded.
+        let module = found
+            .link
+            .and_then(|link| unsafe { Loaded::at(found.start, link) });
+        if let Some(module) = module.filter(|module| module.extent().contains(&(pc - 1))) {
+            return rule_in(&module);
+        }
+    }
+    let mut holder = None;
+    elf::each_loaded(|module| {
+        holder = module.extent().contains(&(pc - 1)).then_some(*module);
+        holder.is_none()
+    });
+    holder.as_ref().map_or(Rule::GUESS, rule_in)
+}
+
+/// A hash of what the module is and where, with the present generation in its low bits.
+fn identity(module: &Loaded) -> u64 {
+    let what = module.build_id().unwrap_or(module.name());
+    let mix =
+        |hash: u64, word: u64| (hash.rotate_left(23) ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+    let hash = what.iter().fold(mix(1, module.bias as u64), |hash, &byte| {
+        mix(hash, byte.into())
+    });
+    hash & !GENERATION_MASK | u64::from(generation()) & GENERATION_MASK
+}
+
+fn announced_entry(identity: u64) -> &'static AtomicU64 {
+    &ANNOUNCED[(identity >> 40) as usize % ANNOUNCED.len()]
+}
+
+fn is_announced(identity: u64, compared: u64) -> bool {
+    (announced_entry(identity).load(Acquire) ^ identity) & compared == 0
+}
+
+/// Sends the module unless it was sent in this generation. Returns the position after it.
+fn announce(session: Session, module: &Loaded) -> Option<u64> {
+    let identity = identity(module);
+    if is_announced(identity, u64::MAX) {
+        return None;
+    }
+    let position = send(session, module);
+    announced_entry(identity).store(identity, Release);
+    Some(position)
+}
+
+#[inline(never)]
+fn send(session: Session, module: &Loaded) -> u64 {
+    // Short, for the sake of small stacks. The recorder finds a longer path in the process's map.
+    let mut buffer = [0; 512];
+    let name = module.name();
+    let (length, separator): (_, &[u8]) = match name.first() {
+        None => (sys::read_link(c"/proc/self/exe", &mut buffer), b""),
+        Some(b'/') => (None, b""),
+        Some(_) if name.starts_with(b"linux-vdso") => (None, b""),
+        Some(_) => (sys::working_directory(&mut buffer), b"/"),
+    };
+    let folder = &buffer[..length.unwrap_or(0)];
+    let path = || folder.iter().chain(separator).chain(name).copied();
+    let build_id = module
+        .build_id()
+        .filter(|id| id.len() <= 32)
+        .unwrap_or_default();
+    let extent = module.extent();
+    let message = Message::new(
+        Kind::Module,
+        extent.start as u64,
+        extent.end as u64,
+        session.image.into(),
+    );
+    session.send_with(
+        message,
+        6 + path().count().div_ceil(8),
+        &|index| match index {
+            0 => module.bias as u64,
+            1 => build_id.len() as u64,
+            2..6 => packed(index - 2, |at| build_id.get(at).copied()),
+            _ => packed(index - 6, |at| path().nth(at)),
+        },
+    )
+}
