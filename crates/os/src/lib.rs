@@ -3,8 +3,14 @@
 //! Each system's folder offers the same names: [`open`] gives a process as a
 //! [`ptally_ledger::Target`], and [`processes`] lists those that run.
 
+mod code_mapping;
 #[cfg(target_os = "linux")]
 pub mod linux;
+mod registers;
+
+pub use code_mapping::CodeMapping;
+pub use registers::Registers;
+
 #[cfg(target_os = "linux")]
 pub use linux::{LiveProcess, open, processes};
 

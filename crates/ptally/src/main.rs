@@ -4,6 +4,8 @@ mod failure;
 mod inspect;
 mod text;
 mod tools;
+#[cfg(target_os = "linux")]
+mod trace;
 mod units;
 
 use clap::{Parser, Subcommand};
@@ -21,6 +23,8 @@ struct Cli {
 enum Command {
     #[command(flatten)]
     Inspect(inspect::Command),
+    #[cfg(target_os = "linux")]
+    Trace(trace::Args),
     #[command(flatten)]
     Tools(tools::Command),
 }
@@ -28,6 +32,8 @@ enum Command {
 fn main() -> ExitCode {
     let outcome = tools::run_if_named().unwrap_or_else(|| match Cli::parse().command {
         Command::Inspect(command) => command.run(),
+        #[cfg(target_os = "linux")]
+        Command::Trace(args) => Ok(args.run()),
         Command::Tools(command) => command.run(),
     });
     outcome.unwrap_or_else(|error| failure::report(&error, 1))

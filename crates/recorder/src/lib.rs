@@ -3,3 +3,6 @@
 pub mod modules;
 pub mod space;
 pub mod stacks;
+#[cfg(target_os = "linux")]
+pub mod syscalls;
+pub mod unwind;

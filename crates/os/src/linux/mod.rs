@@ -3,7 +3,11 @@
 mod access;
 mod live_process;
 mod pagemap;
+pub mod perf;
 mod procfs;
+pub mod ptrace;
+pub mod seccomp;
+pub mod tasks;
 
 pub use live_process::{LiveProcess, open};
 pub use procfs::processes;

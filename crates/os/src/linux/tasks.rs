@@ -1,0 +1,116 @@
+//! What procfs tells the tracer and the samplers about threads and their code.
+
+use super::access::{Refusal, refusal};
+use super::procfs::{Stat, numbered, status_field, text};
+use crate::CodeMapping;
+use std::ffi::OsStr;
+use std::io;
+use std::os::unix::ffi::OsStrExt;
+
+/// The threads of the process `pid`; none if it is gone.
+pub fn threads(pid: u32) -> Vec<u32> {
+    numbered(format!("/proc/{pid}/task")).unwrap_or_default()
+}
+
+/// The name of the thread `tid`.
+pub fn name(tid: u32) -> Option<String> {
+    Some(
+        text(format!("/proc/{tid}/comm"))
+            .ok()?
+            .strip_suffix('\n')?
+            .to_owned(),
+    )
+}
+
+/// The process that the thread `tid` belongs to.
+pub fn process_of(tid: u32) -> Option<u32> {
+    last_status_number(tid, "Tgid")
+}
+
+/// The id that the process `pid` has in its own pid namespace.
+pub fn inner_pid(pid: u32) -> Option<u32> {
+    last_status_number(pid, "NStgid")
+}
+
+fn last_status_number(tid: u32, key: &str) -> Option<u32> {
+    let status = text(format!("/proc/{tid}/status")).ok()?;
+    status_field(&status, key)?
+        .rsplit('\t')
+        .next()?
+        .parse()
+        .ok()
+}
+
+/// Explains why seizing `pid` failed with `error`: the cause, then a `help:` line.
+pub fn why_untraceable(pid: u32, error: &io::Error) -> String {
+    const VIRTUAL_SIZE: usize = 23;
+    let Ok(stat) = Stat::read(pid) else {
+        return "there is no such process\nhelp: `ps -e` lists those that run".to_owned();
+    };
+    match last_status_number(pid, "TracerPid") {
+        Some(tracer @ 1..) => format!(
+            "pid {tracer} traces it already\nhelp: a process can have one tracer; detach the other"
+        ),
+        _ if pid == std::process::id() => "it is ptally itself".to_owned(),
+        _ if stat.number(VIRTUAL_SIZE) == Some(0) => "it is a zombie or a kernel thread".to_owned(),
+        _ if error.kind() == io::ErrorKind::PermissionDenied => {
+            let Refusal { cause, remedy } = refusal(pid);
+            format!("{cause}\nhelp: {remedy}")
+        }
+        _ => error.to_string(),
+    }
+}
+
+/// The mappings of the thread `tid` that are executable or come from a file.
+pub fn code_mappings(tid: u32) -> io::Result<Vec<CodeMapping>> {
+    let maps = std::fs::read(format!("/proc/{tid}/maps"))?;
+    let mappings = maps.split(|&byte| byte == b'\n').filter_map(parse_mapping);
+    Ok(mappings
+        .filter(|mapping| mapping.executable || mapping.inode != 0)
+        .collect())
+}
+
+fn parse_mapping(line: &[u8]) -> Option<CodeMapping> {
+    let mut fields = line.splitn(6, |&byte| byte == b' ');
+    let mut next = || str::from_utf8(fields.next()?).ok();
+    let (range, access, offset, device, inode) = (next()?, next()?, next()?, next()?, next()?);
+    let hex = |text| u64::from_str_radix(text, 16).ok();
+    let ((start, end), (major, minor)) = (range.split_once('-')?, device.split_once(':')?);
+    Some(CodeMapping {
+        range: hex(start)?..hex(end)?,
+        offset: hex(offset)?,
+        device: libc::makedev(hex(major)? as u32, hex(minor)? as u32),
+        inode: inode.parse().ok()?,
+        path: OsStr::from_bytes(fields.next().unwrap_or_default().trim_ascii_start()).into(),
+        executable: access.contains('x'),
+    })
+}
+
+/// A copy of our vdso, which is that of every 64-bit process.
+pub fn vdso() -> Option<Vec<u8>> {
+    // SAFETY: `getauxval` takes and returns plain numbers.
+    let start = unsafe { libc::getauxval(libc::AT_SYSINFO_EHDR) } as *const libc::Elf64_Ehdr;
+    // SAFETY: unless it is null, this is the header of an ELF image that stays mapped.
+    let header = unsafe { start.as_ref() }?;
+    let length = header.e_shoff as usize + usize::from(header.e_shnum * header.e_shentsize);
+    // SAFETY: the kernel maps the whole image, which ends with its section headers.
+    Some(unsafe { std::slice::from_raw_parts(start.cast::<u8>(), length) }.to_vec())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_path_keeps_its_spaces() {
+        let mapping = parse_mapping(b"1000-3000 r-xp 00002000 fe:01 77      /a b/c.so").unwrap();
+        assert_eq!(
+            (mapping.range, mapping.offset, mapping.inode),
+            (0x1000..0x3000, 0x2000, 77)
+        );
+        assert_eq!(
+            (mapping.path.to_str(), mapping.executable),
+            (Some("/a b/c.so"), true)
+        );
+    }
+}

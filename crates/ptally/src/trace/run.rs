@@ -1,0 +1,173 @@
+//! Starts or attaches to the program, and stands in for it until it ends.
+
+use super::Args;
+use super::view::View;
+use anyhow::{Context, Result, anyhow};
+use ptally_os::linux::ptrace::{self, Caught, Follow, HeldChild, Interruptions};
+use ptally_os::linux::{seccomp, tasks};
+use ptally_recorder::syscalls::{MAPPING_CALLS, Progress, TICK, Tracer};
+use std::ffi::OsStr;
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::process::ExitStatusExt;
+use std::path::{Path, PathBuf};
+use std::process::{ExitCode, ExitStatus};
+use std::time::Instant;
+use std::{fmt, io};
+
+/// The command could not be run.
+#[derive(Debug)]
+pub struct NotRun(PathBuf, io::Error);
+
+impl NotRun {
+    /// As shells have it: 127 if the command was not found, and otherwise 126.
+    pub fn exit_code(&self) -> u8 {
+        if self.1.kind() == io::ErrorKind::NotFound {
+            127
+        } else {
+            126
+        }
+    }
+}
+
+impl fmt::Display for NotRun {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        write!(out, "cannot run `{}`: {}", self.0.display(), self.1)
+    }
+}
+
+impl std::error::Error for NotRun {}
+
+pub fn trace(args: &Args) -> Result<ExitCode> {
+    match args.pid {
+        Some(pid) => attach(args, tasks::process_of(pid).unwrap_or(pid)),
+        None => launch(args),
+    }
+}
+
+fn untraceable(pid: u32, error: &io::Error) -> anyhow::Error {
+    anyhow!(
+        "cannot trace pid {pid}: {}",
+        tasks::why_untraceable(pid, error)
+    )
+}
+
+fn attach(args: &Args, pid: u32) -> Result<ExitCode> {
+    let interruptions = Interruptions::catch();
+    let view = View::new(args, pid, tasks::threads(pid).len() > 1);
+    let mut tracer = Tracer::attach(pid, view).map_err(|error| untraceable(pid, &error))?;
+    tracer.observer.open(args)?;
+    while interruptions.take().next().is_none()
+        && tracer.observer.is_writing()
+        && step(&mut tracer)?
+    {}
+    tracer.finish().close()?;
+    Ok(ExitCode::SUCCESS)
+}
+
+fn launch(args: &Args) -> Result<ExitCode> {
+    let program = find_program(&args.command[0])?;
+    let filter = args.seccomp.then(|| {
+        let needed = ["execve"]
+            .into_iter()
+            .chain(MAPPING_CALLS.into_iter().filter(|_| args.stacks));
+        let needed: Vec<_> = needed.collect();
+        let numbers = args
+            .selections
+            .iter()
+            .flat_map(|selection| selection.numbers(&needed));
+        seccomp::Filter::selecting(numbers.collect::<std::collections::BTreeSet<_>>())
+    });
+    let follow = if args.seccomp {
+        Follow::Filtered
+    } else {
+        Follow::Descendants
+    };
+    let mut child =
+        HeldChild::fork(&program, &args.command, filter.as_ref()).context("cannot fork")?;
+    let (pid, interruptions) = (child.pid, Interruptions::catch());
+    let view = View::new(args, pid, false);
+    let mut tracer = Tracer::launch(pid, follow, view).map_err(|error| untraceable(pid, &error))?;
+    tracer.observer.open(args)?;
+    child
+        .release()
+        .context("the child ended before it ran the command")?;
+
+    let mut owed = Vec::new();
+    while step(&mut tracer)? {
+        let caught = interruptions.take();
+        if tracer.observer.status.is_none() {
+            let sent_to_us = caught.filter(|caught| caught.sender.is_some());
+            owed.extend(sent_to_us.map(|caught| (caught, Instant::now())));
+            forward_signals(&mut owed, &tracer.observer, pid);
+        } else if caught.count() > 0 {
+            // Only descendants are left, and the user has seen enough of them.
+            break;
+        }
+    }
+    let status = tracer.observer.status;
+    tracer.finish().close()?;
+    match child.exec_error() {
+        Some(error) => Err(NotRun(program, error).into()),
+        None => status
+            .map(end_like)
+            .context("the command's exit status was lost"),
+    }
+}
+
+/// Returns whether any thread is left to trace.
+fn step(tracer: &mut Tracer<View>) -> Result<bool> {
+    let progress = tracer
+        .step()
+        .context("cannot go on tracing\nhelp: this needs Linux 5.3 or later")?;
+    if progress == Progress::Idle || tracer.observer.is_due_to_flush() {
+        tracer.each_open_call(View::still_waiting);
+        tracer.observer.flush();
+    }
+    Ok(progress != Progress::Done)
+}
+
+/// Passes on the signals that were sent to us, but not those that the command got as well, as it
+/// does when a whole process group is signalled. Telling the two apart takes a moment.
+fn forward_signals(owed: &mut Vec<(Caught, Instant)>, view: &View, pid: u32) {
+    for (caught, when) in owed.extract_if(.., |(_, when)| when.elapsed() >= TICK) {
+        let delivered = view.last_signals.get(&caught.signal);
+        if !delivered
+            .is_some_and(|&(sender, at)| Some(sender) == caught.sender && at + TICK >= when)
+        {
+            ptrace::send_signal(pid, caught.signal);
+        }
+    }
+}
+
+fn end_like(status: ExitStatus) -> ExitCode {
+    if let Some(signal) = status.signal() {
+        ptrace::die_by(signal);
+        return ExitCode::from(128 + signal as u8);
+    }
+    ExitCode::from(status.code().unwrap_or_default() as u8)
+}
+
+/// Searches the PATH here, so that the trace begins with the one exec that works.
+fn find_program(name: &OsStr) -> Result<PathBuf, NotRun> {
+    let failure = |errno| NotRun(name.into(), io::Error::from_raw_os_error(errno));
+    let places: Vec<PathBuf> = if name.as_encoded_bytes().contains(&b'/') {
+        vec![name.into()]
+    } else {
+        let path = std::env::var_os("PATH").unwrap_or_else(|| "/bin:/usr/bin".into());
+        std::env::split_paths(&path)
+            .map(|folder| Path::new(".").join(folder).join(name))
+            .collect()
+    };
+    let runnable = |place: &&PathBuf| {
+        place
+            .metadata()
+            .is_ok_and(|file| file.is_file() && file.permissions().mode() & 0o111 != 0)
+    };
+    match places.iter().find(runnable) {
+        Some(place) => Ok(place.clone()),
+        None if !name.is_empty() && places.iter().any(|place| place.exists()) => {
+            Err(failure(libc::EACCES))
+        }
+        None => Err(failure(libc::ENOENT)),
+    }
+}

@@ -1,0 +1,168 @@
+//! DWARF call frame information: `.eh_frame` and `.debug_frame`.
+
+use super::rule::{Cfa, Expression, Row, Rule, Saved};
+use gimli::{
+    BaseAddresses, CfaRule, CieOrFde, DebugFrame, EhFrame, EhFrameHdr, EndianSlice, LittleEndian,
+    RegisterRule, UnwindContext, UnwindExpression, UnwindSection,
+};
+use ptally_binary::Module;
+use ptally_os::Registers;
+
+type Bytes<'a> = EndianSlice<'a, LittleEndian>;
+
+const ADDRESS_BYTES: u8 = 8;
+const VENDOR: gimli::Vendor = if cfg!(target_arch = "aarch64") {
+    gimli::Vendor::AArch64
+} else {
+    gimli::Vendor::Default
+};
+
+/// One section of call frame information, and a way to find a function in it.
+pub(super) struct CallFrames {
+    bytes: Vec<u8>,
+    bases: BaseAddresses,
+    is_debug_frame: bool,
+    index: Index,
+}
+
+enum Index {
+    /// The linker's `.eh_frame_hdr`.
+    Header(Vec<u8>),
+    /// Each function's first address and the offset of its entry, in order. Static programs and
+    /// `.debug_frame` have no header.
+    Built(Vec<(u64, usize)>),
+}
+
+impl CallFrames {
+    pub fn eh_frame(module: &Module) -> Option<Self> {
+        let section = module
+            .section(".eh_frame")
+            .or_else(|| module.section("__eh_frame"))?;
+        let mut bases = BaseAddresses::default().set_eh_frame(section.address);
+        let header = module.section(".eh_frame_hdr").and_then(|header| {
+            bases = bases.clone().set_eh_frame_hdr(header.address);
+            let parsed = EhFrameHdr::new(&header.bytes, LittleEndian).parse(&bases, ADDRESS_BYTES);
+            parsed.ok()?.table()?;
+            Some(Index::Header(header.bytes))
+        });
+        Some(Self {
+            index: header.unwrap_or_else(|| build_index(&as_eh_frame(&section.bytes), &bases)),
+            bytes: section.bytes,
+            bases,
+            is_debug_frame: false,
+        })
+    }
+
+    pub fn debug_frame(module: &Module) -> Option<Self> {
+        let (bytes, bases) = (
+            module.section(".debug_frame")?.bytes,
+            BaseAddresses::default(),
+        );
+        Some(Self {
+            index: build_index(&as_debug_frame(&bytes), &bases),
+            bytes,
+            bases,
+            is_debug_frame: true,
+        })
+    }
+
+    /// The rule at `address`, unless no entry covers it.
+    pub fn rule(&self, address: u64) -> Option<Rule> {
+        let offset = match &self.index {
+            Index::Header(bytes) => {
+                let header = EhFrameHdr::new(bytes, LittleEndian)
+                    .parse(&self.bases, ADDRESS_BYTES)
+                    .ok()?;
+                let entry = header
+                    .table()?
+                    .lookup(address, &self.bases)
+                    .ok()?
+                    .direct()
+                    .ok()?;
+                entry.checked_sub(header.eh_frame_ptr().direct().ok()?)? as usize
+            }
+            Index::Built(functions) => {
+                let after = functions.partition_point(|&(start, _)| start <= address);
+                functions[after.checked_sub(1)?].1
+            }
+        };
+        if self.is_debug_frame {
+            read_rule(&as_debug_frame(&self.bytes), &self.bases, offset, address)
+        } else {
+            read_rule(&as_eh_frame(&self.bytes), &self.bases, offset, address)
+        }
+    }
+}
+
+fn as_eh_frame(bytes: &[u8]) -> EhFrame<Bytes<'_>> {
+    let mut section = EhFrame::new(bytes, LittleEndian);
+    section.set_vendor(VENDOR);
+    section
+}
+
+fn as_debug_frame(bytes: &[u8]) -> DebugFrame<Bytes<'_>> {
+    let mut section = DebugFrame::new(bytes, LittleEndian);
+    section.set_vendor(VENDOR);
+    section
+}
+
+fn build_index<'a, S: UnwindSection<Bytes<'a>>>(section: &S, bases: &BaseAddresses) -> Index {
+    let (mut entries, mut functions) = (section.entries(bases), Vec::new());
+    while let Ok(Some(entry)) = entries.next() {
+        if let CieOrFde::Fde(partial) = entry
+            && let Ok(function) = partial.parse(S::cie_from_offset)
+            && function.len() > 0
+        {
+            functions.push((function.initial_address(), function.offset()));
+        }
+    }
+    functions.sort_unstable();
+    Index::Built(functions)
+}
+
+fn read_rule<'a, S: UnwindSection<Bytes<'a>>>(
+    section: &S,
+    bases: &BaseAddresses,
+    offset: usize,
+    address: u64,
+) -> Option<Rule> {
+    let function = section
+        .fde_from_offset(bases, offset.into(), S::cie_from_offset)
+        .ok()?;
+    let mut context = Box::new(UnwindContext::<usize>::new());
+    let row = function
+        .unwind_info_for_address(section, bases, &mut context, address)
+        .ok()?;
+    let copy = |expression: &UnwindExpression<usize>| {
+        Some(Expression(expression.get(section).ok()?.0.slice().into()))
+    };
+    let cfa = match row.cfa() {
+        CfaRule::RegisterAndOffset { register, offset } => Cfa::Register(register.0, *offset),
+        CfaRule::Expression(expression) => Cfa::Computed(copy(expression)?),
+    };
+    let mut saved = Vec::new();
+    for (register, rule) in row.registers() {
+        let is_return_address = *register == function.cie().return_address_register();
+        let number = if is_return_address {
+            Registers::RETURN_ADDRESS
+        } else {
+            register.0
+        };
+        let place = match rule {
+            RegisterRule::Undefined if is_return_address => return Some(Rule::Root),
+            _ if usize::from(number) >= Registers::COUNT => continue,
+            RegisterRule::Offset(offset) => Saved::AtOffset(*offset),
+            RegisterRule::ValOffset(offset) => Saved::IsOffset(*offset),
+            RegisterRule::Register(other) => Saved::InRegister(other.0),
+            RegisterRule::Expression(expression) => Saved::AtComputed(copy(expression)?),
+            RegisterRule::ValExpression(expression) => Saved::IsComputed(copy(expression)?),
+            _ => continue,
+        };
+        saved.push((number, place));
+    }
+    Some(Rule::Row(Row {
+        cfa,
+        saved,
+        is_signal_frame: function.is_signal_trampoline(),
+    }))
+}

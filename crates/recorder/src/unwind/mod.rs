@@ -1,0 +1,205 @@
+//! Unwinds another process's stack from its registers and a view of its memory.
+//!
+//! Each frame is left by the best rule there is: the module's unwind tables, Go's table of frame
+//! sizes, the layout of a signal frame, and only then a checked guess. Rules are cached by module
+//! and file address, never by address in the process, so no mapping change can make one stale.
+
+mod cfi;
+mod go;
+mod guess;
+#[cfg(target_os = "linux")]
+mod mapped;
+mod memory;
+mod rule;
+mod tables;
+
+#[cfg(target_os = "linux")]
+pub use mapped::note_mapping;
+pub use memory::{CopiedStack, LiveStack, Memory};
+
+use crate::modules::{ModuleId, Modules};
+use crate::space::AddressSpace;
+use crate::stacks;
+use ptally_binary::Module;
+use ptally_os::Registers;
+use rule::Rule;
+use rustc_hash::FxHashMap;
+use tables::Tables;
+
+/// A deeper stack keeps its leaf end, and counts as not having reached its root.
+const MAX_FRAMES: usize = 2048;
+
+/// The code of a process at one moment.
+#[derive(Clone, Copy)]
+pub struct Code<'a> {
+    /// Where its modules lie.
+    pub space: &'a AddressSpace,
+    /// Their contents.
+    pub modules: &'a Modules,
+    /// The moment.
+    pub time: u64,
+}
+
+impl<'a> Code<'a> {
+    /// The module at `address`, and the file's own address for it.
+    fn locate(self, address: u64) -> Option<(ModuleId, u64)> {
+        let mapping = self.space.find(address, self.time)?;
+        Some((mapping.module, address.wrapping_sub(mapping.bias)))
+    }
+
+    fn module(self, id: ModuleId) -> Option<&'a Module> {
+        self.modules.get(id).object.as_deref()
+    }
+}
+
+/// What the first program counter points at.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Start {
+    /// The instruction that was about to run.
+    Interrupted,
+    /// The instruction after a system call.
+    InCall,
+}
+
+/// Why a walk ended.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum End {
+    /// It reached the thread's first frame.
+    #[default]
+    Root,
+    /// No rule led to a caller.
+    NoRule,
+    /// A rule led to memory that we do not have.
+    NoMemory,
+    /// The stack has more frames than are kept.
+    TooDeep,
+}
+
+impl End {
+    /// The value of Perfetto's `unwind_error` column.
+    pub fn error(self) -> Option<&'static str> {
+        match self {
+            Self::Root => None,
+            Self::NoRule => Some("unwind_info"),
+            Self::NoMemory => Some("memory_invalid"),
+            Self::TooDeep => Some("max_frames_exceeded"),
+        }
+    }
+}
+
+/// A stack.
+#[derive(Debug, Default)]
+pub struct Walk {
+    /// For each frame, leaf first, an address inside the instruction that it was running. For a
+    /// caller that is one less than the return address.
+    pub addresses: Vec<u64>,
+    /// Why there are no more.
+    pub end: End,
+}
+
+impl Walk {
+    /// The frames, root first, beginning with a mark if the root was not reached.
+    pub fn frames(&self, code: Code) -> impl Iterator<Item = stacks::Frame> {
+        let mark = (self.end != End::Root).then_some(stacks::Frame::Truncated);
+        let found = self.addresses.iter().rev();
+        mark.into_iter()
+            .chain(found.map(move |&address| code.space.frame(address, code.time)))
+    }
+}
+
+/// One frame of a walk in progress.
+#[derive(Clone, Copy)]
+struct Frame {
+    registers: Registers,
+    /// Whether the program counter is at an interrupted instruction, and not after a call.
+    interrupted: bool,
+    /// Whether the frame has called no function, so that it may not have saved anything yet.
+    innermost: bool,
+    /// On aarch64, following the frame pointer tells nothing about the caller's stack pointer.
+    knows_sp: bool,
+}
+
+impl Frame {
+    fn address(&self) -> u64 {
+        self.registers
+            .pc()
+            .wrapping_sub(u64::from(!self.interrupted))
+    }
+
+    /// The frame that called this one, with the registers that were not restored as they are.
+    fn caller(&self, return_address: u64, sp: u64) -> Self {
+        /// Pointer authentication keeps a signature in the bits above these.
+        const ADDRESS_BITS: u32 = match (cfg!(target_arch = "aarch64"), cfg!(target_os = "macos")) {
+            (true, true) => 47,
+            (true, false) => 48,
+            (false, _) => 64,
+        };
+        let mut registers = self.registers;
+        let pc = return_address & (u64::MAX >> (64 - ADDRESS_BITS));
+        registers.set(Registers::PROGRAM_COUNTER, pc);
+        registers.set(Registers::STACK_POINTER, sp);
+        Self {
+            registers,
+            interrupted: false,
+            innermost: false,
+            knows_sp: true,
+        }
+    }
+}
+
+/// Unwinds stacks, and remembers every rule that it has needed.
+#[derive(Default)]
+pub struct Unwinder {
+    tables: FxHashMap<ModuleId, Tables>,
+    rules: FxHashMap<(ModuleId, u64), Rule>,
+    walk: Walk,
+}
+
+impl Unwinder {
+    /// Walks the stack of a thread with these `registers`.
+    pub fn unwind(
+        &mut self,
+        registers: &Registers,
+        start: Start,
+        memory: &mut impl Memory,
+        code: Code,
+    ) -> &Walk {
+        let mut frame = Frame {
+            registers: *registers,
+            interrupted: start == Start::Interrupted,
+            innermost: true,
+            knows_sp: true,
+        };
+        self.walk.addresses.clear();
+        self.walk.end = loop {
+            if self.walk.addresses.len() == MAX_FRAMES {
+                break End::TooDeep;
+            }
+            self.walk.addresses.push(frame.address());
+            match self.step(&frame, memory, code) {
+                Ok(caller) if caller.registers.pc() == 0 && !caller.interrupted => break End::Root,
+                Ok(caller) => frame = caller,
+                Err(end) => break end,
+            }
+        };
+        &self.walk
+    }
+
+    fn step(&mut self, frame: &Frame, memory: &mut impl Memory, code: Code) -> Result<Frame, End> {
+        let Some((id, address)) = code.locate(frame.address()) else {
+            return guess::by_frame_pointer(frame, memory);
+        };
+        let rule = self.rules.entry((id, address)).or_insert_with(|| {
+            code.module(id).map_or(Rule::FramePointer, |module| {
+                self.tables.entry(id).or_default().rule(module, address)
+            })
+        });
+        match rule {
+            Rule::Row(row) => row.apply(frame, memory),
+            Rule::SignalReturn => rule::leave_signal_frame(frame, memory),
+            Rule::FramePointer => guess::by_frame_pointer(frame, memory),
+            Rule::Unknown(function) => guess::without_table(frame, function, memory, code),
+            Rule::Root => Err(End::Root),
+        }
+    }
+}
