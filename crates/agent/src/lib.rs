@@ -13,6 +13,8 @@ pub mod wire;
 #[cfg(target_os = "linux")]
 mod arch;
 #[cfg(target_os = "linux")]
+mod cpu_timer;
+#[cfg(target_os = "linux")]
 mod elf;
 #[cfg(target_os = "linux")]
 pub mod hooks;

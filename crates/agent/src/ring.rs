@@ -46,6 +46,12 @@ impl Ring {
             && self.header.recorder_lock.0[0].load(Relaxed) & wire::OWNER_DIED == 0
     }
 
+    /// Whether a few more messages could make their writer wait.
+    pub fn is_crowded(&self) -> bool {
+        let tail = self.header.tail.0.load(Acquire);
+        self.header.head.0.load(Relaxed).wrapping_sub(tail) >= self.capacity / 2
+    }
+
     /// Writes a one-slot message. Returns false if the recorder is gone.
     #[inline(always)]
     pub fn send(&self, message: Message) -> bool {

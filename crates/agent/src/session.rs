@@ -2,7 +2,7 @@
 
 use crate::ring::{self, Ring};
 use crate::wire::{self, Kind, Message, Moment, Slot, pair};
-use crate::{hooks, launch, modules, purge, sampled, sys, thread};
+use crate::{cpu_timer, hooks, launch, modules, purge, sampled, sys, thread};
 use core::ffi::{CStr, c_char, c_int};
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use core::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, AtomicU64, AtomicUsize};
@@ -310,7 +310,7 @@ extern "C" fn at_exit(_: usize) {
 extern "C" fn in_forked_child() {
     if matches!(mode(), Mode::Sampled | Mode::Exact) {
         match mapped_ring() {
-            ring if ring.is_open() => _ = start_child(ring),
+            ring if ring.is_open() => cpu_timer::start_process(start_child(ring)),
             _ => switch_off(),
         }
     }
@@ -320,10 +320,11 @@ extern "C" fn in_forked_child() {
 #[cfg_attr(image, unsafe(link_section = ".init_array"))]
 static CONSTRUCTOR: extern "C" fn(c_int, *mut *const c_char) = {
     extern "C" fn construct(argument_count: c_int, arguments: *mut *const c_char) {
-        let recording = current().is_some();
+        let session = current();
         // Not from a hook: `setenv` and `atexit` allocate while they hold locks and pointers.
         launch::environment::hide(arguments.wrapping_add(argument_count as usize + 1));
-        if recording {
+        if let Some(session) = session {
+            cpu_timer::start_process(session);
             __cxa_atexit(at_exit, 0, 0);
             __register_atfork(0, 0, in_forked_child, 0);
         }

@@ -13,7 +13,7 @@ const ETIMEDOUT: isize = 110;
 
 /// # Safety
 /// The arguments must be valid for the call.
-unsafe fn invoke<const N: usize>(number: usize, given: [usize; N]) -> isize {
+pub unsafe fn invoke<const N: usize>(number: usize, given: [usize; N]) -> isize {
     // SAFETY: the caller vouches for the arguments.
     unsafe {
         arch::syscall(

@@ -70,6 +70,10 @@ pub struct Header {
     pub capabilities: AtomicU64,
     /// The pid of the first process to load the agent.
     pub first_pid: AtomicU32,
+    /// Nanoseconds of a thread's CPU time between [`Kind::Tick`]s; 0 for none.
+    pub cpu_period: AtomicU64,
+    /// Periods whose ticks were not sent because the ring was crowded.
+    pub lost_ticks: AtomicU32,
     /// The next position to write.
     pub head: Line<AtomicU64>,
     /// The next position to read.
@@ -168,6 +172,9 @@ numbered! {
         /// The thread's remapping gave `a..a + b`, or failed if `b` is 0. `extra`: stack handle.
         /// `c`: thread, and in the high half 1 if the old range stays mapped.
         Remapped,
+        /// A thread's CPU timer fired at time `b`. `extra`: stack handle. `a`: an instruction that
+        /// is the leaf of that stack, or 0. `c`: thread, and in the high half the periods passed.
+        Tick,
     }
 }
 

@@ -41,6 +41,11 @@ pub mod call {
     pub const MUNMAP: usize = 215;
     pub const MMAP: usize = 222;
     pub const MADVISE: usize = 233;
+    pub const TIMER_CREATE: usize = 107;
+    pub const TIMER_SETTIME: usize = 110;
+    pub const TIMER_DELETE: usize = 111;
+    pub const CLOCK_GETTIME: usize = 113;
+    pub const SIGACTION: usize = 134;
 }
 
 /// The index of `st_mode` among the 32-bit words of `struct stat`.
@@ -128,4 +133,38 @@ pub struct Call {
     pub arguments: [usize; 8],
     pub fp: usize,
     pub pc: usize,
+}
+
+/// Where a signal handler returns to.
+#[unsafe(naked)]
+pub extern "C" fn return_from_signal() {
+    core::arch::naked_asm!("mov x8, 139", "svc 0")
+}
+
+/// The start of a `ucontext_t`.
+#[repr(C)]
+pub struct Context {
+    before_registers: [usize; 23],
+    x: [usize; 31],
+    sp: usize,
+    pc: usize,
+}
+
+impl Context {
+    /// The interrupted registers.
+    pub fn registers(&self) -> Registers {
+        Registers {
+            pc: self.pc,
+            sp: self.sp,
+            fp: self.x[29],
+        }
+    }
+
+    /// The caller's registers, if the interrupted function has not touched the stack.
+    pub fn caller_of_frameless(&self) -> Registers {
+        Registers {
+            pc: self.x[30],
+            ..self.registers()
+        }
+    }
 }

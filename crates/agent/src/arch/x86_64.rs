@@ -41,6 +41,11 @@ pub mod call {
     pub const FSTATAT: usize = 262;
     pub const READLINKAT: usize = 267;
     pub const FACCESSAT: usize = 269;
+    pub const SIGACTION: usize = 13;
+    pub const TIMER_CREATE: usize = 222;
+    pub const TIMER_SETTIME: usize = 223;
+    pub const TIMER_DELETE: usize = 226;
+    pub const CLOCK_GETTIME: usize = 228;
 }
 
 /// The index of `st_mode` among the 32-bit words of `struct stat`.
@@ -125,4 +130,38 @@ pub struct Call {
     pub arguments: [usize; 6],
     pub fp: usize,
     pub pc: usize,
+}
+
+/// Where a signal handler returns to.
+#[unsafe(naked)]
+pub extern "C" fn return_from_signal() {
+    core::arch::naked_asm!("mov rax, 15", "syscall")
+}
+
+/// The start of a `ucontext_t`.
+#[repr(C)]
+pub struct Context([usize; 22]);
+
+impl Context {
+    /// The interrupted registers.
+    pub fn registers(&self) -> Registers {
+        let Registers { pc, sp, fp } = SIGNAL_CONTEXT;
+        Registers {
+            pc: self.0[pc / 8],
+            sp: self.0[sp / 8],
+            fp: self.0[fp / 8],
+        }
+    }
+
+    /// The caller's registers, if the interrupted function has not touched the stack.
+    pub fn caller_of_frameless(&self) -> Registers {
+        let Registers { sp, fp, .. } = self.registers();
+        // SAFETY: the word is read only if the kernel could read it.
+        let top = crate::sys::is_readable(sp).then(|| unsafe { (sp as *const usize).read_unaligned() });
+        Registers {
+            pc: top.unwrap_or(1),
+            sp: sp.wrapping_add(8),
+            fp,
+        }
+    }
 }
