@@ -2,6 +2,7 @@
 
 use crate::{Region, path};
 use serde::{Deserialize, Serialize};
+use std::collections::BTreeMap;
 
 /// Where one process's resident bytes are. All sizes are bytes.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -15,6 +16,8 @@ pub struct Explanation {
     pub rss: u64,
     /// RSS with each shared page divided among its mappings.
     pub pss: u64,
+    /// PSS by the first component of the path, for totals over several processes.
+    pub pss_by_kind: BTreeMap<String, u64>,
     /// Bytes in swap.
     pub swapped: u64,
     /// The part of RSS that belongs to no file.
@@ -32,11 +35,14 @@ pub struct Explanation {
     /// The ledger's leaves, sorted by path.
     pub entries: Vec<Entry>,
     /// The kernel's rows with their owners.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
     pub regions: Vec<MapRegion>,
     /// One summary for each allocator found.
     pub heaps: Vec<HeapSummary>,
     /// The way from requested bytes to the allocator's counter and to RSS.
     pub reconciliation: Option<Reconciliation>,
+    /// The way from RSS to what the process's cgroup is charged.
+    pub cgroup: Option<crate::cgroup::Bridge>,
     /// The share of the walked live heap that the hooks saw, from 0 to 1.
     pub hooks_saw: Option<f64>,
     /// Resident and pinned bytes by the recorder's stack id, sorted by id.

@@ -3,7 +3,7 @@
 use crate::{How, Region, RegionOwner, Share, path};
 
 /// The label of memory that nothing is known about.
-pub(crate) const ANONYMOUS: &str = "anonymous";
+const ANONYMOUS: &str = "anonymous";
 
 /// A region's owner by its name.
 pub(crate) struct Fallback {
@@ -12,8 +12,15 @@ pub(crate) struct Fallback {
     pub dirty: Option<u64>,
 }
 
-/// Names `region`. `is_program` says that it is part of a loaded executable or library.
-pub(crate) fn fallback(region: &Region, is_program: bool) -> Fallback {
+/// What else is known when a region is named.
+pub(crate) struct Context {
+    /// The region is part of a loaded executable or library.
+    pub is_program: bool,
+    /// An allocator has declared its spans, so what it left of `[heap]` is someone else's.
+    pub knows_allocator: bool,
+}
+
+pub(crate) fn fallback(region: &Region, context: Context) -> Fallback {
     let plain = |path: &str, label: &str| Fallback {
         owner: RegionOwner {
             path: path.to_owned(),
@@ -32,7 +39,7 @@ pub(crate) fn fallback(region: &Region, is_program: bool) -> Fallback {
         return plain(&path, &label);
     }
     if region.is_file() {
-        return file(region, is_program);
+        return file(region, context.is_program);
     }
     let name = region.name.as_str();
     if let Some(given) = name
@@ -42,10 +49,8 @@ pub(crate) fn fallback(region: &Region, is_program: bool) -> Fallback {
         return plain(&format!("mmap/{}", path::escape(given)), given);
     }
     match name {
-        "" if !region.protection.is_accessible() && region.resident == 0 => {
-            plain(path::UNEXPLAINED, "reserved")
-        }
         "" => plain(path::UNEXPLAINED, ANONYMOUS),
+        "[heap]" if context.knows_allocator => plain(path::UNEXPLAINED, "brk"),
         "[heap]" => plain(path::UNSPLIT, "heap (brk)"),
         "[stack]" => plain("stacks/main", "stack: main"),
         _ if name.starts_with("[stack:") => plain("stacks/threads", "stack"),

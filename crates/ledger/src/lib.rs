@@ -7,18 +7,22 @@
 #![forbid(unsafe_code)]
 
 mod allocators;
+pub mod cgroup;
 mod claims;
 mod engine;
 mod explanation;
 pub mod fake;
+pub mod fold;
 mod heap;
 mod kernel_rows;
 pub mod path;
 mod process;
+mod pthreads;
 mod recorded;
 mod runs;
 mod runtimes;
 pub mod smaps;
+mod stacks;
 mod target;
 
 pub use claims::{Claims, Owner};

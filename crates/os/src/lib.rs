@@ -3,6 +3,7 @@
 //! Each system's folder offers the same names: [`open`] gives a process as a
 //! [`ptally_ledger::Target`], and [`processes`] lists those that run.
 
+pub mod cgroup;
 mod code_mapping;
 #[cfg(target_os = "linux")]
 pub mod linux;

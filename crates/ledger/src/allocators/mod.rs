@@ -1,7 +1,9 @@
 //! One source per allocator. Each looks for its allocator and, if it is there, describes it to
 //! the [`Heap`]. A source that declares no span has found nothing.
 
+mod glibc;
+
 use crate::{Heap, Process};
 
 /// Every allocator source, in the order they run. A process may use several.
-pub(crate) const ALL: &[fn(&Process, &mut Heap)] = &[];
+pub(crate) const ALL: &[fn(&Process, &mut Heap)] = &[glibc::walk];

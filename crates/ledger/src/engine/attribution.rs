@@ -3,12 +3,14 @@
 
 use super::Rows;
 use crate::claims::Segment;
-use crate::kernel_rows::{self, Fallback};
+use crate::fold::share_of;
+use crate::kernel_rows::{self, Context, Fallback};
 use crate::{
-    Explanation, Heap, MapPart, MapRegion, Owner, Process, Region, UnexplainedRange, path,
+    Explanation, Heap, How, MapPart, MapRegion, Owner, Process, Region, UnexplainedRange, path,
 };
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::cmp::Reverse;
+use std::collections::BTreeMap;
 use std::ops::Range;
 
 const UNEXPLAINED_RANGES_LISTED: usize = 5;
@@ -48,9 +50,15 @@ impl<'a, 'h> Attribution<'a, 'h> {
         let has_code = regions.iter().filter(|region| region.protection.execute);
         let programs: FxHashSet<&str> = has_code.map(|region| region.name.as_str()).collect();
         for region in regions {
-            let fallback = kernel_rows::fallback(region, programs.contains(region.name.as_str()));
+            let is_program = programs.contains(region.name.as_str());
+            let context = Context {
+                is_program,
+                knows_allocator: self.heap.has_allocator(),
+            };
+            let fallback = kernel_rows::fallback(region, context);
             let pieces = self.cut(region, &segments);
             self.count(region, &pieces, &fallback);
+            self.share_pss(region, &pieces, &fallback, &mut explanation.pss_by_kind);
             explanation
                 .regions
                 .push(self.label(region, pieces, &fallback.owner.label));
@@ -153,6 +161,38 @@ impl<'a, 'h> Attribution<'a, 'h> {
                     .add(&format!("{}/dirty", owner.path), dirty, swapped, owner.how);
             }
             None => self.rows.add(&owner.path, resident, swapped, owner.how),
+        }
+    }
+
+    /// The kernel gives PSS for whole regions, so a region's owners share it by resident bytes.
+    fn share_pss(
+        &mut self,
+        region: &Region,
+        pieces: &[Piece],
+        fallback: &Fallback,
+        kinds: &mut BTreeMap<String, u64>,
+    ) {
+        let claims = &*self.heap.claims();
+        let mut left = region.proportional;
+        for (index, piece) in pieces.iter().enumerate() {
+            let share = match index + 1 == pieces.len() {
+                true => left,
+                false => share_of(region.proportional, piece.resident, region.resident),
+            };
+            left -= share;
+            let (path, how) = match piece.owner.map(|owner| claims.info(owner)) {
+                Some(info) => (&info.path, info.how),
+                None => (&fallback.owner.path, fallback.owner.how),
+            };
+            let kind = path
+                .split('/')
+                .next()
+                .filter(|_| how != How::Guessed)
+                .unwrap_or(path::UNEXPLAINED);
+            if share > 0 {
+                let sum = kinds.entry(kind.to_owned()).or_default();
+                *sum = sum.saturating_add(share);
+            }
         }
     }
 

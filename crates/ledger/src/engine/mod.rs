@@ -7,7 +7,9 @@ mod rows;
 
 pub(crate) use rows::Rows;
 
-use crate::{Claims, Explanation, Heap, Process, Recorded, Region, Target, allocators, runtimes};
+use crate::{
+    Claims, Explanation, Heap, Process, Recorded, Region, Target, allocators, runtimes, stacks,
+};
 use attribution::Attribution;
 
 /// Accounts for every resident byte of `target`.
@@ -43,6 +45,7 @@ pub(crate) fn run(process: &Process, recorded: &Recorded, sources: &Sources) -> 
     let is_readable = process.snapshot().pages.is_some();
     origins::claim_profiler(process, recorded, &mut claims);
     if is_readable {
+        stacks::claim(process, &mut claims);
         sources
             .runtimes
             .iter()

@@ -52,6 +52,7 @@ struct Totals {
     inherited: u64,
     cached: u64,
     free: u64,
+    free_resident: u64,
     counts: Counts,
 }
 
@@ -145,7 +146,7 @@ impl<'a> Heap<'a> {
     pub fn free(&mut self, range: Range<u64>) {
         let total = &mut self.current.totals.free;
         *total = total.saturating_add(range.end.saturating_sub(range.start));
-        self.tally.add(range, Column::Free);
+        self.current.totals.free_resident += self.tally.add(range, Column::Free);
     }
 
     /// Reports the allocator's own bytes: headers, bitmaps, tables. They too must lie in a span.
@@ -162,6 +163,11 @@ impl<'a> Heap<'a> {
     /// The bytes reported as cached so far.
     pub fn cached_bytes(&self) -> u64 {
         self.current.totals.cached
+    }
+
+    /// The resident bytes reported as free so far.
+    pub fn resident_free_bytes(&self) -> u64 {
+        self.current.totals.free_resident
     }
 
     /// Reports the allocator's own counter.
@@ -182,6 +188,16 @@ impl<'a> Heap<'a> {
     /// Whether a runtime, a stack or the profiler has a proven claim on part of `range`.
     pub fn is_claimed(&self, range: Range<u64>) -> bool {
         self.tally.is_claimed(&range)
+    }
+
+    /// Where such a claim on `address` ends, for a scan to skip it.
+    pub fn claimed_until(&self, address: u64) -> Option<u64> {
+        self.tally.claimed_until(address)
+    }
+
+    /// Whether any source has found its allocator.
+    pub(crate) fn has_allocator(&self) -> bool {
+        !self.finished.is_empty()
     }
 
     /// For findings, notes, and claims outside `heap`.

@@ -93,6 +93,12 @@ impl<'a> Tally<'a> {
         !self.earlier_in(range).is_empty()
     }
 
+    /// The end of an earlier source's claim on `address`.
+    pub fn claimed_until(&self, address: u64) -> Option<u64> {
+        let found = self.earlier[self.earlier_in(&(address..address.saturating_add(1)))].first();
+        found.map(|(segment, _)| segment.range.end)
+    }
+
     /// Notes the earlier claims that will beat `span`, so that blocks are counted around them.
     pub fn open_span(&mut self, span: &Range<u64>) {
         for index in self.earlier_in(span) {

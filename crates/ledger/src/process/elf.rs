@@ -13,6 +13,7 @@ const PROGRAM_HEADER_SIZE: u64 = 56;
 const SYMBOL_SIZE: u64 = 24;
 const PT_LOAD: u32 = 1;
 const PT_DYNAMIC: u32 = 2;
+const PT_TLS: u32 = 7;
 const PF_W: u32 = 2;
 const DT_HASH: u64 = 4;
 const DT_STRTAB: u64 = 5;
@@ -36,6 +37,8 @@ pub struct Module {
     pub data: Vec<Range<u64>>,
     /// The zero-filled ends of its writable segments.
     pub bss: Vec<Range<u64>>,
+    /// The size of its thread-local variables, with room to align them.
+    pub tls_size: u64,
     /// Symbols known without reading the image.
     pub known_symbols: Vec<(String, u64)>,
     dynamic: Range<u64>,
@@ -91,10 +94,22 @@ impl Module {
         for index in 0..count {
             let at = table.checked_add(index * PROGRAM_HEADER_SIZE)?;
             let words = process.words(at..at.checked_add(PROGRAM_HEADER_SIZE)?)?;
-            let &[kind_and_flags, offset, address, _, file_size, size, _] = &words[..] else {
+            let &[
+                kind_and_flags,
+                offset,
+                address,
+                _,
+                file_size,
+                size,
+                alignment,
+            ] = &words[..]
+            else {
                 return None;
             };
             let (kind, flags) = (kind_and_flags as u32, (kind_and_flags >> 32) as u32);
+            if kind == PT_TLS {
+                module.tls_size = size.saturating_add(alignment);
+            }
             if kind != PT_LOAD && kind != PT_DYNAMIC {
                 continue;
             }

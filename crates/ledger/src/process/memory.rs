@@ -25,6 +25,7 @@ struct Cache {
     bytes: Vec<u8>,
     last_fetch: Range<u64>,
     ahead: u64,
+    fetches: u64,
 }
 
 /// Where the bytes of a page can be had without disturbing the target.
@@ -41,11 +42,16 @@ impl<'a> Memory<'a> {
             bytes: vec![0; LINES * LINE as usize],
             last_fetch: 0..0,
             ahead: 1,
+            fetches: 0,
         };
         Self {
             target,
             cache: RefCell::new(cache),
         }
+    }
+
+    pub(super) fn fetches(&self) -> u64 {
+        self.cache.borrow().fetches
     }
 
     pub(super) fn clear(&self) {
@@ -115,6 +121,7 @@ impl<'a> Memory<'a> {
             *tag = line;
         }
         cache.last_fetch = lines;
+        cache.fetches += 1;
         Some(())
     }
 

@@ -5,6 +5,7 @@ mod memory;
 
 pub use elf::Module;
 
+use crate::pthreads::{self, Descriptor};
 use crate::{Region, Runs, Snapshot, Target, Thread};
 use memory::Memory;
 use std::cell::OnceCell;
@@ -20,6 +21,7 @@ pub struct Process<'a> {
     resident: Runs,
     memory: Memory<'a>,
     modules: OnceCell<Vec<Module>>,
+    descriptors: OnceCell<Vec<Descriptor>>,
     wants_blocks: bool,
 }
 
@@ -32,6 +34,7 @@ impl<'a> Process<'a> {
             resident: charged_pages(snapshot),
             memory: Memory::new(target),
             modules: OnceCell::new(),
+            descriptors: OnceCell::new(),
             wants_blocks,
         }
     }
@@ -54,6 +57,11 @@ impl<'a> Process<'a> {
     /// The live threads, the main one first.
     pub fn threads(&self) -> &'a [Thread] {
         &self.snapshot.threads
+    }
+
+    /// glibc's records of the threads, dead ones included.
+    pub(crate) fn thread_descriptors(&self) -> &[Descriptor] {
+        self.descriptors.get_or_init(|| pthreads::find(self))
     }
 
     /// The mappings in ascending order.
@@ -188,6 +196,11 @@ impl<'a> Process<'a> {
             }
         }
         None
+    }
+
+    /// How often the cache has had to ask the target, for a walk that watches its own cost.
+    pub fn fetches(&self) -> u64 {
+        self.memory.fetches()
     }
 
     /// Drops the cache, so that a torn structure can be read again.

@@ -3,6 +3,7 @@
 mod access;
 mod live_process;
 mod pagemap;
+mod pause;
 pub mod perf;
 mod procfs;
 pub mod ptrace;
@@ -10,4 +11,5 @@ pub mod seccomp;
 pub mod tasks;
 
 pub use live_process::{LiveProcess, open};
+pub use pause::{PauseError, while_paused};
 pub use procfs::processes;

@@ -1,14 +1,40 @@
 //! `ptally explain`: the ledger of a process.
 
-use super::{Detail, write_ledger};
-use ptally_ledger::Recorded;
+use super::group::Group;
+use super::subject::{self, Subject};
+use super::{Depth, Detail, JSON_VERSION, file, live, write_ledger};
+use anyhow::{Context, ensure};
+use ptally_ledger::Explanation;
+use ptally_os::cgroup::Cgroup;
+use serde::Serialize;
+use std::io::Write;
+
+const EXAMPLES: &str = "Examples:
+  ptally explain 4182                  a running process, which is not stopped
+  ptally explain postgres              every process of that name, and the largest in full
+  ptally explain --tree 4182           a process and its descendants
+  ptally explain --cgroup db.service   a systemd unit or a container
+  ptally explain smaps.txt             a map that was saved elsewhere";
 
 /// Account for every resident byte of a process
 #[derive(clap::Args)]
-#[command(after_help = "Examples:\n  ptally explain 4182")]
+#[command(after_help = EXAMPLES)]
 pub struct Args {
-    /// The process
-    pid: u32,
+    /// A pid, a process name, a recording or a saved map
+    #[arg(required_unless_present = "cgroup", conflicts_with = "cgroup")]
+    target: Option<String>,
+    /// The processes of a cgroup: its path, a systemd unit or a container's id
+    #[arg(long, value_name = "PATH")]
+    cgroup: Option<String>,
+    /// Include the descendants of the process
+    #[arg(long)]
+    tree: bool,
+    /// Of several processes, the one to explain [default: the largest]
+    #[arg(long, value_name = "PID|NAME")]
+    process: Option<String>,
+    /// Stop the process with ptrace while it is read, for an exact answer from a busy one
+    #[arg(long)]
+    pause: bool,
     /// Show every row, however small
     #[arg(long, conflicts_with = "brief")]
     all: bool,
@@ -20,19 +46,86 @@ pub struct Args {
     json: bool,
 }
 
+#[derive(Serialize)]
+struct Json {
+    version: u32,
+    #[serde(flatten)]
+    ledger: Explanation,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    group: Option<Group>,
+}
+
 impl Args {
-    pub fn run(self) -> anyhow::Result<()> {
-        let ledger = ptally_ledger::explain(&ptally_os::open(self.pid)?, &Recorded::default());
-        let out = &mut std::io::stdout().lock();
+    pub fn run(self, out: &mut dyn Write) -> anyhow::Result<()> {
+        let (ledger, group) = match (&self.cgroup, self.target.as_deref().unwrap_or_default()) {
+            (Some(name), _) => self.of_cgroup(name)?,
+            (None, target) => match Subject::named(target)? {
+                Subject::Running(pids) => self.of_running(pids, None)?,
+                Subject::File(path) => {
+                    ensure!(
+                        !self.pause && !self.tree,
+                        "--pause and --tree are for running processes, and {target} is a file"
+                    );
+                    (file::read(&path, Depth::Blocks)?, None)
+                }
+            },
+        };
+        if self.json {
+            // The regions are `map`'s to print.
+            let ledger = Explanation {
+                regions: Vec::new(),
+                ..ledger
+            };
+            serde_json::to_writer(
+                &mut *out,
+                &Json {
+                    version: JSON_VERSION,
+                    ledger,
+                    group,
+                },
+            )?;
+            return Ok(writeln!(out)?);
+        }
+        if let Some(group) = group {
+            group.write(out, self.all)?;
+        }
         let detail = match (self.all, self.brief) {
             (true, _) => Detail::Unfolded,
             (_, true) => Detail::Brief,
             _ => Detail::Full,
         };
-        match self.json {
-            true => serde_json::to_writer(out, &ledger)?,
-            false => write_ledger(out, &ledger, detail)?,
+        Ok(write_ledger(out, &ledger, detail)?)
+    }
+
+    fn of_cgroup(&self, name: &str) -> anyhow::Result<(Explanation, Option<Group>)> {
+        let cgroup = Cgroup::find(name).with_context(|| {
+            format!("there is no cgroup `{name}`\nhelp: /proc/PID/cgroup gives the path of a process's cgroup")
+        })?;
+        let mut pids = cgroup.processes();
+        pids.retain(|&pid| pid != std::process::id());
+        ensure!(!pids.is_empty(), "the cgroup `{name}` has no processes");
+        self.of_running(pids, Some(cgroup))
+    }
+
+    fn of_running(
+        &self,
+        mut pids: Vec<u32>,
+        cgroup: Option<Cgroup>,
+    ) -> anyhow::Result<(Explanation, Option<Group>)> {
+        if self.tree {
+            pids = subject::with_descendants(pids)?;
         }
-        Ok(())
+        let pid = subject::choose(&pids, self.process.as_deref())?;
+        let mut ledger = match self.pause {
+            true => live::look_paused(pid)?,
+            false => live::look(pid, Depth::Blocks)?,
+        };
+        // A folder of a hierarchy without the memory controller names processes but no charge.
+        let charge = cgroup.and_then(|cgroup| cgroup.charge());
+        if let Some(charge) = charge.or_else(|| Cgroup::of_process(pid)?.charge()) {
+            ptally_ledger::cgroup::relate(&mut ledger, &charge);
+        }
+        let group = (pids.len() > 1).then(|| Group::survey(&pids, &ledger));
+        Ok((ledger, group))
     }
 }

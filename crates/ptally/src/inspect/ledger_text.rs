@@ -3,6 +3,7 @@
 use super::tree;
 use crate::text::printable;
 use crate::units::{count, size};
+use ptally_ledger::cgroup::Bridge;
 use ptally_ledger::{Explanation, Reconciliation, Term};
 use std::io::{self, Write};
 
@@ -32,6 +33,9 @@ pub fn write_ledger(out: &mut dyn Write, ledger: &Explanation, detail: Detail) -
         write_side_figures(out, ledger)?;
         if let Some(bridge) = &ledger.reconciliation {
             write_reconciliation(out, bridge, ledger.rss)?;
+        }
+        if let Some(bridge) = &ledger.cgroup {
+            write_cgroup(out, bridge, ledger.rss)?;
         }
         write_censuses(out, ledger, all)?;
         write_unexplained(out, ledger)?;
@@ -105,7 +109,7 @@ fn write_side_figures(out: &mut dyn Write, ledger: &Explanation) -> io::Result<(
 }
 
 /// Writes terms that lead from one total to the next.
-pub fn write_terms(out: &mut dyn Write, terms: &[Term]) -> io::Result<()> {
+fn write_terms(out: &mut dyn Write, terms: &[Term]) -> io::Result<()> {
     terms.iter().try_for_each(|term| {
         let sign = if term.bytes < 0 { '-' } else { '+' };
         write_step(out, sign, term.bytes.unsigned_abs(), &term.name)
@@ -113,7 +117,7 @@ pub fn write_terms(out: &mut dyn Write, terms: &[Term]) -> io::Result<()> {
 }
 
 /// Writes one line of a sum, rounded and to the byte.
-pub fn write_step(out: &mut dyn Write, sign: char, bytes: u64, what: &str) -> io::Result<()> {
+fn write_step(out: &mut dyn Write, sign: char, bytes: u64, what: &str) -> io::Result<()> {
     writeln!(
         out,
         "{sign} {:>10} {:>15}  {}",
@@ -163,6 +167,25 @@ fn write_reconciliation(out: &mut dyn Write, bridge: &Reconciliation, rss: u64) 
         write_step(out, '=', reached, &format!("{}{how}", counter.name))?;
     }
     Ok(())
+}
+
+fn write_cgroup(out: &mut dyn Write, bridge: &Bridge, rss: u64) -> io::Result<()> {
+    writeln!(
+        out,
+        "\nFrom RSS to the charge of {}",
+        printable(&bridge.path)
+    )?;
+    write_step(out, ' ', rss, "RSS")?;
+    write_terms(out, &bridge.terms)?;
+    let limit = bridge.limit.map_or("no limit".to_owned(), |limit| {
+        format!("a limit of {}", size(limit))
+    });
+    write_step(
+        out,
+        '=',
+        bridge.charge,
+        &format!("charged to the cgroup, with {limit}"),
+    )
 }
 
 fn write_censuses(out: &mut dyn Write, ledger: &Explanation, all: bool) -> io::Result<()> {

@@ -1,0 +1,322 @@
+//! The freed chunks that still look used: those in thread caches and in fastbins.
+
+use super::arenas::Malloc;
+use super::chunks::{ALIGNMENT, HEADER, size_of_chunk};
+use super::fastbins;
+use crate::pthreads::{self, State};
+use crate::{Process, Runs};
+use rustc_hash::{FxHashMap, FxHashSet};
+use std::cell::Cell;
+
+/// A release's `tcache_perthread_struct`: a count for each bin, then each bin's first block.
+struct TableLayout {
+    chunk_size: u64,
+    bins: u64,
+    count_size: u64,
+    /// From 2.42 the count is of free slots, so it does not tell whether a bin is empty.
+    counts_blocks: bool,
+}
+
+const TABLE_LAYOUTS: [TableLayout; 3] = [
+    TableLayout {
+        chunk_size: 0x250,
+        bins: 64,
+        count_size: 1,
+        counts_blocks: true,
+    },
+    TableLayout {
+        chunk_size: 0x290,
+        bins: 64,
+        count_size: 2,
+        counts_blocks: true,
+    },
+    TableLayout {
+        chunk_size: 0x300,
+        bins: 76,
+        count_size: 2,
+        counts_blocks: false,
+    },
+];
+/// The bins of one size each. Later ones hold ranges of sizes.
+const EXACT_BINS: u64 = 64;
+const SMALLEST_CHUNK: u64 = 32;
+/// So many threads vote on where in their TLS the table's address is kept.
+const VOTERS: usize = 8;
+
+pub(super) struct Caches {
+    fast: ChunkSet,
+    tcache: ChunkSet,
+    /// The chunks that hold the thread caches' tables, and their size.
+    tables: (FxHashSet<u64>, u64),
+}
+
+impl Caches {
+    pub fn read(process: &Process, malloc: &Malloc) -> Self {
+        let chunks: Runs = malloc
+            .segments()
+            .map(|segment| segment.chunks.clone())
+            .collect();
+        let mut links = Links {
+            process,
+            chunks,
+            are_masked: true,
+        };
+        let tables = find_tables(&links);
+        let tcache_heads = || tables.iter().flat_map(|table| &table.heads).copied();
+        let fast_heads = malloc
+            .arenas
+            .iter()
+            .flat_map(|arena| &arena.fastbins)
+            .copied();
+        links.detect_masking(
+            tcache_heads()
+                .map(|c| (c, HEADER))
+                .chain(fast_heads.map(|c| (c, 0))),
+        );
+
+        let mut tcache = ChunkSet::default();
+        for head in tcache_heads() {
+            let mut chunk = Some(head);
+            while let Some(at) = chunk.filter(|&at| tcache.insert(at)) {
+                chunk = links.next(at, HEADER).flatten();
+            }
+        }
+        let mut fast = ChunkSet::default();
+        malloc
+            .arenas
+            .iter()
+            .for_each(|arena| fastbins::mark(&links, arena, &mut fast));
+        let table_size = tables.first().map_or(0, |table| table.size);
+        Self {
+            fast,
+            tcache,
+            tables: (tables.iter().map(|table| table.chunk).collect(), table_size),
+        }
+    }
+
+    #[inline]
+    pub fn is_fast(&self, chunk: u64) -> bool {
+        self.fast.contains(chunk)
+    }
+
+    #[inline]
+    pub fn is_in_tcache(&self, chunk: u64) -> bool {
+        self.tcache.contains(chunk)
+    }
+
+    #[inline]
+    pub fn is_table(&self, chunk: u64, size: u64) -> bool {
+        size == self.tables.1 && self.tables.0.contains(&chunk)
+    }
+}
+
+/// Follows the singly linked lists.
+pub(super) struct Links<'a> {
+    pub process: &'a Process<'a>,
+    chunks: Runs,
+    /// From 2.32 a link is stored XORed with the page number of its own address.
+    are_masked: bool,
+}
+
+impl Links<'_> {
+    #[inline]
+    pub fn is_chunk(&self, address: u64) -> bool {
+        address.is_multiple_of(ALIGNMENT) && self.chunks.run_at(address).is_some()
+    }
+
+    /// The chunk after `chunk`, in a list whose links point `bias` bytes into their chunks.
+    /// `Some(None)` is the list's end and `None` a word that is no link.
+    #[inline]
+    pub fn next(&self, chunk: u64, bias: u64) -> Option<Option<u64>> {
+        let field = chunk.checked_add(HEADER)?;
+        let mask = if self.are_masked { field >> 12 } else { 0 };
+        match self.process.u64(field)? ^ mask {
+            0 => Some(None),
+            link => link
+                .checked_sub(bias)
+                .filter(|&next| self.is_chunk(next))
+                .map(Some),
+        }
+    }
+
+    /// Chooses the reading under which more of the lists' first links are sound.
+    fn detect_masking(&mut self, heads: impl Iterator<Item = (u64, u64)>) {
+        const LISTS_ASKED: usize = 64;
+        let heads: Vec<_> = heads.take(LISTS_ASKED).collect();
+        let [plain, masked] = [false, true].map(|are_masked| {
+            self.are_masked = are_masked;
+            let size = |chunk| size_of_chunk(self.process, chunk);
+            let is_sound = |&&(chunk, bias): &&(u64, u64)| {
+                self.next(chunk, bias)
+                    .is_some_and(|next| next.is_none_or(|n| size(n) == size(chunk)))
+            };
+            heads.iter().filter(is_sound).count()
+        });
+        self.are_masked = masked >= plain;
+    }
+}
+
+/// One thread's cache.
+struct Table {
+    chunk: u64,
+    size: u64,
+    /// The first chunk of each bin that has any.
+    heads: Vec<u64>,
+    /// How many of those have their bin's size.
+    evidence: usize,
+}
+
+/// The tables of all threads. The pointer to its table lies at the same place in each thread's
+/// TLS, but that place depends on the program.
+fn find_tables(links: &Links) -> Vec<Table> {
+    let process = links.process;
+    let alive = process
+        .thread_descriptors()
+        .iter()
+        .filter(|d| matches!(d.state, State::Alive(_)));
+    let threads: Vec<u64> = alive.map(|descriptor| descriptor.link).collect();
+    let table_at = |thread: u64, offset: i64| {
+        read_table(
+            links,
+            process
+                .u64(thread.checked_add_signed(offset)?)?
+                .checked_sub(HEADER)?,
+        )
+    };
+    let mut votes: FxHashMap<i64, usize> = FxHashMap::default();
+    let mut voters = 0;
+    // A thread that never allocated has no table, and no vote.
+    for &thread in &threads {
+        let before: usize = votes.values().sum();
+        for offset in pthreads::thread_area(process).step_by(8) {
+            if let Some(table) = table_at(thread, offset) {
+                *votes.entry(offset).or_default() += 1 + table.evidence;
+            }
+        }
+        voters += usize::from(votes.values().sum::<usize>() > before);
+        if voters == VOTERS {
+            break;
+        }
+    }
+    let winner = votes
+        .into_iter()
+        .max_by_key(|&(offset, votes)| (votes, offset));
+    threads
+        .iter()
+        .filter_map(|&thread| table_at(thread, winner?.0))
+        .collect()
+}
+
+fn read_table(links: &Links, chunk: u64) -> Option<Table> {
+    /// A running thread may be caught between changing a count and a link.
+    const BINS_IN_FLUX: usize = 2;
+    let process = links.process;
+    let size = size_of_chunk(process, Some(chunk).filter(|&chunk| links.is_chunk(chunk))?)?;
+    // The allocator hands out a chunk one step larger rather than leave a sliver.
+    let layout = TABLE_LAYOUTS
+        .iter()
+        .find(|l| (l.chunk_size..=l.chunk_size + ALIGNMENT).contains(&size))?;
+    let counts = chunk + HEADER;
+    let first_head = counts + layout.bins * layout.count_size;
+    let mut table = Table {
+        chunk,
+        size,
+        heads: Vec::new(),
+        evidence: 0,
+    };
+    let mut mismatches = 0;
+    for (bin, head) in (0..).zip(process.words(first_head..first_head + layout.bins * 8)?) {
+        let count = process
+            .bytes(counts + bin * layout.count_size..counts + (bin + 1) * layout.count_size)?;
+        let is_empty = count.iter().all(|&byte| byte == 0);
+        mismatches += usize::from(layout.counts_blocks && is_empty != (head == 0));
+        // The heads of the bins of large blocks are not needed to recognise a table.
+        match head
+            .checked_sub(HEADER)
+            .filter(|&first| links.is_chunk(first))
+        {
+            Some(first) if bin >= EXACT_BINS => table.heads.push(first),
+            Some(first)
+                if size_of_chunk(process, first) == Some(SMALLEST_CHUNK + bin * ALIGNMENT) =>
+            {
+                table.heads.push(first);
+                table.evidence += 1;
+            }
+            _ => mismatches += usize::from(head != 0 && bin < EXACT_BINS),
+        }
+    }
+    (mismatches <= BINS_IN_FLUX.min(table.evidence)).then_some(table)
+}
+
+/// A set of chunks at one bit for every 16 bytes of the heap that has any.
+#[derive(Default)]
+pub(super) struct ChunkSet {
+    blocks: Vec<[u64; Self::WORDS]>,
+    index: FxHashMap<u64, usize>,
+    /// The last lookup in `index`, since neighbours are asked for in turn.
+    last: Cell<Option<(u64, Option<usize>)>>,
+}
+
+impl ChunkSet {
+    const WORDS: usize = 64;
+    const BLOCK_SPAN: u64 = Self::WORDS as u64 * 64 * ALIGNMENT;
+
+    #[inline]
+    fn locate(&self, chunk: u64) -> (Option<usize>, usize, u64) {
+        let key = chunk / Self::BLOCK_SPAN;
+        let block = match self.last.get() {
+            Some((last_key, block)) if last_key == key => block,
+            _ => {
+                let block = self.index.get(&key).copied();
+                self.last.set(Some((key, block)));
+                block
+            }
+        };
+        let bit = chunk % Self::BLOCK_SPAN / ALIGNMENT;
+        (block, (bit / 64) as usize, 1 << (bit % 64))
+    }
+
+    #[inline]
+    pub fn contains(&self, chunk: u64) -> bool {
+        let (block, word, bit) = self.locate(chunk);
+        block.is_some_and(|block| self.blocks[block][word] & bit != 0)
+    }
+
+    /// Returns whether `chunk` is new to the set.
+    #[inline]
+    pub fn insert(&mut self, chunk: u64) -> bool {
+        let (block, word, bit) = self.locate(chunk);
+        let block = block.unwrap_or_else(|| {
+            self.index
+                .insert(chunk / Self::BLOCK_SPAN, self.blocks.len());
+            self.last.set(None);
+            self.blocks.push([0; _]);
+            self.blocks.len() - 1
+        });
+        let is_new = self.blocks[block][word] & bit == 0;
+        self.blocks[block][word] |= bit;
+        is_new
+    }
+
+    /// The members, in no particular order.
+    pub fn iter(&self) -> impl Iterator<Item = u64> {
+        self.index.iter().flat_map(|(key, &block)| {
+            let bits = (0..)
+                .zip(self.blocks[block])
+                .flat_map(|(word, bits): (u64, u64)| {
+                    let rests =
+                        std::iter::successors(Some(bits), |rest| Some(rest & rest.wrapping_sub(1)));
+                    rests
+                        .take_while(|&rest| rest != 0)
+                        .map(move |rest| word * 64 + u64::from(rest.trailing_zeros()))
+                });
+            bits.map(move |bit| key * Self::BLOCK_SPAN + bit * ALIGNMENT)
+        })
+    }
+
+    pub fn remove(&mut self, chunk: u64) {
+        if let (Some(block), word, bit) = self.locate(chunk) {
+            self.blocks[block][word] &= !bit;
+        }
+    }
+}

@@ -1,0 +1,205 @@
+//! Linux's memory cgroups, versions 1 and 2. Other systems have none to find.
+
+use ptally_ledger::cgroup::Charge;
+use std::fs::{read_dir, read_to_string};
+use std::path::{Path, PathBuf};
+
+/// Version 1 writes "no limit" as a number near the largest.
+const NO_LIMIT_FROM: u64 = 1 << 62;
+/// Bounds the search for a cgroup by name.
+const MOST_FOLDERS: usize = 1 << 16;
+
+/// A cgroup's folder.
+#[derive(Clone, Debug)]
+pub struct Cgroup(PathBuf);
+
+/// A mounted hierarchy.
+struct Mount {
+    /// The cgroup that is mounted, which in a container is not the root.
+    root: String,
+    folder: PathBuf,
+    is_version_1: bool,
+}
+
+/// The hierarchy that accounts for memory: version 1's if it is mounted, else version 2's.
+fn memory_mount(mountinfo: &str) -> Option<Mount> {
+    let mounts = mountinfo.lines().filter_map(|line| {
+        let (place, kind) = line.split_once(" - ")?;
+        let is_version_1 = match kind.split(' ').collect::<Vec<_>>()[..] {
+            ["cgroup", _, options] if options.split(',').any(|option| option == "memory") => true,
+            ["cgroup2", ..] => false,
+            _ => return None,
+        };
+        let mut fields = place
+            .split(' ')
+            .skip(3)
+            .map(|field| field.replace("\\040", " ").replace("\\134", "\\"));
+        Some(Mount {
+            root: fields.next()?,
+            folder: fields.next()?.into(),
+            is_version_1,
+        })
+    });
+    mounts.min_by_key(|mount| !mount.is_version_1)
+}
+
+impl Mount {
+    fn find() -> Option<Self> {
+        memory_mount(&read_to_string("/proc/self/mountinfo").ok()?)
+    }
+
+    /// The folder for a process's `/proc/PID/cgroup`.
+    fn folder_of(&self, membership: &str) -> Option<PathBuf> {
+        let path = membership.lines().find_map(|line| {
+            let (controllers, path) = line.split_once(':')?.1.split_once(':')?;
+            let wanted = if self.is_version_1 { "memory" } else { "" };
+            controllers
+                .split(',')
+                .any(|controller| controller == wanted)
+                .then_some(path)
+        })?;
+        Some(
+            self.folder
+                .join(Path::new(path).strip_prefix(&self.root).ok()?),
+        )
+    }
+}
+
+impl Cgroup {
+    /// The memory cgroup of `pid`.
+    pub fn of_process(pid: u32) -> Option<Self> {
+        let membership = read_to_string(format!("/proc/{pid}/cgroup")).ok()?;
+        Mount::find()?.folder_of(&membership).map(Self)
+    }
+
+    /// Finds a cgroup by its folder, its path in the hierarchy, or its own name: a systemd unit,
+    /// or a container's id or the first twelve digits of it.
+    pub fn find(name: &str) -> Option<Self> {
+        const SHORT_ID: usize = 12;
+        let is_cgroup = |folder: &PathBuf| folder.join("cgroup.procs").exists();
+        if is_cgroup(&name.into()) {
+            return Some(Self(name.into()));
+        }
+        let root = Mount::find()?.folder;
+        let is_id = name.len() >= SHORT_ID && name.bytes().all(|byte| byte.is_ascii_hexdigit());
+        let is_named = |folder: &PathBuf| {
+            let own = folder.file_name().unwrap_or_default().to_string_lossy();
+            own == name
+                || own.strip_suffix(".service") == Some(name)
+                || (is_id && own.contains(name))
+        };
+        let by_path = Some(root.join(name.trim_start_matches('/'))).filter(is_cgroup);
+        by_path
+            .or_else(|| folders_from(root).into_iter().find(is_named))
+            .map(Self)
+    }
+
+    /// The processes in it and below it.
+    pub fn processes(&self) -> Vec<u32> {
+        let lists = folders_from(self.0.clone())
+            .into_iter()
+            .filter_map(|f| read_to_string(f.join("cgroup.procs")).ok());
+        let mut pids: Vec<u32> = Vec::new();
+        lists
+            .for_each(|list| pids.extend(list.lines().filter_map(|line| line.parse::<u32>().ok())));
+        pids.sort_unstable();
+        pids.dedup();
+        pids
+    }
+
+    /// What it is charged, if it accounts for memory.
+    pub fn charge(&self) -> Option<Charge> {
+        let number = |file: &str| {
+            read_to_string(self.0.join(file))
+                .ok()?
+                .trim()
+                .parse::<u64>()
+                .ok()
+        };
+        let stat = read_to_string(self.0.join("memory.stat")).ok()?;
+        let listed = |key: &str| {
+            stat.lines().find_map(|line| {
+                line.strip_prefix(key)?
+                    .strip_prefix(' ')?
+                    .parse::<u64>()
+                    .ok()
+            })
+        };
+        let item = |key: &str| listed(key).unwrap_or(0);
+        let path = self.0.to_string_lossy().into_owned();
+        if let Some(total) = number("memory.current") {
+            let kernel_parts = ["kernel_stack", "pagetables", "percpu", "vmalloc", "slab"];
+            let limit_at = |folder: &Path| {
+                read_to_string(folder.join("memory.max"))
+                    .ok()?
+                    .trim()
+                    .parse()
+                    .ok()
+            };
+            return Some(Charge {
+                path,
+                total,
+                limit: self.0.ancestors().filter_map(limit_at).min(),
+                anonymous: item("anon"),
+                cache: item("file"),
+                shared_memory: item("shmem"),
+                inactive_cache: item("inactive_file"),
+                kernel: listed("kernel").unwrap_or_else(|| {
+                    kernel_parts
+                        .map(item)
+                        .into_iter()
+                        .fold(0, u64::saturating_add)
+                }),
+                sockets: item("sock"),
+            });
+        }
+        Some(Charge {
+            path,
+            total: number("memory.usage_in_bytes")?,
+            limit: (listed("hierarchical_memory_limit")
+                .or_else(|| number("memory.limit_in_bytes")))
+            .filter(|&limit| limit < NO_LIMIT_FROM),
+            anonymous: item("total_rss"),
+            cache: item("total_cache"),
+            shared_memory: item("total_shmem"),
+            inactive_cache: item("total_inactive_file"),
+            kernel: number("memory.kmem.usage_in_bytes").unwrap_or(0),
+            sockets: 0,
+        })
+    }
+}
+
+/// `top` and the folders below it, the shallow ones first.
+fn folders_from(top: PathBuf) -> Vec<PathBuf> {
+    let mut folders = vec![top];
+    let mut next = 0;
+    while next < folders.len().min(MOST_FOLDERS) {
+        let entries = read_dir(&folders[next]).into_iter().flatten().flatten();
+        let inner = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
+        folders.extend(inner.map(|entry| entry.path()));
+        next += 1;
+    }
+    folders
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_process_is_found_in_the_hierarchy_that_has_memory() {
+        let unified = "30 24 0:26 / /sys/fs/cgroup rw shared:4 - cgroup2 cgroup2 rw\n";
+        let legacy = "35 30 0:31 /docker/ab /cg/memory rw - cgroup cgroup rw,memory\n";
+        let membership = "4:memory:/docker/ab/worker\n1:cpu:/\n0::/system.slice/db.service\n";
+        let folder = |mounts: &str| memory_mount(mounts)?.folder_of(membership);
+        assert_eq!(
+            folder(unified),
+            Some("/sys/fs/cgroup/system.slice/db.service".into())
+        );
+        assert_eq!(
+            folder(&[unified, legacy].concat()),
+            Some("/cg/memory/worker".into())
+        );
+        assert_eq!(folder("1 0 8:1 / / rw - ext4 /dev/sda1 rw\n"), None);
+    }
+}
