@@ -37,7 +37,12 @@ pub fn start_process(session: Session) {
     }
     if TIMER_KEY.load(Relaxed) == NO_KEY && CREATE_KEY.address() != 0 {
         // SAFETY: the function writes one 32-bit key, and the destructor takes one word.
-        unsafe { CREATE_KEY.call([TIMER_KEY.as_ptr() as usize, end_thread as *const () as usize]) };
+        unsafe {
+            CREATE_KEY.call([
+                TIMER_KEY.as_ptr() as usize,
+                end_thread as *const () as usize,
+            ])
+        };
     }
     start_thread(session);
 }
@@ -51,17 +56,44 @@ fn start_thread(session: Session) {
     const SIGEV_THREAD_ID: u32 = 4;
     // glibc installs its handler when it starts the first thread, so ours may be gone again.
     install_handler();
-    let event = [0, 0, SIGSETXID as u32, SIGEV_THREAD_ID, sys::tid(), 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0];
-    let [seconds, nanos] = [period(session) / NANOS_PER_SECOND, period(session) % NANOS_PER_SECOND];
+    let event = [
+        0,
+        0,
+        SIGSETXID as u32,
+        SIGEV_THREAD_ID,
+        sys::tid(),
+        0,
+        0,
+        0,
+        0,
+        0,
+        0,
+        0,
+        0,
+        0,
+        0,
+        0,
+    ];
+    let [seconds, nanos] = [
+        period(session) / NANOS_PER_SECOND,
+        period(session) % NANOS_PER_SECOND,
+    ];
     let schedule = [seconds, nanos, seconds, nanos];
     let mut timer = 0_u32;
     // SAFETY: the arrays have the layouts of `sigevent` and `itimerspec`, and the key is ours.
     unsafe {
-        let arguments = [CLOCK_THREAD_CPUTIME_ID, event.as_ptr() as usize, &raw mut timer as usize];
+        let arguments = [
+            CLOCK_THREAD_CPUTIME_ID,
+            event.as_ptr() as usize,
+            &raw mut timer as usize,
+        ];
         if sys::invoke(call::TIMER_CREATE, arguments) != 0 {
             return;
         }
-        sys::invoke(call::TIMER_SETTIME, [timer as usize, 0, schedule.as_ptr() as usize]);
+        sys::invoke(
+            call::TIMER_SETTIME,
+            [timer as usize, 0, schedule.as_ptr() as usize],
+        );
         if let key @ ..NO_KEY = TIMER_KEY.load(Relaxed) {
             // A null value would get no destructor.
             SET_SPECIFIC.call([key as usize, timer as usize + 1]);
@@ -82,10 +114,20 @@ fn install_handler() {
     /// SA_SIGINFO, SA_RESTORER, SA_ONSTACK and SA_RESTART, as glibc has them.
     const FLAGS: usize = 0x1c00_0004;
     let ours = on_signal as *const () as usize;
-    let action = [ours, FLAGS, arch::return_from_signal as *const () as usize, 0];
+    let action = [
+        ours,
+        FLAGS,
+        arch::return_from_signal as *const () as usize,
+        0,
+    ];
     let mut old = [0_usize; 4];
     // SAFETY: both arrays have the layout of the kernel's `sigaction`.
-    unsafe { sys::invoke(call::SIGACTION, [SIGSETXID, 0, old.as_mut_ptr() as usize, 8]) };
+    unsafe {
+        sys::invoke(
+            call::SIGACTION,
+            [SIGSETXID, 0, old.as_mut_ptr() as usize, 8],
+        )
+    };
     if old[0] != ours {
         GLIBC_HANDLER.store(old[0], Release);
         // SAFETY: as above.
@@ -109,7 +151,11 @@ extern "C" fn on_signal(signal: usize, info: &TimerInfo, context: &arch::Context
     if info.code != SI_TIMER {
         let handler = GLIBC_HANDLER.load(Acquire);
         if handler > SIG_IGN {
-            let arguments = [signal, &raw const *info as usize, &raw const *context as usize];
+            let arguments = [
+                signal,
+                &raw const *info as usize,
+                &raw const *context as usize,
+            ];
             // SAFETY: these are the arguments that the kernel would have given that handler.
             unsafe { next::call(handler, arguments) };
         }
@@ -119,7 +165,11 @@ extern "C" fn on_signal(signal: usize, info: &TimerInfo, context: &arch::Context
         None => delete_timer(info.timer as usize),
         // The interrupted code may hold a place in the ring, and then nothing drains past it.
         Some(session) if session.ring.is_crowded() => {
-            session.ring.header.lost_ticks.fetch_add(info.overrun + 1, Relaxed);
+            session
+                .ring
+                .header
+                .lost_ticks
+                .fetch_add(info.overrun + 1, Relaxed);
         }
         Some(session) => send_tick(session, context, info.overrun + 1),
     }
@@ -142,7 +192,12 @@ fn send_tick(session: Session, context: &arch::Context, periods: u32) {
     };
     let mut now = [0_u64; 2];
     // SAFETY: the kernel writes one `timespec`.
-    unsafe { sys::invoke(call::CLOCK_GETTIME, [CLOCK_BOOTTIME, now.as_mut_ptr() as usize]) };
+    unsafe {
+        sys::invoke(
+            call::CLOCK_GETTIME,
+            [CLOCK_BOOTTIME, now.as_mut_ptr() as usize],
+        )
+    };
     let time = now[0] * NANOS_PER_SECOND + now[1];
     session.send(Message {
         extra: stack,
@@ -161,7 +216,11 @@ static HANDOVERS: [Handover; 256] = [const { [const { AtomicUsize::new(0) }; 2] 
 /// `call` must hold the arguments of `next`, with the function's argument after the function.
 unsafe fn create_thread(call: &Call, next: &Next, at: usize) -> Outcome {
     let mut arguments = call.arguments;
-    let claim = |entry: &&Handover| entry[0].compare_exchange(0, arguments[at], Acquire, Relaxed).is_ok();
+    let claim = |entry: &&Handover| {
+        entry[0]
+            .compare_exchange(0, arguments[at], Acquire, Relaxed)
+            .is_ok()
+    };
     let sampling = TIMER_KEY.load(Relaxed) != NO_KEY && session::current().is_some();
     let Some(handover) = sampling.then(|| HANDOVERS.iter().find(claim)).flatten() else {
         return Outcome::jump(next.address());

@@ -157,7 +157,8 @@ impl Context {
     pub fn caller_of_frameless(&self) -> Registers {
         let Registers { sp, fp, .. } = self.registers();
         // SAFETY: the word is read only if the kernel could read it.
-        let top = crate::sys::is_readable(sp).then(|| unsafe { (sp as *const usize).read_unaligned() });
+        let top =
+            crate::sys::is_readable(sp).then(|| unsafe { (sp as *const usize).read_unaligned() });
         Registers {
             pc: top.unwrap_or(1),
             sp: sp.wrapping_add(8),

@@ -1,5 +1,8 @@
 //! What the command-line tests share: a scratch folder, target programs and ptally itself.
-#![allow(dead_code, reason = "each test binary uses its own part of this module")]
+#![allow(
+    dead_code,
+    reason = "each test binary uses its own part of this module"
+)]
 
 use std::io::{BufRead, BufReader};
 use std::path::{Path, PathBuf};
@@ -10,7 +13,9 @@ pub const PTALLY: &str = env!("CARGO_BIN_EXE_ptally");
 
 /// The path of a file under `tests/targets`.
 pub fn target_source(name: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/targets").join(name)
+    Path::new(env!("CARGO_MANIFEST_DIR"))
+        .join("tests/targets")
+        .join(name)
 }
 
 /// Runs `command` to its end. A program that is missing fails the test.
@@ -24,7 +29,11 @@ pub fn output(command: &mut Command) -> Output {
 pub fn stdout_of(command: &mut Command) -> String {
     let ran = output(command);
     let stderr = String::from_utf8_lossy(&ran.stderr);
-    assert!(ran.status.success(), "{command:?}: {}\n{stderr}", ran.status);
+    assert!(
+        ran.status.success(),
+        "{command:?}: {}\n{stderr}",
+        ran.status
+    );
     String::from_utf8_lossy(&ran.stdout).into_owned()
 }
 
@@ -32,7 +41,10 @@ pub fn stdout_of(command: &mut Command) -> String {
 #[track_caller]
 pub fn assert_near(what: &str, actual: u64, truth: u64, percent: f64) {
     let off = actual.abs_diff(truth) as f64;
-    assert!(off <= truth as f64 * percent / 100.0, "{what}: {actual} is not within {percent}% of {truth}");
+    assert!(
+        off <= truth as f64 * percent / 100.0,
+        "{what}: {actual} is not within {percent}% of {truth}"
+    );
 }
 
 /// A folder that commands run in, removed on drop.
@@ -59,9 +71,26 @@ impl Scratch {
 
     /// Compiles the C or C++ file `tests/targets/SOURCE` to `name`. Later flags override `-O1`.
     pub fn compile(&self, source: &str, name: &str, flags: &[&str]) -> PathBuf {
-        let compiler = if source.ends_with(".cpp") { "c++" } else { "cc" };
-        let common = ["-O1", "-g", "-Wall", "-fno-inline", "-fno-builtin", "-pthread", "-o", name];
-        stdout_of(self.command(compiler, &common).arg(target_source(source)).args(flags));
+        let compiler = if source.ends_with(".cpp") {
+            "c++"
+        } else {
+            "cc"
+        };
+        let common = [
+            "-O1",
+            "-g",
+            "-Wall",
+            "-fno-inline",
+            "-fno-builtin",
+            "-pthread",
+            "-o",
+            name,
+        ];
+        stdout_of(
+            self.command(compiler, &common)
+                .arg(target_source(source))
+                .args(flags),
+        );
         self.path(name)
     }
 }
@@ -87,7 +116,11 @@ impl Running {
     /// Waits for the program's next line, which is how it says that it is ready.
     pub fn line(&mut self) -> String {
         let mut line = String::new();
-        assert_ne!(self.stdout.read_line(&mut line).unwrap(), 0, "the program ended early");
+        assert_ne!(
+            self.stdout.read_line(&mut line).unwrap(),
+            0,
+            "the program ended early"
+        );
         line.trim_end().to_owned()
     }
 }

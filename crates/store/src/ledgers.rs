@@ -1,0 +1,184 @@
+//! Ledgers in a recording. Entries and stacks are rows; the rest of each is one JSON document.
+
+use crate::recording::unsigned;
+use crate::writer::{id, insert, number, text};
+use crate::{Error, Ledger, Process, Reason, Recording};
+use ptally_ledger::{Entry, Explanation, How, StackBytes};
+use rusqlite::Connection;
+use std::time::Duration;
+
+const HOW: [(How, &str); 3] = [
+    (How::Counted, "counted"),
+    (How::Estimated, "estimated"),
+    (How::Guessed, "guessed"),
+];
+
+/// A moment of a recording.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum At {
+    /// For a ledger, the one with the highest RSS. For stacks, the heap's peak.
+    Peak,
+    /// The end, before any purge.
+    #[default]
+    End,
+    /// This long after the start; for a ledger, the nearest.
+    Time(Duration),
+}
+
+impl At {
+    /// The ledger of `upid` for this moment, in a recording that began at `start`.
+    pub fn choose(self, ledgers: &[LedgerInfo], upid: u32, start: u64) -> Option<&LedgerInfo> {
+        let own = ledgers.iter().filter(|ledger| ledger.upid == upid);
+        match self {
+            Self::Peak => own.max_by_key(|ledger| ledger.rss),
+            Self::End => own.max_by_key(|ledger| (ledger.reason == Reason::End, ledger.ts)),
+            Self::Time(offset) => own.min_by_key(|ledger| {
+                ledger
+                    .ts
+                    .abs_diff(start.saturating_add(offset.as_nanos() as u64))
+            }),
+        }
+    }
+}
+
+/// A ledger's row, without its content.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct LedgerInfo {
+    /// Unique in the recording.
+    pub id: u32,
+    /// Its process.
+    pub upid: u32,
+    /// When it was taken.
+    pub ts: u64,
+    /// Why.
+    pub reason: Reason,
+    /// The sum of its entries.
+    pub rss: u64,
+    /// RSS with shared pages divided among their users.
+    pub pss: u64,
+}
+
+pub(crate) fn write(db: &Connection, ledger: &Ledger) -> Result<(), Error> {
+    let whole = &ledger.explanation;
+    let detail = serde_json::to_string(&Explanation {
+        entries: Vec::new(),
+        stacks: Vec::new(),
+        ..whole.clone()
+    })?;
+    insert(
+        db,
+        "INSERT INTO ledger (upid, ts, reason, rss, pss, swapped, detail)",
+        &[()],
+        |()| {
+            let [ts, rss, pss, swapped] =
+                [ledger.ts, whole.rss, whole.pss, whole.swapped].map(number);
+            [
+                id(ledger.upid),
+                ts,
+                text(ledger.reason.name()),
+                rss,
+                pss,
+                swapped,
+                text(&detail),
+            ]
+        },
+    )?;
+    let ledger_id = number(db.last_insert_rowid().cast_unsigned());
+    insert(db, "INSERT INTO ledger_entry", &whole.entries, |entry| {
+        [
+            ledger_id,
+            text(&entry.path),
+            number(entry.resident),
+            number(entry.swapped),
+            text(HOW[entry.how as usize].1),
+        ]
+    })?;
+    insert(db, "REPLACE INTO ledger_site", &whole.stacks, |stack| {
+        [
+            ledger_id,
+            id(stack.stack),
+            number(stack.resident),
+            number(stack.pinned),
+        ]
+    })
+}
+
+impl Recording {
+    /// Every ledger, in order of time.
+    pub fn ledgers(&self) -> Result<Vec<LedgerInfo>, Error> {
+        self.all(
+            "SELECT id, upid, ts, reason, rss, pss FROM ledger ORDER BY ts",
+            [],
+            |row| {
+                let reason = Reason::named(&row.get::<_, String>(3)?);
+                Ok(LedgerInfo {
+                    id: row.get(0)?,
+                    upid: row.get(1)?,
+                    ts: unsigned(row, 2)?,
+                    reason,
+                    rss: unsigned(row, 4)?,
+                    pss: unsigned(row, 5)?,
+                })
+            },
+        )
+    }
+
+    /// The ledger at a moment, of the largest process that `selector` selects.
+    pub fn find_ledger(
+        &self,
+        selector: Option<&str>,
+        at: At,
+    ) -> Result<(Process, LedgerInfo), Error> {
+        let (processes, ledgers) = (self.select(selector)?, self.ledgers()?);
+        let process_of =
+            |ledger: &LedgerInfo| processes.iter().find(|process| process.upid == ledger.upid);
+        let largest = ledgers
+            .iter()
+            .filter_map(|ledger| Some((ledger.rss, process_of(ledger)?)))
+            .max_by_key(|&(rss, _)| rss);
+        let start = self.start()?;
+        let found = largest.and_then(|(_, process)| {
+            Some((process.clone(), *at.choose(&ledgers, process.upid, start)?))
+        });
+        found.ok_or_else(|| {
+            let whose = selector.map_or(String::new(), |selector| format!(" of `{selector}`"));
+            Error::Absent(format!(
+                "the recording has no ledger{whose}\nhelp: a process gets one as it grows and when it exits, unless it is a child under 16 MiB or is killed at once"
+            ))
+        })
+    }
+
+    /// The leaves of a ledger, sorted by path.
+    pub fn ledger_entries(&self, ledger: u32) -> Result<Vec<Entry>, Error> {
+        self.all("SELECT path, resident, swapped, how FROM ledger_entry WHERE ledger_id = ? ORDER BY rowid", [ledger], |row| {
+            let name: String = row.get(3)?;
+            let how = HOW.iter().find(|(_, known)| *known == name).map_or(How::Guessed, |&(how, _)| how);
+            Ok(Entry { path: row.get(0)?, resident: unsigned(row, 1)?, swapped: unsigned(row, 2)?, how })
+        })
+    }
+
+    /// The whole of a ledger. The stack ids in it are site ids.
+    pub fn explanation(&self, ledger: u32) -> Result<Explanation, Error> {
+        let detail: String =
+            self.db
+                .query_row("SELECT detail FROM ledger WHERE id = ?", [ledger], |row| {
+                    row.get(0)
+                })?;
+        let stacks = self.all(
+            "SELECT site_id, resident, pinned FROM ledger_site WHERE ledger_id = ?",
+            [ledger],
+            |row| {
+                Ok(StackBytes {
+                    stack: row.get(0)?,
+                    resident: unsigned(row, 1)?,
+                    pinned: unsigned(row, 2)?,
+                })
+            },
+        )?;
+        Ok(Explanation {
+            entries: self.ledger_entries(ledger)?,
+            stacks,
+            ..serde_json::from_str(&detail)?
+        })
+    }
+}

@@ -1,0 +1,29 @@
+//! The recording: one SQLite file that holds symbolized stacks, their changes over time, and ledgers.
+//!
+//! A [`Writer`] appends [`Batch`]es, each in one transaction, so the file is valid up to its last
+//! snapshot whenever the recorder dies. A [`Recording`] reads one, even while it is being written.
+#![forbid(unsafe_code)]
+
+mod error;
+mod ledgers;
+mod profile;
+mod query;
+mod recording;
+mod rows;
+mod stacks;
+mod thinning;
+mod writer;
+
+pub use error::Error;
+pub use ledgers::{At, LedgerInfo};
+pub use profile::{Amount, Filter, Metric, Sample};
+pub use query::{Cell, Rows};
+pub use recording::Recording;
+pub use rows::*;
+pub use stacks::StackTable;
+pub use writer::Writer;
+
+/// SQLite's `application_id` of a recording: "ptal".
+pub const APPLICATION_ID: u32 = u32::from_be_bytes(*b"ptal");
+/// SQLite's `user_version`: the format that this build writes, and the newest that it reads.
+pub const FORMAT_VERSION: u32 = 1;

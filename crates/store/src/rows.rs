@@ -1,0 +1,360 @@
+//! The rows of a recording, as they are written and read. Times are nanoseconds since boot.
+
+use ptally_ledger::Explanation;
+use std::sync::Arc;
+
+/// Names in the `metadata` table.
+pub mod key {
+    /// The version of ptally that wrote the file.
+    pub const VERSION: &str = "ptally_version";
+    /// 1 once the recorder has finished.
+    pub const COMPLETE: &str = "complete";
+    /// What was recorded, as it could be typed.
+    pub const COMMAND: &str = "command";
+    /// The events asked for, separated by commas.
+    pub const EVENTS: &str = "events";
+    /// When the recording started.
+    pub const START: &str = "start_ts";
+    /// The same moment in nanoseconds since 1970.
+    pub const START_UNIX: &str = "start_unix_ns";
+    /// The time of the last snapshot.
+    pub const END: &str = "end_ts";
+    /// How the command ended, in words.
+    pub const OUTCOME: &str = "outcome";
+    /// Mean bytes between heap samples; 0 if every block was recorded.
+    pub const INTERVAL: &str = "heap_interval";
+    /// When the heaps of all processes together were largest.
+    pub const HEAP_PEAK: &str = "heap_peak_ts";
+    /// How many heap events arrived.
+    pub const HEAP_EVENTS: &str = "heap_events";
+    /// How many were lost.
+    pub const HEAP_DROPPED: &str = "heap_dropped";
+}
+
+/// A value in the `metadata` table.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Value {
+    /// Goes to `int_value`.
+    Number(u64),
+    /// Goes to `str_value`.
+    Text(String),
+}
+
+/// Something that limits the recording, in a sentence.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Note {
+    /// When it was noticed.
+    pub ts: u64,
+    /// The process that it is about.
+    pub upid: Option<u32>,
+    /// The sentence.
+    pub text: String,
+}
+
+/// A process image: an exec starts a new one.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Process {
+    /// Unique in the recording.
+    pub upid: u32,
+    /// The system's id; 0 if unknown.
+    pub pid: u32,
+    /// The program's file name.
+    pub name: String,
+    /// When it was first seen.
+    pub start_ts: u64,
+    /// When it ended, unless it outlived the recording.
+    pub end_ts: Option<u64>,
+    /// The image that forked, spawned or exec'd it.
+    pub parent_upid: Option<u32>,
+    /// Its arguments.
+    pub cmdline: String,
+    /// Why the hooks could not see its heap.
+    pub heap_unseen: Option<String>,
+    /// The most requested bytes that it had live at once.
+    pub heap_peak: u64,
+    /// When that was.
+    pub heap_peak_ts: Option<u64>,
+    /// Its highest RSS, as far as it was seen.
+    pub peak_rss: u64,
+}
+
+/// A thread of one image.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Thread {
+    /// Unique in the recording.
+    pub utid: u32,
+    /// The system's id; 0 for a row that stands for many short threads.
+    pub tid: u32,
+    /// Its latest known name.
+    pub name: String,
+    /// When it was first seen.
+    pub start_ts: u64,
+    /// Its image.
+    pub upid: u32,
+    /// Whether its tid is the pid.
+    pub is_main_thread: bool,
+}
+
+/// An executable or library.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Mapping {
+    /// Unique in the recording.
+    pub id: u32,
+    /// Its path.
+    pub name: String,
+    /// In hexadecimal; empty if it has none.
+    pub build_id: String,
+    /// The lowest of the file's own addresses.
+    pub start: u64,
+    /// The end of them.
+    pub end: u64,
+}
+
+/// What sort of code a frame is in.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum FrameKind {
+    /// Code from a file.
+    #[default]
+    Native,
+    /// Generated code.
+    Jit,
+    /// A function that an interpreter runs.
+    Interpreted,
+    /// The kernel.
+    Kernel,
+    /// No code: it stands for callers that are unknown.
+    Truncated,
+}
+
+impl FrameKind {
+    const NAMES: [(Self, &str); 5] = [
+        (Self::Native, "native"),
+        (Self::Jit, "jit"),
+        (Self::Interpreted, "interpreted"),
+        (Self::Kernel, "kernel"),
+        (Self::Truncated, "truncated"),
+    ];
+
+    /// The value in the `type` column.
+    pub fn name(self) -> &'static str {
+        Self::NAMES[self as usize].1
+    }
+
+    pub(crate) fn named(name: &str) -> Self {
+        Self::NAMES
+            .iter()
+            .find(|(_, known)| *known == name)
+            .map_or(Self::Native, |&(kind, _)| kind)
+    }
+}
+
+/// An address in a call stack.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Frame {
+    /// Ids count up from 0.
+    pub id: u32,
+    /// The outermost function's name; with no symbol, `module+0xADDRESS`.
+    pub name: String,
+    /// The module.
+    pub mapping: Option<u32>,
+    /// The file's own address of the instruction; with no module, the address in the process.
+    pub rel_pc: u64,
+    /// What sort of code it is.
+    pub kind: FrameKind,
+    /// The functions at the address, innermost first. Empty if there is no symbol.
+    pub symbols: Vec<Symbol>,
+}
+
+impl Frame {
+    /// The names that the frame adds to a stack, outermost first.
+    pub fn names(&self) -> impl DoubleEndedIterator<Item = &str> {
+        let unnamed = self.symbols.is_empty().then_some(self.name.as_str());
+        self.symbols
+            .iter()
+            .rev()
+            .map(|symbol| symbol.name.as_str())
+            .chain(unnamed)
+    }
+}
+
+/// A function at an address. All but a frame's last were inlined.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Symbol {
+    /// Demangled, without parameters.
+    pub name: String,
+    /// The source file.
+    pub file: Option<String>,
+    /// The line in it.
+    pub line: Option<u32>,
+}
+
+/// A stack: a frame and its callers.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Callsite {
+    /// Ids count up from 0.
+    pub id: u32,
+    /// 0 at the root.
+    pub depth: u32,
+    /// Always below `id`.
+    pub parent: Option<u32>,
+    /// The leaf.
+    pub frame: u32,
+}
+
+/// What figures are keyed by.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Site {
+    /// Unique in the recording.
+    pub id: u32,
+    /// The image.
+    pub upid: u32,
+    /// The thread.
+    pub utid: u32,
+    /// The heap, for heap figures.
+    pub heap_name: Option<Arc<str>>,
+    /// The owner that the program declared.
+    pub owner: Option<Arc<str>>,
+    /// The stack.
+    pub callsite: u32,
+}
+
+/// Blocks, with sampled ones scaled up.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Blocks {
+    /// Their requested bytes.
+    pub size: i64,
+    /// How many there are.
+    pub count: i64,
+    /// The variance of `size`; 0 if it is exact.
+    pub variance: f64,
+}
+
+/// What a site did since the snapshot before.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct HeapChange {
+    /// The snapshot.
+    pub ts: u64,
+    /// The site.
+    pub site: u32,
+    /// What it allocated.
+    pub allocated: Blocks,
+    /// What of its blocks was freed.
+    pub freed: Blocks,
+    /// What of them went because the image ended.
+    pub ended: Blocks,
+    /// How many allocations were actually seen.
+    pub samples: u64,
+}
+
+/// A change in a site's figure other than the heap's.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct MetricChange {
+    /// The snapshot.
+    pub ts: u64,
+    /// The site.
+    pub site: u32,
+    /// Which figure.
+    pub metric: crate::Metric,
+    /// By how much it changed.
+    pub value: i64,
+}
+
+/// One CPU sample. Long recordings keep only the latest; the counts per stack keep all.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct PerfSample {
+    /// When it was taken.
+    pub ts: u64,
+    /// The thread that ran.
+    pub utid: u32,
+    /// The processor that it ran on.
+    pub cpu: Option<u32>,
+    /// Whether it was in the kernel.
+    pub in_kernel: bool,
+    /// Its stack.
+    pub callsite: u32,
+    /// Why the stack does not reach the root.
+    pub unwind_error: Option<String>,
+}
+
+/// Why a ledger was taken.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reason {
+    /// Its time had come, or the user asked.
+    Periodic,
+    /// RSS had passed its last high, or neared a limit.
+    Growth,
+    /// The image was about to exit or exec.
+    End,
+    /// The allocator was about to be purged.
+    BeforePurge,
+    /// The allocator had been purged.
+    AfterPurge,
+}
+
+impl Reason {
+    const NAMES: [(Self, &str); 5] = [
+        (Self::Periodic, "periodic"),
+        (Self::Growth, "growth"),
+        (Self::End, "end"),
+        (Self::BeforePurge, "before-purge"),
+        (Self::AfterPurge, "after-purge"),
+    ];
+
+    /// The value in the `reason` column.
+    pub fn name(self) -> &'static str {
+        Self::NAMES[self as usize].1
+    }
+
+    pub(crate) fn named(name: &str) -> Self {
+        Self::NAMES
+            .iter()
+            .find(|(_, known)| *known == name)
+            .map_or(Self::Periodic, |&(reason, _)| reason)
+    }
+}
+
+/// A ledger to be written. The stack ids in its explanation are site ids.
+#[derive(Clone, Debug)]
+pub struct Ledger {
+    /// The image.
+    pub upid: u32,
+    /// When it was taken.
+    pub ts: u64,
+    /// Why.
+    pub reason: Reason,
+    /// Its content.
+    pub explanation: Explanation,
+}
+
+/// What one transaction adds. A process, thread, frame or metadata row replaces its earlier self.
+#[derive(Clone, Debug, Default)]
+pub struct Batch {
+    /// By [`key`].
+    pub metadata: Vec<(&'static str, Value)>,
+    /// New notes.
+    pub notes: Vec<Note>,
+    /// New and changed images.
+    pub processes: Vec<Process>,
+    /// New and renamed threads.
+    pub threads: Vec<Thread>,
+    /// New modules.
+    pub mappings: Vec<Mapping>,
+    /// New frames.
+    pub frames: Vec<Frame>,
+    /// New stacks.
+    pub callsites: Vec<Callsite>,
+    /// New sites.
+    pub sites: Vec<Site>,
+    /// The times of the changes below.
+    pub snapshots: Vec<u64>,
+    /// Changes in the heap.
+    pub heap_changes: Vec<HeapChange>,
+    /// For images that ended: what each site had live at the image's own peak.
+    pub process_peaks: Vec<(u32, Blocks)>,
+    /// Changes in other figures.
+    pub metric_changes: Vec<MetricChange>,
+    /// CPU samples.
+    pub perf_samples: Vec<PerfSample>,
+    /// Ledgers.
+    pub ledgers: Vec<Ledger>,
+}

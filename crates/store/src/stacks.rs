@@ -1,0 +1,117 @@
+//! Reads call stacks back.
+
+use crate::recording::unsigned;
+use crate::{Callsite, Error, Frame, FrameKind, Recording, Symbol};
+use rusqlite::Row;
+
+const FRAMES: &str =
+    "SELECT id, name, mapping, rel_pc, type, symbol_set_id FROM stack_profile_frame";
+const CALLSITES: &str = "SELECT id, depth, parent_id, frame_id FROM stack_profile_callsite";
+
+/// All frames and stacks of a recording, checked so that no look-up fails or loops.
+pub struct StackTable {
+    /// Each at the index of its id.
+    pub frames: Vec<Frame>,
+    /// Each at the index of its id, after its parent.
+    pub callsites: Vec<Callsite>,
+}
+
+impl StackTable {
+    /// The frames of a stack, leaf first. An unknown stack has none.
+    pub fn leaf_first(&self, callsite: u32) -> impl Iterator<Item = &Frame> {
+        let at = |id: u32| self.callsites.get(id as usize);
+        std::iter::successors(at(callsite), move |callsite| at(callsite.parent?))
+            .map(|callsite| &self.frames[callsite.frame as usize])
+    }
+
+    /// The function names of a stack, root first, inlined ones included.
+    pub fn names(&self, callsite: u32) -> Vec<&str> {
+        let mut names: Vec<_> = self
+            .leaf_first(callsite)
+            .flat_map(|frame| frame.names().rev())
+            .collect();
+        names.reverse();
+        names
+    }
+}
+
+fn callsite(row: &Row) -> rusqlite::Result<Callsite> {
+    Ok(Callsite {
+        id: row.get(0)?,
+        depth: row.get(1)?,
+        parent: row.get(2)?,
+        frame: row.get(3)?,
+    })
+}
+
+fn broken(callsite: &Callsite) -> Error {
+    Error::Damaged(format!(
+        "call site {} does not fit its neighbours",
+        callsite.id
+    ))
+}
+
+impl Recording {
+    fn frames(
+        &self,
+        condition: &str,
+        parameters: impl rusqlite::Params,
+    ) -> Result<Vec<Frame>, Error> {
+        let symbols = "SELECT name, source_file, line_number FROM stack_profile_symbol WHERE symbol_set_id = ? ORDER BY id";
+        let mut symbols = self.db.prepare_cached(symbols)?;
+        let symbol = |row: &Row| {
+            Ok(Symbol {
+                name: row.get(0)?,
+                file: row.get(1)?,
+                line: row.get(2)?,
+            })
+        };
+        self.all(&format!("{FRAMES} {condition}"), parameters, |row| {
+            Ok(Frame {
+                id: row.get(0)?,
+                name: row.get(1)?,
+                mapping: row.get(2)?,
+                rel_pc: unsigned(row, 3)?,
+                kind: FrameKind::named(&row.get::<_, String>(4)?),
+                symbols: symbols
+                    .query_map([row.get::<_, Option<i64>>(5)?], symbol)?
+                    .collect::<Result<_, _>>()?,
+            })
+        })
+    }
+
+    /// Loads every stack.
+    pub fn stack_table(&self) -> Result<StackTable, Error> {
+        let frames = self.frames("ORDER BY id", [])?;
+        if frames.iter().zip(0..).any(|(frame, id)| frame.id != id) {
+            return Err(Error::Damaged("frames are missing".to_owned()));
+        }
+        let callsites = self.all(&format!("{CALLSITES} ORDER BY id"), [], callsite)?;
+        let fits = |(callsite, id): &(&Callsite, u32)| {
+            callsite.id == *id
+                && callsite.parent.is_none_or(|parent| parent < *id)
+                && (callsite.frame as usize) < frames.len()
+        };
+        if let Some((callsite, _)) = callsites.iter().zip(0..).find(|pair| !fits(pair)) {
+            return Err(broken(callsite));
+        }
+        Ok(StackTable { frames, callsites })
+    }
+
+    /// Loads the frames of one stack, leaf first. For a few stacks this beats [`Self::stack_table`].
+    pub fn stack(&self, leaf: u32) -> Result<Vec<Frame>, Error> {
+        let mut statement = self
+            .db
+            .prepare_cached(&format!("{CALLSITES} WHERE id = ?"))?;
+        let (mut frames, mut next) = (Vec::new(), Some(leaf));
+        while let Some(id) = next {
+            let callsite = statement.query_row([id], callsite)?;
+            if callsite.parent.is_some_and(|parent| parent >= id) {
+                return Err(broken(&callsite));
+            }
+            frames.extend(self.frames("WHERE id = ?", [callsite.frame])?);
+            next = callsite.parent;
+        }
+        Ok(frames)
+    }
+}

@@ -1,0 +1,154 @@
+//! What is written is read back, also after thinning, and other files are refused.
+
+use ptally_store::*;
+use std::path::{Path, PathBuf};
+
+const PERFETTO_PEAK: &str = "select a.ts - min(b.ts) time, round(sum(size) / 1024.0 / 1024.0, 2) space_size, \"MiB\" units
+    from (select distinct ts from heap_profile_allocation) a join (select ts, size from heap_profile_allocation) b
+    ON (b.ts <= a.ts) group by a.ts order by 2 desc limit 1";
+const MIB: i64 = 1 << 20;
+
+/// One site gains a MiB in each of 301 snapshots, then loses one in each of 299.
+fn write_sample(folder: &Path) -> (PathBuf, Writer) {
+    let path = folder.join("a?b.ptally");
+    Writer::reserve(&path, false).unwrap();
+    let mut writer = Writer::start(&path).unwrap();
+    let symbol = |name: &str| Symbol {
+        name: name.to_owned(),
+        ..Symbol::default()
+    };
+    let mib = Blocks {
+        size: MIB,
+        count: 1,
+        variance: 0.0,
+    };
+    let change = |ts| match ts {
+        ..=301 => HeapChange {
+            ts,
+            allocated: mib,
+            ..HeapChange::default()
+        },
+        _ => HeapChange {
+            ts,
+            freed: mib,
+            ..HeapChange::default()
+        },
+    };
+    let batch = Batch {
+        metadata: vec![
+            (key::EVENTS, Value::Text("heap".into())),
+            (key::HEAP_PEAK, Value::Number(301)),
+        ],
+        processes: vec![Process::default()],
+        frames: vec![
+            Frame {
+                id: 0,
+                name: "a.so+0x10".into(),
+                ..Frame::default()
+            },
+            Frame {
+                id: 1,
+                name: "outer".into(),
+                symbols: vec![symbol("inner"), symbol("outer")],
+                ..Frame::default()
+            },
+        ],
+        callsites: vec![
+            Callsite::default(),
+            Callsite {
+                id: 1,
+                depth: 1,
+                parent: Some(0),
+                frame: 1,
+            },
+        ],
+        sites: vec![Site {
+            callsite: 1,
+            ..Site::default()
+        }],
+        snapshots: (1..=600).collect(),
+        heap_changes: (1..=600).map(change).collect(),
+        ..Batch::default()
+    };
+    writer.write(&batch).unwrap();
+    (path, writer)
+}
+
+fn first_row(recording: &Recording, sql: &str) -> Vec<Cell> {
+    recording.query(sql).unwrap().remove(0).rows.remove(0)
+}
+
+#[test]
+fn thinning_keeps_totals_and_the_peak() {
+    let folder = tempfile::tempdir().unwrap();
+    let (path, mut writer) = write_sample(folder.path());
+    writer.thin(true).unwrap();
+    writer.finish().unwrap();
+    assert_eq!(folder.path().read_dir().unwrap().count(), 1);
+
+    let recording = Recording::open(&path).unwrap();
+    assert!(recording.snapshots().unwrap().len() < 140);
+    let total = |metric| {
+        recording.profile(metric, &Filter::default()).unwrap()[0]
+            .amount
+            .value
+            / MIB
+    };
+    assert_eq!(
+        [Metric::Peak, Metric::Live, Metric::Allocated].map(total),
+        [301, 2, 301]
+    );
+    assert_eq!(
+        first_row(&recording, PERFETTO_PEAK)[..2],
+        first_row(&recording, "SELECT time, mib FROM heap_peak")
+    );
+    let by_stack = first_row(&recording, "SELECT stack, peak FROM heap_by_stack");
+    assert_eq!(
+        by_stack,
+        [
+            Cell::Text("a.so+0x10;outer;inner".into()),
+            Cell::Integer(301 * MIB)
+        ]
+    );
+    assert_eq!(
+        recording.stack_table().unwrap().names(1),
+        ["a.so+0x10", "outer", "inner"]
+    );
+}
+
+#[test]
+fn the_main_file_alone_is_whole_while_it_is_written() {
+    let folder = tempfile::tempdir().unwrap();
+    let (path, _writer) = write_sample(folder.path());
+    let copy = folder.path().join("copy");
+    std::fs::copy(&path, &copy).unwrap();
+    for file in [path, copy] {
+        let recording = Recording::open(&file).unwrap();
+        assert_eq!(recording.number(key::COMPLETE).unwrap(), Some(0));
+        assert_eq!(recording.snapshots().unwrap().len(), 600);
+    }
+}
+
+#[test]
+fn other_files_are_refused_by_name() {
+    let folder = tempfile::tempdir().unwrap();
+    let (path, writer) = write_sample(folder.path());
+    writer.finish().unwrap();
+    assert!(matches!(
+        Writer::reserve(&path, false),
+        Err(Error::Exists(_))
+    ));
+    let whole = std::fs::read(&path).unwrap();
+    let with_byte = |at: usize, byte| [&whole[..at], &[byte], &whole[at + 1..]].concat();
+    for (content, complaint) in [
+        (Vec::new(), "it is empty"),
+        (b"hello".to_vec(), "not an SQLite file"),
+        (whole[..whole.len() / 2].to_vec(), "truncated"),
+        (with_byte(68, 0), "another program's"),
+        (with_byte(63, 99), "format version 99"),
+    ] {
+        std::fs::write(&path, content).unwrap();
+        let error = Recording::open(&path).err().unwrap().to_string();
+        assert!(error.contains(complaint), "{error}");
+    }
+}
