@@ -42,9 +42,13 @@ impl Sources<'_> {
 pub(crate) fn run(process: &Process, recorded: &Recorded, sources: &Sources) -> Explanation {
     let mut explanation = totals(process);
     let mut claims = Claims::default();
-    let is_readable = process.snapshot().pages.is_some();
-    if is_readable && process.regions().last().is_some_and(|last| last.end <= 1 << 32) && process.modules().is_empty() {
-        claims.note("this is a 32-bit process, whose heap and threads are not read; its rows come from the map");
+    let is_32_bit = process
+        .modules()
+        .first()
+        .is_some_and(|module| module.is_32_bit);
+    let is_readable = process.snapshot().pages.is_some() && !is_32_bit;
+    if is_32_bit {
+        claims.note("this is a 32-bit process, whose heap and threads are not read");
     }
     origins::claim_profiler(process, recorded, &mut claims);
     if is_readable {

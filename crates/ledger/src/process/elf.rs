@@ -8,13 +8,11 @@ use crate::Region;
 use std::cell::OnceCell;
 use std::ops::Range;
 
-const MAGIC_64_LITTLE_ENDIAN: &[u8] = b"\x7fELF\x02\x01";
-const PROGRAM_HEADER_SIZE: u64 = 56;
 const SYMBOL_SIZE: u64 = 24;
-const PT_LOAD: u32 = 1;
-const PT_DYNAMIC: u32 = 2;
-const PT_TLS: u32 = 7;
-const PF_W: u32 = 2;
+const PT_LOAD: u64 = 1;
+const PT_DYNAMIC: u64 = 2;
+const PT_TLS: u64 = 7;
+const PF_W: u64 = 2;
 const DT_HASH: u64 = 4;
 const DT_STRTAB: u64 = 5;
 const DT_SYMTAB: u64 = 6;
@@ -39,6 +37,8 @@ pub struct Module {
     pub bss: Vec<Range<u64>>,
     /// The size of its thread-local variables, with room to align them.
     pub tls_size: u64,
+    /// Whether its pointers have 32 bits. Its symbols are then not looked up.
+    pub is_32_bit: bool,
     /// Symbols known without reading the image.
     pub known_symbols: Vec<(String, u64)>,
     dynamic: Range<u64>,
@@ -78,59 +78,87 @@ pub(super) fn find(process: &Process) -> Vec<Module> {
     modules
 }
 
+/// A program header of either word size.
+struct Segment {
+    kind: u64,
+    flags: u64,
+    offset: u64,
+    address: u64,
+    file_size: u64,
+    size: u64,
+    alignment: u64,
+}
+
+/// The program headers of the image at `image`.
+fn segments(process: &Process, image: u64, is_32_bit: bool) -> Option<Vec<Segment>> {
+    let int = |at: u64| process.u32(at).map(u64::from);
+    let word = |at: u64| if is_32_bit { int(at) } else { process.u64(at) };
+    // The offsets of e_phoff and e_phnum, a header's size, and the offsets of its fields.
+    let (table, count, stride, fields) = match is_32_bit {
+        true => (28, 44, 32, [24, 4, 8, 16, 20, 28]),
+        false => (32, 56, 56, [4, 8, 16, 32, 40, 48]),
+    };
+    let table = Some(image.checked_add(word(image + table)?)?)
+        .filter(|&at| process.region_at(at).is_some())?;
+    let read = |index: u16| {
+        let at = table + u64::from(index) * stride;
+        let [flags, offset, address, file_size, size, alignment] = fields.map(|field| at + field);
+        Some(Segment {
+            kind: int(at)?,
+            flags: int(flags)?,
+            offset: word(offset)?,
+            address: word(address)?,
+            file_size: word(file_size)?,
+            size: word(size)?,
+            alignment: word(alignment)?,
+        })
+    };
+    (0..process.u16(image + count)?).map(read).collect()
+}
+
 impl Module {
     fn read(process: &Process, first: &Region) -> Option<Self> {
-        let header = process.bytes(first.start..first.start + 64)?;
-        header.starts_with(MAGIC_64_LITTLE_ENDIAN).then_some(())?;
-        let table = first.start.checked_add(process.u64(first.start + 32)?)?;
-        let count = u64::from(process.u16(first.start + 56)?);
+        let is_32_bit = match &process.bytes(first.start..first.start + 6)?[..] {
+            b"\x7fELF\x01\x01" => true,
+            b"\x7fELF\x02\x01" => false,
+            _ => return None,
+        };
+        let segments = segments(process, first.start, is_32_bit)?;
+        let lowest = segments.iter().find(|segment| segment.kind == PT_LOAD)?;
         let mut module = Self {
             name: first.file_name().to_owned(),
             path: first.name.clone(),
+            bias: first
+                .start
+                .wrapping_add(lowest.offset)
+                .wrapping_sub(lowest.address),
             range: first.start..first.start,
+            is_32_bit,
             ..Self::default()
         };
-        let mut bias = None;
-        for index in 0..count {
-            let at = table.checked_add(index * PROGRAM_HEADER_SIZE)?;
-            let words = process.words(at..at.checked_add(PROGRAM_HEADER_SIZE)?)?;
-            let &[
-                kind_and_flags,
-                offset,
-                address,
-                _,
-                file_size,
-                size,
-                alignment,
-            ] = &words[..]
-            else {
-                return None;
-            };
-            let (kind, flags) = (kind_and_flags as u32, (kind_and_flags >> 32) as u32);
-            if kind == PT_TLS {
-                module.tls_size = size.saturating_add(alignment);
-            }
-            if kind != PT_LOAD && kind != PT_DYNAMIC {
-                continue;
-            }
-            module.bias =
-                *bias.get_or_insert(first.start.wrapping_add(offset).wrapping_sub(address));
-            let start = module.bias.wrapping_add(address);
-            let end = start.checked_add(size)?;
-            if kind == PT_DYNAMIC {
-                module.dynamic = start..end;
-                continue;
-            }
-            // An image whose segments are not where its headers put them was only mapped to be read.
-            process
-                .region_at(start)
-                .filter(|at| file_size == 0 || at.inode == first.inode || !at.is_file())?;
-            module.range.end = module.range.end.max(end);
-            if flags & PF_W != 0 {
-                module.data.push(start..end);
-                module
-                    .bss
-                    .extend((file_size < size).then(|| start + file_size..end));
+        for segment in &segments {
+            let start = module.bias.wrapping_add(segment.address);
+            let end = start.checked_add(segment.size)?;
+            match segment.kind {
+                PT_TLS => module.tls_size = segment.size.saturating_add(segment.alignment),
+                PT_DYNAMIC if !is_32_bit => module.dynamic = start..end,
+                PT_LOAD if start < end => {
+                    // If its segments are not where its headers put them, it was mapped as data.
+                    let is_ours = |at: &&Region| at.inode == first.inode || !at.is_file();
+                    process
+                        .region_at(start)
+                        .filter(is_ours)
+                        .and(process.region_at(end - 1))?;
+                    module.range.end = module.range.end.max(end);
+                    if segment.flags & PF_W != 0 {
+                        module.data.push(start..end);
+                        module.bss.extend(
+                            (segment.file_size < segment.size)
+                                .then(|| start + segment.file_size..end),
+                        );
+                    }
+                }
+                _ => {}
             }
         }
         Some(module)

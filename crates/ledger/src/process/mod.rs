@@ -101,7 +101,7 @@ impl<'a> Process<'a> {
         self.resident.bytes_in(range)
     }
 
-    /// The loaded 64-bit ELF files, in ascending order.
+    /// The loaded ELF files, in ascending order.
     pub fn modules(&self) -> &[Module] {
         self.modules
             .get_or_init(|| self.target.modules().unwrap_or_else(|| elf::find(self)))

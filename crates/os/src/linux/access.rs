@@ -9,7 +9,7 @@ pub(super) struct Refusal {
     pub remedy: String,
 }
 
-const AS_ROOT: &str = "run ptally as root, or give it CAP_SYS_PTRACE";
+const AS_ROOT: &str = "run ptally as root, or give it CAP_SYS_PTRACE and CAP_DAC_READ_SEARCH";
 
 /// Explains why the memory or the map of `pid` is closed to us.
 pub(super) fn refusal(pid: u32) -> Refusal {

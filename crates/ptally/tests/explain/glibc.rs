@@ -18,21 +18,56 @@ fn check(target: Target, also_unexplained: u64) -> Ledger {
     assert_eq!(ledger.0["overlaps"], serde_json::json!([]));
 
     let within = |what: &str, actual: u64, truth: u64, slack: u64| {
-        assert!((truth..=truth + slack).contains(&actual), "{what}: {actual}, but the truth is {truth}");
+        assert!(
+            (truth..=truth + slack).contains(&actual),
+            "{what}: {actual}, but the truth is {truth}"
+        );
     };
-    within("live bytes", ledger.heap("live"), target.truth("usable"), LIBRARYS_OWN);
-    within("live blocks", ledger.heap("live_blocks"), target.truth("blocks"), 16);
-    within("unexplained", ledger.under("unexplained"), target.truth("raw") + also_unexplained, SMALL_CHANGE);
+    within(
+        "live bytes",
+        ledger.heap("live"),
+        target.truth("usable"),
+        LIBRARYS_OWN,
+    );
+    within(
+        "live blocks",
+        ledger.heap("live_blocks"),
+        target.truth("blocks"),
+        16,
+    );
+    within(
+        "unexplained",
+        ledger.under("unexplained"),
+        target.truth("raw") + also_unexplained,
+        SMALL_CHANGE,
+    );
     within("unsplit", ledger.under("heap/unsplit"), 0, SMALL_CHANGE);
     // With huge pages on `always`, one of them may reach into the untouched block.
-    assert_near("not resident", ledger.heap("not_resident"), target.truth("untouched"), 7.0);
+    assert_near(
+        "not resident",
+        ledger.heap("not_resident"),
+        target.truth("untouched"),
+        7.0,
+    );
 
     let counter = &ledger.0["reconciliation"]["counter"];
     assert_eq!(number(&counter["value"]), target.truth("counter"));
-    let unaccounted = crate::list(&counter["terms"]).iter().find(|term| term["name"] == "not accounted for");
-    within("not accounted for", unaccounted.map_or(0, |term| term["bytes"].as_i64().unwrap().unsigned_abs()), 0, 256);
+    let unaccounted = crate::list(&counter["terms"])
+        .iter()
+        .find(|term| term["name"] == "not accounted for");
+    within(
+        "not accounted for",
+        unaccounted.map_or(0, |term| term["bytes"].as_i64().unwrap().unsigned_abs()),
+        0,
+        256,
+    );
 
-    assert_near("predicted release", ledger.heap("predicted_release"), target.ask(), 1.0);
+    assert_near(
+        "predicted release",
+        ledger.heap("predicted_release"),
+        target.ask(),
+        1.0,
+    );
     ledger
 }
 
@@ -43,7 +78,12 @@ fn known_heap(args: &[&str]) -> Target {
 #[test]
 fn a_fragmented_heap_in_several_arenas() {
     let ledger = check(known_heap(&["3", "20000"]), 0);
-    assert_near("releasable", ledger.under("heap/free/releasable"), ledger.heap("predicted_release"), 2.0);
+    assert_near(
+        "releasable",
+        ledger.under("heap/free/releasable"),
+        ledger.heap("predicted_release"),
+        2.0,
+    );
     assert!(ledger.says("findings", "malloc_trim") && ledger.says("findings", "MALLOC_ARENA_MAX"));
 }
 
@@ -58,7 +98,12 @@ fn fastbins_in_address_order_and_in_none() {
         let target = known_heap(&["1", "300000", variant]);
         let fast = target.truth("fast");
         // The row leaves out the chunks' headers, and has the thread caches as well.
-        assert_near(variant, check(target, 0).under("heap/free/cached"), fast * 9 / 10, 3.0);
+        assert_near(
+            variant,
+            check(target, 0).under("heap/free/cached"),
+            fast * 9 / 10,
+            3.0,
+        );
     }
 }
 
@@ -74,31 +119,46 @@ fn a_main_arena_that_went_on_without_brk() {
 
 #[test]
 fn a_static_stripped_build() {
-    check(Target::start("known_heap.c", &["-static", "-s"], &["2", "20000"]), 0);
+    check(
+        Target::start("known_heap.c", &["-static", "-s"], &["2", "20000"]),
+        0,
+    );
 }
 
 #[test]
 fn tuned_limits() {
     let scratch = Scratch::new();
-    let mut command = scratch.command(scratch.compile("known_heap.c", "target", &["-no-pie"]), &["2", "20000"]);
-    command.env("GLIBC_TUNABLES", "glibc.malloc.tcache_count=100:glibc.malloc.mmap_max=999:glibc.malloc.arena_max=2");
+    let mut command = scratch.command(
+        scratch.compile("known_heap.c", "target", &["-no-pie"]),
+        &["2", "20000"],
+    );
+    command.env(
+        "GLIBC_TUNABLES",
+        "glibc.malloc.tcache_count=100:glibc.malloc.mmap_max=999:glibc.malloc.arena_max=2",
+    );
     check(Target::run(command, scratch), 0);
 }
 
 #[cfg(target_arch = "x86_64")]
 #[test]
 fn other_releases() {
-    let cache = || std::path::PathBuf::from(std::env::var_os("HOME").unwrap()).join(".cache/ptally-tools");
+    let cache =
+        || std::path::PathBuf::from(std::env::var_os("HOME").unwrap()).join(".cache/ptally-tools");
     let tools = std::env::var_os("PTALLY_TOOLS").map_or_else(cache, Into::into);
     for version in ["2.17", "2.28", "2.34", "2.39"] {
         let root = tools.join(format!("glibc/{version}/x86_64-conda-linux-gnu/sysroot"));
-        assert!(root.exists(), "glibc {version} is missing; scripts/tools/glibc installs it");
+        assert!(
+            root.exists(),
+            "glibc {version} is missing; scripts/tools/glibc installs it"
+        );
         let root = root.display();
         let flags = [
             format!("--sysroot={root}"),
             format!("-B{root}/usr/lib64"),
             format!("-L{root}/usr/lib64"),
-            format!("-Wl,-rpath={root}/lib64,--disable-new-dtags,-dynamic-linker={root}/lib64/ld-linux-x86-64.so.2"),
+            format!(
+                "-Wl,-rpath={root}/lib64,--disable-new-dtags,-dynamic-linker={root}/lib64/ld-linux-x86-64.so.2"
+            ),
         ];
         for args in [&["2", "20000"][..], &["1", "100000", "fast"]] {
             println!("glibc {version} {args:?}");
@@ -116,10 +176,19 @@ fn reading_leaves_the_target_as_it_was() {
     let target = known_heap(&["1", "20000", "fork"]).settled();
     let state = || {
         let shared = target.kernel("smaps_rollup", "Shared_Dirty") / MIB;
-        [target.kernel("smaps_rollup", "Rss"), target.kernel("status", "VmPTE"), shared]
+        [
+            target.kernel("smaps_rollup", "Rss"),
+            target.kernel("status", "VmPTE"),
+            shared,
+        ]
     };
     let before = state();
     assert!(before[2] > 30);
-    assert_near("live", target.ledger().heap("live"), target.truth("usable"), 0.1);
+    assert_near(
+        "live",
+        target.ledger().heap("live"),
+        target.truth("usable"),
+        0.1,
+    );
     assert_eq!(state(), before);
 }

@@ -35,7 +35,11 @@ impl Target {
     fn run(mut command: Command, scratch: Scratch) -> Self {
         let mut running = Running::start(&mut command);
         let truth = serde_json::from_str(&running.line()).unwrap_or_default();
-        Self { running, truth, scratch }
+        Self {
+            running,
+            truth,
+            scratch,
+        }
     }
 
     fn pid(&self) -> String {
@@ -46,9 +50,12 @@ impl Target {
     fn settled(self) -> Self {
         let tasks = format!("/proc/{}/task", self.pid());
         let sleeps = |task: std::io::Result<std::fs::DirEntry>| {
-            std::fs::read_to_string(task.unwrap().path().join("stat")).is_ok_and(|stat| stat.contains(") S "))
+            std::fs::read_to_string(task.unwrap().path().join("stat"))
+                .is_ok_and(|stat| stat.contains(") S "))
         };
-        wait_until("the target sleeps", || std::fs::read_dir(&tasks).unwrap().all(sleeps));
+        wait_until("the target sleeps", || {
+            std::fs::read_dir(&tasks).unwrap().all(sleeps)
+        });
         self
     }
 
@@ -69,7 +76,10 @@ impl Target {
     /// The kernel's own figure for `key` in the file `/proc/PID/FILE`, in bytes.
     fn kernel(&self, file: &str, key: &str) -> u64 {
         let text = std::fs::read_to_string(format!("/proc/{}/{file}", self.pid())).unwrap();
-        let line = text.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix(':')).unwrap();
+        let line = text
+            .lines()
+            .find_map(|line| line.strip_prefix(key)?.strip_prefix(':'))
+            .unwrap();
         line.trim().trim_end_matches(" kB").parse::<u64>().unwrap() * 1024
     }
 }
@@ -88,18 +98,28 @@ impl Ledger {
         assert_eq!(ledger.under(""), ledger.rss());
         for (path, _) in ledger.entries() {
             let below = format!("{path}/");
-            assert!(!ledger.entries().any(|(other, _)| other.starts_with(&below)), "{path} is no leaf");
+            assert!(
+                !ledger.entries().any(|(other, _)| other.starts_with(&below)),
+                "{path} is no leaf"
+            );
         }
         ledger
     }
 
     fn entries(&self) -> impl Iterator<Item = (&str, u64)> {
-        list(&self.0["entries"]).iter().map(|entry| (entry["path"].as_str().unwrap(), number(&entry["resident"])))
+        list(&self.0["entries"])
+            .iter()
+            .map(|entry| (entry["path"].as_str().unwrap(), number(&entry["resident"])))
     }
 
     fn under(&self, ancestor: &str) -> u64 {
-        let is_under = |path: &str| ancestor.is_empty() || format!("{path}/").starts_with(&format!("{ancestor}/"));
-        self.entries().filter(|(path, _)| is_under(path)).map(|(_, bytes)| bytes).sum()
+        let is_under = |path: &str| {
+            ancestor.is_empty() || format!("{path}/").starts_with(&format!("{ancestor}/"))
+        };
+        self.entries()
+            .filter(|(path, _)| is_under(path))
+            .map(|(_, bytes)| bytes)
+            .sum()
     }
 
     fn rss(&self) -> u64 {
@@ -129,13 +149,19 @@ fn json(command: &str, args: &[&str]) -> Value {
 fn error_of(command: &mut Command) -> String {
     let ran = output(command);
     let message = String::from_utf8_lossy(&ran.stderr).into_owned();
-    assert!(ran.status.code() == Some(1) && message.starts_with("error: "), "{}: {message}", ran.status);
+    assert!(
+        ran.status.code() == Some(1) && message.starts_with("error: "),
+        "{}: {message}",
+        ran.status
+    );
     message
 }
 
 #[track_caller]
 fn number(value: &Value) -> u64 {
-    value.as_u64().unwrap_or_else(|| panic!("{value} is not a number"))
+    value
+        .as_u64()
+        .unwrap_or_else(|| panic!("{value} is not a number"))
 }
 
 fn list(value: &Value) -> &[Value] {

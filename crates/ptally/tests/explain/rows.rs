@@ -7,17 +7,39 @@ use crate::{MIB, Target, list, number, ptally};
 fn stacks_are_named_and_split_at_the_stack_pointer() {
     let target = Target::start("stacks_and_classes.cpp", &["-s"], &[]).settled();
     let ledger = target.ledger();
-    assert_near("was deep", ledger.under("stacks/was\\deep/below-stack-pointer"), 4 * MIB, 2.0);
-    assert_near("is deep", ledger.under("stacks/is-deep/in-use"), 2 * MIB, 2.0);
+    assert_near(
+        "was deep",
+        ledger.under("stacks/was\\deep/below-stack-pointer"),
+        4 * MIB,
+        2.0,
+    );
+    assert_near(
+        "is deep",
+        ledger.under("stacks/is-deep/in-use"),
+        2 * MIB,
+        2.0,
+    );
     assert!(ledger.under("stacks/(ended, not joined)") > 0 && ledger.under("stacks/(cached)") > 0);
     // This stack lies in a block from malloc, and is counted once.
     assert_near("on the heap", ledger.under("stacks/on-heap"), MIB, 2.0);
     assert_eq!(ledger.heap("moved"), ledger.under("stacks/on-heap"));
     assert!(ledger.under("unexplained") * 100 < ledger.rss());
 
-    let classes = list(&ledger.0["censuses"]).iter().find(|census| census["title"] == "C++ objects by class");
-    let count = |name: &str| number(&list(&classes.unwrap()["rows"]).iter().find(|row| row["name"] == name).unwrap()["count"]);
-    assert_eq!([count("shop::Order"), count("shop::Box<long>")], [50_000, 7_000]);
+    let classes = list(&ledger.0["censuses"])
+        .iter()
+        .find(|census| census["title"] == "C++ objects by class");
+    let count = |name: &str| {
+        number(
+            &list(&classes.unwrap()["rows"])
+                .iter()
+                .find(|row| row["name"] == name)
+                .unwrap()["count"],
+        )
+    };
+    assert_eq!(
+        [count("shop::Order"), count("shop::Box<long>")],
+        [50_000, 7_000]
+    );
 
     for args in [&["explain", "--all"][..], &["map"]] {
         let text = stdout_of(ptally(args).arg(target.pid()));
@@ -42,7 +64,10 @@ fn files_and_shared_memory_have_their_own_rows() {
     ] {
         assert_near(path, ledger.under(path), mib * MIB, 1.0);
     }
-    assert_eq!(number(&ledger.0["unexplained_ranges"][0]["start"]), target.truth("pieces"));
+    assert_eq!(
+        number(&ledger.0["unexplained_ranges"][0]["start"]),
+        target.truth("pieces")
+    );
 }
 
 #[test]
@@ -52,5 +77,9 @@ fn python_is_explained() {
     let mut command = scratch.command("python3", &["-c", program]);
     command.env("PYTHONMALLOC", "malloc");
     let ledger = Target::run(command, scratch).settled().ledger();
-    assert!(ledger.under("unexplained") * 100 < ledger.rss(), "{}", ledger.0);
+    assert!(
+        ledger.under("unexplained") * 100 < ledger.rss(),
+        "{}",
+        ledger.0
+    );
 }

@@ -13,15 +13,36 @@ fn a_name_finds_every_process_and_totals_use_pss() {
 
     // The program's own file in the current folder does not hide the name.
     let by_name = stdout_of(&mut target.scratch.ptally(&["explain", "--json", &name]));
-    for ledger in [Ledger::checked(serde_json::from_str(&by_name).unwrap()), Ledger::of(&["--tree", &target.pid()])] {
+    for ledger in [
+        Ledger::checked(serde_json::from_str(&by_name).unwrap()),
+        Ledger::of(&["--tree", &target.pid()]),
+    ] {
         let group = &ledger.0["group"];
         assert_eq!(list(&group["processes"]).len(), 2);
         // The two share their heap, so together they hold it once.
-        assert_near("heap", number(&group["pss_by_kind"]["heap"]), ledger.under("heap"), 1.0);
-        assert_eq!(group["pss_by_kind"].as_object().unwrap().values().map(number).sum::<u64>(), number(&group["pss"]));
+        assert_near(
+            "heap",
+            number(&group["pss_by_kind"]["heap"]),
+            ledger.under("heap"),
+            1.0,
+        );
+        assert_eq!(
+            group["pss_by_kind"]
+                .as_object()
+                .unwrap()
+                .values()
+                .map(number)
+                .sum::<u64>(),
+            number(&group["pss"])
+        );
     }
-    assert_eq!(Ledger::of(&[&name, "--process", &target.pid()]).0["pid"].to_string(), target.pid());
-    assert!(error_of(&mut ptally(&["explain", &name, "--process", "other"])).contains("none of these"));
+    assert_eq!(
+        Ledger::of(&[&name, "--process", &target.pid()]).0["pid"].to_string(),
+        target.pid()
+    );
+    assert!(
+        error_of(&mut ptally(&["explain", &name, "--process", "other"])).contains("none of these")
+    );
 }
 
 #[test]
@@ -34,29 +55,46 @@ fn the_bridge_leads_from_rss_to_the_charge_in_both_versions() {
     let version_2 = [
         ("memory.current", charge.to_string()),
         ("memory.max", charge.to_string()),
-        ("memory.stat", format!("anon {anonymous}\nfile {cache}\nkernel_stack {kernel}\ninactive_file {inactive}\n")),
+        (
+            "memory.stat",
+            format!(
+                "anon {anonymous}\nfile {cache}\nkernel_stack {kernel}\ninactive_file {inactive}\n"
+            ),
+        ),
     ];
     let version_1 = [
         ("memory.usage_in_bytes", charge.to_string()),
         ("memory.kmem.usage_in_bytes", kernel.to_string()),
         (
             "memory.stat",
-            format!("rss 0\nhierarchical_memory_limit {charge}\ntotal_cache {cache}\ntotal_rss {anonymous}\ntotal_inactive_file {inactive}\n"),
+            format!(
+                "rss 0\nhierarchical_memory_limit {charge}\ntotal_cache {cache}\ntotal_rss {anonymous}\ntotal_inactive_file {inactive}\n"
+            ),
         ),
     ];
     for files in [version_2, version_1] {
         let folder = Scratch::new();
         std::fs::create_dir(folder.path("worker")).unwrap();
-        let members = [("cgroup.procs", String::new()), ("worker/cgroup.procs", target.pid())];
+        let members = [
+            ("cgroup.procs", String::new()),
+            ("worker/cgroup.procs", target.pid()),
+        ];
         for (name, text) in files.into_iter().chain(members) {
             std::fs::write(folder.path(name), text + "\n").unwrap();
         }
         let ledger = Ledger::of(&["--cgroup", folder.path("").to_str().unwrap()]);
-        let terms = list(&ledger.0["cgroup"]["terms"]).iter().map(|term| term["bytes"].as_i64().unwrap());
+        let terms = list(&ledger.0["cgroup"]["terms"])
+            .iter()
+            .map(|term| term["bytes"].as_i64().unwrap());
         let file_pages = (ledger.rss() + others - anonymous).cast_signed();
         let added = [others, cache - inactive, inactive, kernel].map(u64::cast_signed);
-        assert_eq!(terms.collect::<Vec<_>>(), [&[-file_pages], &added[..]].concat());
+        assert_eq!(
+            terms.collect::<Vec<_>>(),
+            [&[-file_pages], &added[..]].concat()
+        );
         assert!(ledger.says("findings", "of its limit"));
     }
-    assert!(error_of(&mut ptally(&["explain", "--cgroup", "/no/such/cgroup"])).contains("no cgroup"));
+    assert!(
+        error_of(&mut ptally(&["explain", "--cgroup", "/no/such/cgroup"])).contains("no cgroup")
+    );
 }

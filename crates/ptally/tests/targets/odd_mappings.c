@@ -57,7 +57,7 @@ int main(int argc, char **argv) {
     // These pages become present, as the zero page, but not resident.
     read_pages(pieces + 4 * MIB, 4 * MIB);
 
-    size_t vast_size = sizeof(size_t) == 8 ? MIB * MIB * 4 : 64 * MIB;
+    size_t vast_size = 4 * MIB * MIB;
     char *vast = reserve(vast_size);
     mprotect(vast + MIB, vast_size - 2 * MIB, WRITABLE);
     vast[vast_size / 2] = 1;
