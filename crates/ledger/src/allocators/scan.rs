@@ -1,0 +1,73 @@
+//! Searches that find an allocator's roots without symbols. They read resident pages only.
+
+use crate::pthreads::{self, State};
+use crate::{Module, Process};
+use std::ops::Range;
+
+/// The resident parts of `range`. Unlike [`Process::resident`], they include the pages that a
+/// running process touched after its totals were read.
+fn present<'p>(
+    process: &'p Process,
+    range: Range<u64>,
+) -> impl Iterator<Item = Range<u64>> + use<'p> {
+    let pages = process.snapshot().pages.as_ref();
+    pages
+        .map_or(process.resident(), |pages| &pages.resident)
+        .within(range)
+}
+
+/// The words of `range` that are resident and not zero, each with its address.
+pub(super) fn set_words<'p>(
+    process: &'p Process,
+    range: Range<u64>,
+) -> impl Iterator<Item = (u64, u64)> + use<'p> {
+    let addresses = |run: Range<u64>| (run.start.next_multiple_of(8)..run.end).step_by(8);
+    (present(process, range).flat_map(addresses))
+        .filter_map(|at| Some((at, process.u64(at).filter(|&word| word != 0)?)))
+}
+
+/// The same for the writable data of `module`.
+pub(super) fn data_words<'p>(
+    process: &'p Process,
+    module: &'p Module,
+) -> impl Iterator<Item = (u64, u64)> + use<'p> {
+    (module.data.iter()).flat_map(|data| set_words(process, data.clone()))
+}
+
+/// The multiples of `alignment` in private, writable memory whose pages are resident.
+pub(super) fn resident_boundaries<'p>(
+    process: &'p Process,
+    alignment: u64,
+) -> impl Iterator<Item = u64> + use<'p> {
+    let regions = process.regions().iter();
+    regions
+        .filter(|region| region.is_anonymous() && region.protection.write)
+        .flat_map(|region| present(process, region.range()))
+        .flat_map(move |run| {
+            let first = run.start.checked_next_multiple_of(alignment);
+            (first.unwrap_or(run.end)..run.end).step_by(alignment as usize)
+        })
+}
+
+/// The static thread-local storage of each live thread.
+pub(super) fn thread_areas<'p>(process: &'p Process) -> impl Iterator<Item = Range<u64>> + use<'p> {
+    let area = pthreads::thread_area(process);
+    (process.thread_descriptors().iter())
+        .filter(|thread| matches!(thread.state, State::Alive(_)))
+        .map(move |thread| {
+            thread.link.saturating_add_signed(area.start)
+                ..thread.link.saturating_add_signed(area.end)
+        })
+}
+
+/// The `N` words at `address`.
+pub(super) fn fields<const N: usize>(process: &Process, address: u64) -> Option<[u64; N]> {
+    let mut bytes = [[0; 8]; N];
+    process.read(address, bytes.as_flattened_mut())?;
+    Some(bytes.map(u64::from_le_bytes))
+}
+
+/// Whether `word` could point at a structure of words.
+pub(super) fn is_pointer(process: &Process, word: u64) -> bool {
+    word.is_multiple_of(8) && process.region_at(word).is_some()
+}
