@@ -135,7 +135,7 @@ impl Walk {
         heap.claims().finding(
             self.padding,
             "is the extra page that jemalloc gives each block of 16 KiB or more",
-            "set MALLOC_CONF=cache_oblivious:false",
+            "build jemalloc with --disable-cache-oblivious",
         );
         slab::note_skipped(heap, "jemalloc", self.skipped);
     }

@@ -7,6 +7,8 @@ use std::ops::Range;
 pub(super) const HEADER_SIZE: u64 = 16;
 /// Begins a block whose header lies further in, for alignment. The offset follows it.
 const OFFSET_MARKER: u32 = 0x4455_4353;
+/// scudo takes blocks of this size for itself, to list the quarantined ones.
+const QUARANTINE_LIST_SIZE: u64 = 8192 - HEADER_SIZE;
 const AVAILABLE: u64 = 0;
 const ALLOCATED: u64 = 1;
 const QUARANTINED: u64 = 2;
@@ -44,6 +46,8 @@ pub(super) enum Chunk {
         data: u64,
     },
     Quarantined,
+    /// scudo's own list of quarantined blocks.
+    QuarantineList,
     Free,
     /// It was never used, or its page was given back.
     Untouched,
@@ -68,6 +72,12 @@ impl Chunk {
             _ if word == Some(0) => Self::Untouched,
             Some(header) if header.class == class && data <= block.end => match header.state {
                 AVAILABLE => Self::Free,
+                ALLOCATED
+                    if header.size == QUARANTINE_LIST_SIZE
+                        && lists_quarantined_block(process, data) =>
+                {
+                    Self::QuarantineList
+                }
                 ALLOCATED => Self::Live { data },
                 QUARANTINED => Self::Quarantined,
                 _ => Self::Unreadable,
@@ -75,4 +85,14 @@ impl Chunk {
             _ => Self::Unreadable,
         }
     }
+}
+
+/// Whether the first entry of a supposed list, after a link and two counts, is in quarantine.
+fn lists_quarantined_block(process: &Process, list: u64) -> bool {
+    let header = process
+        .u64(list + 24)
+        .and_then(|data| process.u64(data.checked_sub(HEADER_SIZE)?));
+    header
+        .and_then(Header::decode)
+        .is_some_and(|header| header.state == QUARANTINED)
 }

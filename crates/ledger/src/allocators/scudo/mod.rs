@@ -98,10 +98,7 @@ pub(super) fn walk(process: &Process, heap: &mut Heap) {
         })),
         terms: vec![
             Term::plus("block headers and alignment", sums.headers),
-            Term::plus(
-                "freed blocks in quarantine, counted as in use",
-                sums.quarantined,
-            ),
+            Term::plus("the quarantine, counted as in use", sums.quarantined),
             Term::between(
                 "lost by the counter whenever a cached mapping is reused",
                 in_large_blocks,

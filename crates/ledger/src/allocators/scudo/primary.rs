@@ -180,6 +180,10 @@ pub(super) fn walk(
                 heap.metadata(start..data);
                 heap.live(data..block.end);
             }
+            Chunk::QuarantineList => {
+                sums.quarantined += size;
+                heap.metadata(block);
+            }
             Chunk::Unreadable => sums.skipped += process.resident_bytes(block),
             Chunk::Quarantined | Chunk::Free | Chunk::Untouched => {
                 sums.quarantined += if is_free { 0 } else { size };
