@@ -3,8 +3,11 @@
 mod by_stack;
 mod census;
 mod live_set;
+mod packed;
 mod rows;
 mod tally;
+
+pub(crate) use packed::{PackedBlock, Use};
 
 use crate::claims::{OwnerInfo, Rank};
 use crate::{Claims, Counter, How, LiveSet, Process, path};

@@ -113,19 +113,31 @@ impl<'a> Tally<'a> {
         }
     }
 
+    /// The cell that holds all of `range`, if it is quickly found and has no inner claim.
+    #[inline]
+    fn plain_cell(&self, range: &Range<u64>) -> Option<usize> {
+        let (run, first_cell) = &self.run;
+        let fits = run.contains(&range.start)
+            && range.end.wrapping_sub(range.start) <= CELL - range.start % CELL;
+        let cell = fits.then(|| first_cell + ((range.start - run.start) / CELL) as usize)?;
+        (self.cells[cell][Column::HasInnerClaim as usize] == 0).then_some(cell)
+    }
+
+    /// Whether it makes no difference where in `range` bytes are added.
+    #[inline]
+    pub fn is_plain(&self, range: Range<u64>) -> bool {
+        self.plain_cell(&range).is_some()
+    }
+
     /// Counts the resident bytes of `range` that no inner claim takes, and returns them.
     #[inline]
     pub fn add(&mut self, range: Range<u64>, column: Column) -> u64 {
-        let length = range.end.saturating_sub(range.start);
-        let (run, first_cell) = &self.run;
-        if run.contains(&range.start) && length <= CELL - range.start % CELL {
-            let cell = &mut self.cells[first_cell + ((range.start - run.start) / CELL) as usize];
-            if cell[Column::HasInnerClaim as usize] == 0 {
-                cell[column as usize] = cell[column as usize].saturating_add(length as u16);
-                return length;
-            }
-        }
-        self.add_piecewise(range, column)
+        let Some(cell) = self.plain_cell(&range) else {
+            return self.add_piecewise(range, column);
+        };
+        let bytes = &mut self.cells[cell][column as usize];
+        *bytes = bytes.saturating_add((range.end - range.start) as u16);
+        range.end - range.start
     }
 
     fn add_piecewise(&mut self, range: Range<u64>, column: Column) -> u64 {

@@ -2,7 +2,7 @@
 
 use super::region_at;
 use crate::{Pages, Region, Target};
-use std::cell::RefCell;
+use std::cell::{Ref, RefCell};
 use std::ops::Range;
 
 /// The unit of caching. No page is smaller.
@@ -73,6 +73,18 @@ impl<'a> Memory<'a> {
         let mut bytes = [0; N];
         self.read(address, &mut bytes)?;
         Some(bytes)
+    }
+
+    /// Lends the cached bytes from `address` to the end of its line, if there are any.
+    #[inline]
+    pub(super) fn cached_from(&self, address: u64) -> Option<Ref<'_, [u8]>> {
+        let line = address / LINE;
+        let slot = line as usize % LINES;
+        let rest = slot * LINE as usize + (address % LINE) as usize..(slot + 1) * LINE as usize;
+        Ref::filter_map(self.cache.borrow(), |cache| {
+            (cache.tags[slot] == line).then(|| &cache.bytes[rest])
+        })
+        .ok()
     }
 
     pub(super) fn read(&self, mut address: u64, mut buffer: &mut [u8]) -> Option<()> {

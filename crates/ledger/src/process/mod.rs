@@ -186,6 +186,15 @@ impl<'a> Process<'a> {
         self.memory.array(address).map(u8::from_le_bytes)
     }
 
+    /// Shows `look` the bytes from `address` to the next 4 KiB boundary, if they were just read.
+    /// This is for the innermost loop of a walk; `look` must not read from the process.
+    #[inline]
+    pub(crate) fn look_at_cached(&self, address: u64, look: impl FnOnce(&[u8])) {
+        if let Some(bytes) = self.memory.cached_from(address) {
+            look(&bytes);
+        }
+    }
+
     /// Reads a C string that ends within `limit` bytes.
     pub fn c_string(&self, address: u64, limit: u64) -> Option<String> {
         let mut text = Vec::new();

@@ -1,12 +1,12 @@
 //! The freed chunks that still look used: those in thread caches and in fastbins.
 
 use super::arenas::Malloc;
-use super::chunks::{ALIGNMENT, HEADER, size_of_chunk};
+use super::chunk_set::{ChunkSet, PageOfChunks};
+use super::chunks::{ALIGNMENT, HEADER, SMALLEST_CHUNK, size_of_chunk};
 use super::fastbins;
 use crate::pthreads::{self, State};
 use crate::{Process, Runs};
 use rustc_hash::{FxHashMap, FxHashSet};
-use std::cell::Cell;
 
 /// A release's `tcache_perthread_struct`: a count for each bin, then each bin's first block.
 struct TableLayout {
@@ -39,7 +39,6 @@ const TABLE_LAYOUTS: [TableLayout; 3] = [
 ];
 /// The bins of one size each. Later ones hold ranges of sizes.
 const EXACT_BINS: u64 = 64;
-const SMALLEST_CHUNK: u64 = 32;
 /// So many threads vote on where in their TLS the table's address is kept.
 const VOTERS: usize = 8;
 
@@ -95,6 +94,15 @@ impl Caches {
     }
 
     #[inline]
+    pub fn on_page(&self, address: u64) -> CachedOnPage {
+        CachedOnPage {
+            fast: self.fast.page(address),
+            tcache: self.tcache.page(address),
+            table_size: self.tables.1,
+        }
+    }
+
+    #[inline]
     pub fn is_fast(&self, chunk: u64) -> bool {
         self.fast.contains(chunk)
     }
@@ -107,6 +115,26 @@ impl Caches {
     #[inline]
     pub fn is_table(&self, chunk: u64, size: u64) -> bool {
         size == self.tables.1 && self.tables.0.contains(&chunk)
+    }
+}
+
+/// What the caches hold on one page.
+pub(super) struct CachedOnPage {
+    fast: PageOfChunks,
+    tcache: PageOfChunks,
+    table_size: u64,
+}
+
+impl CachedOnPage {
+    #[inline]
+    pub fn is_fast(&self, chunk: u64) -> bool {
+        self.fast.contains(chunk)
+    }
+
+    /// Whether the chunk is in a thread cache, or may be the table of one.
+    #[inline]
+    pub fn is_special(&self, chunk: u64, size: u64) -> bool {
+        size == self.table_size || self.tcache.contains(chunk)
     }
 }
 
@@ -246,77 +274,4 @@ fn read_table(links: &Links, chunk: u64) -> Option<Table> {
         }
     }
     (mismatches <= BINS_IN_FLUX.min(table.evidence)).then_some(table)
-}
-
-/// A set of chunks at one bit for every 16 bytes of the heap that has any.
-#[derive(Default)]
-pub(super) struct ChunkSet {
-    blocks: Vec<[u64; Self::WORDS]>,
-    index: FxHashMap<u64, usize>,
-    /// The last lookup in `index`, since neighbours are asked for in turn.
-    last: Cell<Option<(u64, Option<usize>)>>,
-}
-
-impl ChunkSet {
-    const WORDS: usize = 64;
-    const BLOCK_SPAN: u64 = Self::WORDS as u64 * 64 * ALIGNMENT;
-
-    #[inline]
-    fn locate(&self, chunk: u64) -> (Option<usize>, usize, u64) {
-        let key = chunk / Self::BLOCK_SPAN;
-        let block = match self.last.get() {
-            Some((last_key, block)) if last_key == key => block,
-            _ => {
-                let block = self.index.get(&key).copied();
-                self.last.set(Some((key, block)));
-                block
-            }
-        };
-        let bit = chunk % Self::BLOCK_SPAN / ALIGNMENT;
-        (block, (bit / 64) as usize, 1 << (bit % 64))
-    }
-
-    #[inline]
-    pub fn contains(&self, chunk: u64) -> bool {
-        let (block, word, bit) = self.locate(chunk);
-        block.is_some_and(|block| self.blocks[block][word] & bit != 0)
-    }
-
-    /// Returns whether `chunk` is new to the set.
-    #[inline]
-    pub fn insert(&mut self, chunk: u64) -> bool {
-        let (block, word, bit) = self.locate(chunk);
-        let block = block.unwrap_or_else(|| {
-            self.index
-                .insert(chunk / Self::BLOCK_SPAN, self.blocks.len());
-            self.last.set(None);
-            self.blocks.push([0; _]);
-            self.blocks.len() - 1
-        });
-        let is_new = self.blocks[block][word] & bit == 0;
-        self.blocks[block][word] |= bit;
-        is_new
-    }
-
-    /// The members, in no particular order.
-    pub fn iter(&self) -> impl Iterator<Item = u64> {
-        self.index.iter().flat_map(|(key, &block)| {
-            let bits = (0..)
-                .zip(self.blocks[block])
-                .flat_map(|(word, bits): (u64, u64)| {
-                    let rests =
-                        std::iter::successors(Some(bits), |rest| Some(rest & rest.wrapping_sub(1)));
-                    rests
-                        .take_while(|&rest| rest != 0)
-                        .map(move |rest| word * 64 + u64::from(rest.trailing_zeros()))
-                });
-            bits.map(move |bit| key * Self::BLOCK_SPAN + bit * ALIGNMENT)
-        })
-    }
-
-    pub fn remove(&mut self, chunk: u64) {
-        if let (Some(block), word, bit) = self.locate(chunk) {
-            self.blocks[block][word] &= !bit;
-        }
-    }
 }

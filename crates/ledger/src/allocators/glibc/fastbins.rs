@@ -6,8 +6,9 @@
 //! that neither a bin nor another such chunk leads to, until none is left to drop.
 
 use super::arenas::Arena;
-use super::caches::{ChunkSet, Links};
-use super::chunks::{Step, size_of_chunk, step};
+use super::caches::Links;
+use super::chunk_set::ChunkSet;
+use super::chunks::{HEADER, Step, size_of_chunk, step};
 use rustc_hash::FxHashMap;
 
 const LARGEST_FAST_CHUNK: u64 = 176;
@@ -63,14 +64,14 @@ impl Survey {
         let mut survey = Self::default();
         for segment in &arena.segments {
             let mut at = segment.chunks.start;
-            while at + super::chunks::HEADER < segment.chunks.end {
+            while at + HEADER < segment.chunks.end {
                 at += match step(links.process, at, segment.chunks.end, segment.kind) {
                     Step::InUse(size @ ..=LARGEST_FAST_CHUNK) => {
                         survey.consider(at, links.next(at, 0));
                         size
                     }
                     Step::InUse(size) | Step::Free(size) | Step::Top(size) => size,
-                    Step::Fence if at + 2 * super::chunks::HEADER >= segment.chunks.end => break,
+                    Step::Fence if at + 2 * HEADER >= segment.chunks.end => break,
                     Step::Fence | Step::Broken => return None,
                 };
             }

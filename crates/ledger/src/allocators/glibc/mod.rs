@@ -5,14 +5,16 @@
 
 mod arenas;
 mod caches;
+mod chunk_set;
 mod chunks;
 mod fastbins;
 mod mmapped;
+mod walk;
 
 use crate::{Counter, Heap, Process, Term};
 use arenas::Malloc;
 use caches::Caches;
-use chunks::{Sums, Walk};
+use walk::{Sums, Walk};
 
 /// From this many arenas on, their number is worth a finding.
 const MANY_ARENAS: usize = 4;

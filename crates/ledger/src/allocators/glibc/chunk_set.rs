@@ -1,0 +1,99 @@
+//! A set of chunks that stays small however many there are.
+
+use super::chunks::ALIGNMENT;
+use rustc_hash::FxHashMap;
+use std::cell::Cell;
+
+/// The members of a [`ChunkSet`] within 4 KiB.
+#[derive(Clone, Copy, Default)]
+pub(super) struct PageOfChunks([u64; 4]);
+
+impl PageOfChunks {
+    #[inline]
+    pub fn contains(&self, chunk: u64) -> bool {
+        let bit = chunk / ALIGNMENT;
+        self.0[(bit / 64) as usize % self.0.len()] >> (bit % 64) & 1 != 0
+    }
+}
+
+/// A set of chunks at one bit for every 16 bytes of the heap that has any.
+#[derive(Default)]
+pub(super) struct ChunkSet {
+    blocks: Vec<[u64; Self::WORDS]>,
+    index: FxHashMap<u64, usize>,
+    /// The last lookup in `index`, since neighbours are asked for in turn.
+    last: Cell<Option<(u64, Option<usize>)>>,
+}
+
+impl ChunkSet {
+    const WORDS: usize = 64;
+    const BLOCK_SPAN: u64 = Self::WORDS as u64 * 64 * ALIGNMENT;
+
+    #[inline]
+    fn locate(&self, chunk: u64) -> (Option<usize>, usize, u64) {
+        let key = chunk / Self::BLOCK_SPAN;
+        let block = match self.last.get() {
+            Some((last_key, block)) if last_key == key => block,
+            _ => {
+                let block = self.index.get(&key).copied();
+                self.last.set(Some((key, block)));
+                block
+            }
+        };
+        let bit = chunk % Self::BLOCK_SPAN / ALIGNMENT;
+        (block, (bit / 64) as usize, 1 << (bit % 64))
+    }
+
+    #[inline]
+    pub fn contains(&self, chunk: u64) -> bool {
+        let (block, word, bit) = self.locate(chunk);
+        block.is_some_and(|block| self.blocks[block][word] & bit != 0)
+    }
+
+    /// The members on the same 4 KiB as `address`.
+    #[inline]
+    pub fn page(&self, address: u64) -> PageOfChunks {
+        let (block, word, _) = self.locate(address);
+        block.map_or_else(PageOfChunks::default, |block| {
+            PageOfChunks(self.blocks[block].as_chunks().0[word / 4])
+        })
+    }
+
+    /// Returns whether `chunk` is new to the set.
+    #[inline]
+    pub fn insert(&mut self, chunk: u64) -> bool {
+        let (block, word, bit) = self.locate(chunk);
+        let block = block.unwrap_or_else(|| {
+            self.index
+                .insert(chunk / Self::BLOCK_SPAN, self.blocks.len());
+            self.last.set(None);
+            self.blocks.push([0; _]);
+            self.blocks.len() - 1
+        });
+        let is_new = self.blocks[block][word] & bit == 0;
+        self.blocks[block][word] |= bit;
+        is_new
+    }
+
+    /// The members, in no particular order.
+    pub fn iter(&self) -> impl Iterator<Item = u64> {
+        self.index.iter().flat_map(|(key, &block)| {
+            let bits = (0..)
+                .zip(self.blocks[block])
+                .flat_map(|(word, bits): (u64, u64)| {
+                    let rests =
+                        std::iter::successors(Some(bits), |rest| Some(rest & rest.wrapping_sub(1)));
+                    rests
+                        .take_while(|&rest| rest != 0)
+                        .map(move |rest| word * 64 + u64::from(rest.trailing_zeros()))
+                });
+            bits.map(move |bit| key * Self::BLOCK_SPAN + bit * ALIGNMENT)
+        })
+    }
+
+    pub fn remove(&mut self, chunk: u64) {
+        if let (Some(block), word, bit) = self.locate(chunk) {
+            self.blocks[block][word] &= !bit;
+        }
+    }
+}
