@@ -282,3 +282,7 @@ pub struct Finding {
     /// What to do about it.
     pub remedy: String,
 }
+
+/// The remedy for pinned pages. A view that can name stacks replaces it with the code to change.
+pub const FRAGMENTATION_REMEDY: &str = "the `pinned` metric of `ptally record` names the stacks \
+    that hold these pages; give their blocks a pool of their own";

@@ -4,7 +4,8 @@ use super::tally::{CELL, Cell, Column, reported};
 use super::{Allocator, Heap, by_stack, census};
 use crate::engine::Rows;
 use crate::{
-    Claims, Explanation, HeapSummary, How, LiveSet, Reconciliation, SampledBlock, Term, path,
+    Claims, Explanation, FRAGMENTATION_REMEDY, HeapSummary, How, LiveSet, Reconciliation,
+    SampledBlock, Term, path,
 };
 
 /// Resident bytes by what they are.
@@ -244,8 +245,7 @@ impl Allocator {
             format!(
                 "is free in {name} but shares its pages with blocks in use, so no purge returns it"
             ),
-            "the `pinned` metric of `ptally record` names the stacks that hold these pages; \
-             allocate those blocks together, or from a pool of their own",
+            FRAGMENTATION_REMEDY,
         );
         if split.contradicted > 0 {
             claims.note(format!(

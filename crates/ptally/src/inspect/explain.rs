@@ -2,18 +2,22 @@
 
 use super::group::Group;
 use super::subject::{self, Subject};
-use super::{Depth, Detail, JSON_VERSION, file, live, write_ledger};
-use anyhow::{Context, ensure};
+use super::{Depth, Detail, JSON_VERSION, file, live, recording, write_ledger};
+use anyhow::{Context, bail, ensure};
 use ptally_ledger::Explanation;
 use ptally_os::cgroup::Cgroup;
+use ptally_store::At;
 use serde::Serialize;
 use std::io::Write;
+use std::path::{Path, PathBuf};
 
 const EXAMPLES: &str = "Examples:
   ptally explain 4182                  a running process, which is not stopped
   ptally explain postgres              every process of that name, and the largest in full
   ptally explain --tree 4182           a process and its descendants
   ptally explain --cgroup db.service   a systemd unit or a container
+  ptally explain 4182 -o before.ptally save it, to compare with `ptally diff` later
+  ptally explain run.ptally --at peak  a recording, when its RSS was highest
   ptally explain smaps.txt             a map that was saved elsewhere";
 
 /// Account for every resident byte of a process
@@ -24,11 +28,14 @@ pub struct Args {
     #[arg(required_unless_present = "cgroup", conflicts_with = "cgroup")]
     target: Option<String>,
     /// The processes of a cgroup: its path, a systemd unit or a container's id
-    #[arg(long, value_name = "PATH")]
+    #[arg(long, value_name = "PATH", conflicts_with = "at")]
     cgroup: Option<String>,
     /// Include the descendants of the process
     #[arg(long)]
     tree: bool,
+    /// In a recording: peak, end or a time since the start [default: end]
+    #[arg(long, value_name = "WHEN", value_parser = recording::parse_at)]
+    at: Option<At>,
     /// Of several processes, the one to explain [default: the largest]
     #[arg(long, value_name = "PID|NAME")]
     process: Option<String>,
@@ -44,6 +51,19 @@ pub struct Args {
     /// Print JSON
     #[arg(long)]
     json: bool,
+    /// Also save the result as a recording
+    #[arg(short, long, value_name = "F.ptally")]
+    output: Option<PathBuf>,
+    /// Replace that file if it exists
+    #[arg(long, requires = "output")]
+    force: bool,
+}
+
+/// One ledger and, if the process was one of several, what is known of the rest.
+struct Answer {
+    ledger: Explanation,
+    group: Option<Group>,
+    others: Vec<Explanation>,
 }
 
 #[derive(Serialize)]
@@ -57,19 +77,17 @@ struct Json {
 
 impl Args {
     pub fn run(self, out: &mut dyn Write) -> anyhow::Result<()> {
-        let (ledger, group) = match (&self.cgroup, self.target.as_deref().unwrap_or_default()) {
-            (Some(name), _) => self.of_cgroup(name)?,
-            (None, target) => match Subject::named(target)? {
-                Subject::Running(pids) => self.of_running(pids, None)?,
-                Subject::File(path) => {
-                    ensure!(
-                        !self.pause && !self.tree,
-                        "--pause and --tree are for running processes, and {target} is a file"
-                    );
-                    (file::read(&path, Depth::Blocks)?, None)
-                }
-            },
+        let Answer {
+            ledger,
+            group,
+            others,
+        } = match &self.cgroup {
+            Some(name) => self.of_cgroup(name)?,
+            None => self.of_target(self.target.as_deref().unwrap_or_default())?,
         };
+        if let Some(path) = &self.output {
+            recording::save(path, self.force, [vec![ledger.clone()], others].concat())?;
+        }
         if self.json {
             // The regions are `map`'s to print.
             let ledger = Explanation {
@@ -97,7 +115,36 @@ impl Args {
         Ok(write_ledger(out, &ledger, detail)?)
     }
 
-    fn of_cgroup(&self, name: &str) -> anyhow::Result<(Explanation, Option<Group>)> {
+    fn of_target(&self, target: &str) -> anyhow::Result<Answer> {
+        let subject = Subject::named(target)?;
+        subject.check_moment(self.at)?;
+        let ledger = match subject {
+            Subject::Running(pids) => return self.of_running(pids, None),
+            _ if self.pause || self.tree => {
+                bail!("--pause and --tree are for running processes, and {target} is a file")
+            }
+            Subject::Recording(path) | Subject::File(path) if self.would_replace(&path) => {
+                bail!("-o names the file that is being read\nhelp: choose another name")
+            }
+            Subject::Recording(path) => recording::read(&path, self.process.as_deref(), self.at)?,
+            Subject::File(path) => file::read(&path, Depth::Blocks)?,
+        };
+        Ok(Answer {
+            ledger,
+            group: None,
+            others: Vec::new(),
+        })
+    }
+
+    fn would_replace(&self, input: &Path) -> bool {
+        let output = self
+            .output
+            .as_ref()
+            .and_then(|path| path.canonicalize().ok());
+        output.is_some() && output == input.canonicalize().ok()
+    }
+
+    fn of_cgroup(&self, name: &str) -> anyhow::Result<Answer> {
         let cgroup = Cgroup::find(name).with_context(|| {
             format!("there is no cgroup `{name}`\nhelp: /proc/PID/cgroup gives the path of a process's cgroup")
         })?;
@@ -107,11 +154,7 @@ impl Args {
         self.of_running(pids, Some(cgroup))
     }
 
-    fn of_running(
-        &self,
-        mut pids: Vec<u32>,
-        cgroup: Option<Cgroup>,
-    ) -> anyhow::Result<(Explanation, Option<Group>)> {
+    fn of_running(&self, mut pids: Vec<u32>, cgroup: Option<Cgroup>) -> anyhow::Result<Answer> {
         if self.tree {
             pids = subject::with_descendants(pids)?;
         }
@@ -125,7 +168,16 @@ impl Args {
         if let Some(charge) = charge.or_else(|| Cgroup::of_process(pid)?.charge()) {
             ptally_ledger::cgroup::relate(&mut ledger, &charge);
         }
-        let group = (pids.len() > 1).then(|| Group::survey(&pids, &ledger));
-        Ok((ledger, group))
+        // The totals need only the others' maps, but a recording keeps a whole ledger of each.
+        let is_saved = self.output.is_some();
+        let depth = if is_saved { Depth::Blocks } else { Depth::Map };
+        let mut others = Vec::new();
+        let keep = |other| others.extend(is_saved.then_some(other));
+        let group = (pids.len() > 1).then(|| Group::survey(&pids, &ledger, depth, keep));
+        Ok(Answer {
+            ledger,
+            group,
+            others,
+        })
     }
 }

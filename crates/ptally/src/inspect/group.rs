@@ -32,13 +32,22 @@ struct Member {
 }
 
 impl Group {
-    /// Sums over `pids`, of which `chosen` has been looked at already.
-    pub fn survey(pids: &[u32], chosen: &Explanation) -> Self {
+    /// Sums over `pids`, of which `chosen` has been looked at already. Each of the others is looked
+    /// at to `depth`, and then handed to `keep`.
+    pub fn survey(
+        pids: &[u32],
+        chosen: &Explanation,
+        depth: Depth,
+        mut keep: impl FnMut(Explanation),
+    ) -> Self {
         let mut group = Self::default();
         group.add(chosen);
         for &pid in pids.iter().filter(|&&pid| pid != chosen.pid) {
-            match live::look(pid, Depth::Map).map_err(anyhow::Error::downcast) {
-                Ok(explanation) => group.add(&explanation),
+            match live::look(pid, depth).map_err(anyhow::Error::downcast) {
+                Ok(explanation) => {
+                    group.add(&explanation);
+                    keep(explanation);
+                }
                 Err(Ok(OpenError::Gone(_) | OpenError::NoMemory { .. })) => {}
                 Err(_) => group.unreadable.push(pid),
             }

@@ -2,12 +2,13 @@
 
 use super::ledger_text::write_notes;
 use super::subject::{self, Subject};
-use super::{Depth, JSON_VERSION, file, live};
+use super::{Depth, JSON_VERSION, file, live, recording};
 use crate::text::printable;
 use crate::units::size;
 use anyhow::bail;
 use ptally_ledger::fold::{self, Row, Totals};
 use ptally_ledger::{Explanation, Protection, Share};
+use ptally_store::At;
 use serde::Serialize;
 use std::io::{self, Write};
 
@@ -28,6 +29,9 @@ pub struct Args {
     /// Print only the region that holds this hexadecimal address
     #[arg(long, value_name = "A", value_parser = parse_address)]
     address: Option<u64>,
+    /// In a recording: peak, end or a time since the start [default: end]
+    #[arg(long, value_name = "WHEN", value_parser = recording::parse_at)]
+    at: Option<At>,
     /// Of several processes, the one to map [default: the largest]
     #[arg(long, value_name = "PID|NAME")]
     process: Option<String>,
@@ -47,7 +51,9 @@ fn parse_address(text: &str) -> Result<u64, String> {
 
 impl Args {
     pub fn run(self, out: &mut dyn Write) -> anyhow::Result<()> {
-        let map = match Subject::named(&self.target)? {
+        let subject = Subject::named(&self.target)?;
+        subject.check_moment(self.at)?;
+        let map = match subject {
             Subject::Running(pids) => {
                 let mut map =
                     live::look(subject::choose(&pids, self.process.as_deref())?, Depth::Map)?;
@@ -57,6 +63,7 @@ impl Args {
                 }
                 map
             }
+            Subject::Recording(path) => recording::read(&path, self.process.as_deref(), self.at)?,
             Subject::File(path) => file::read(&path, Depth::Map)?,
         };
         let mut rows = match self.no_fold {

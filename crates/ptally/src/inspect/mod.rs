@@ -6,6 +6,7 @@ mod group;
 mod ledger_text;
 mod live;
 mod map;
+mod recording;
 mod subject;
 mod tree;
 

@@ -8,7 +8,9 @@ use std::path::{Path, PathBuf};
 pub enum Subject {
     /// Processes that run now. There is at least one.
     Running(Vec<u32>),
-    /// A recording or a saved map.
+    /// A `.ptally` file.
+    Recording(PathBuf),
+    /// A saved map, or something else that a user hoped was one.
     File(PathBuf),
 }
 
@@ -21,6 +23,12 @@ impl Subject {
         let path = Path::new(text);
         // In a build folder, `server` is also the name of the program's own file.
         let is_program = is_executable(path);
+        let is_named_like_one = path
+            .extension()
+            .is_some_and(|extension| extension == "ptally");
+        if is_named_like_one || (path.is_file() && ptally_store::Recording::is_database(path)) {
+            return Ok(Self::Recording(path.into()));
+        }
         if text == "-" || (path.exists() && !path.is_dir() && !is_program) {
             return Ok(Self::File(path.into()));
         }
@@ -42,6 +50,16 @@ impl Subject {
             );
         }
         Ok(Self::Running(pids))
+    }
+
+    /// Refuses `--at` for what has only one moment.
+    pub fn check_moment(&self, at: Option<ptally_store::At>) -> anyhow::Result<()> {
+        if at.is_some() && !matches!(self, Self::Recording(_)) {
+            bail!(
+                "--at picks a moment of a recording\nhelp: `ptally record -p PID` takes ledgers over time"
+            );
+        }
+        Ok(())
     }
 }
 

@@ -98,3 +98,41 @@ fn the_bridge_leads_from_rss_to_the_charge_in_both_versions() {
         error_of(&mut ptally(&["explain", "--cgroup", "/no/such/cgroup"])).contains("no cgroup")
     );
 }
+
+#[test]
+fn a_saved_ledger_reads_back_and_replaces_nothing() {
+    let target = Target::start("known_heap.c", &[], &["1", "2000", "fork"]).settled();
+    let file = target.scratch.path("saved.ptally");
+    let file = file.to_str().unwrap();
+    let live = Ledger::of(&[
+        "--tree",
+        &target.pid(),
+        "--process",
+        &target.pid(),
+        "-o",
+        file,
+    ]);
+    for process in list(&live.0["group"]["processes"]) {
+        assert_eq!(
+            Ledger::of(&[file, "--process", &process["pid"].to_string()]).0["rss"],
+            process["rss"]
+        );
+    }
+    let saved = Ledger::of(&[file, "--at", "peak", "--process", &target.pid()]);
+    assert_eq!(saved.0["entries"], live.0["entries"]);
+    let map = |args: &[&str]| crate::json("map", args)["regions"].take();
+    assert_eq!(
+        map(&[file, "--process", &target.pid()]),
+        map(&[&target.pid()])
+    );
+
+    let before = std::fs::read(file).unwrap();
+    assert!(error_of(&mut ptally(&["explain", &target.pid(), "-o", file])).contains("--force"));
+    assert!(
+        error_of(&mut ptally(&["explain", file, "-o", file, "--force"])).contains("being read")
+    );
+    assert!(
+        error_of(&mut ptally(&["explain", &target.pid(), "--at", "peak"])).contains("recording")
+    );
+    assert_eq!(std::fs::read(file).unwrap(), before);
+}

@@ -27,7 +27,7 @@ pub(super) enum Step {
     Free(u64),
     /// The last chunk, which reaches the segment's end.
     Top(u64),
-    /// Two bare headers that close a stretch of chunks.
+    /// Two or three bare headers that close a stretch of chunks.
     Fence,
     Broken,
 }
@@ -51,7 +51,11 @@ pub(super) fn step(process: &Process, at: u64, end: u64, kind: Kind) -> Step {
             return None;
         }
         if size == end - at {
-            return Some(Step::Top(size));
+            return Some(if size == HEADER {
+                Step::Fence
+            } else {
+                Step::Top(size)
+            });
         }
         let next = process.u64(at + size + SIZE_FIELD)?;
         if size == HEADER {

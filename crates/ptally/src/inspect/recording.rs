@@ -1,0 +1,158 @@
+//! Ledgers into and out of recordings.
+
+use crate::units;
+use ptally_ledger::{Explanation, FRAGMENTATION_REMEDY};
+use ptally_store::{At, Batch, Ledger, LedgerInfo, Process, Reason, Recording, Value, Writer, key};
+use std::cmp::Reverse;
+use std::path::Path;
+use std::time::{Duration, SystemTime};
+
+const PINNING_STACKS_NAMED: usize = 3;
+const FRAMES_NAMED: usize = 3;
+
+/// Reads `peak`, `end` or a time since the start.
+pub fn parse_at(text: &str) -> Result<At, String> {
+    match text {
+        "peak" => Ok(At::Peak),
+        "end" => Ok(At::End),
+        _ => (units::parse_duration(text).map(At::Time))
+            .map_err(|_| format!("`{text}` is not a moment; write peak, end or a time like 1.5s")),
+    }
+}
+
+/// The ledger of one process at one moment, with a note on which it is.
+pub fn read(path: &Path, process: Option<&str>, at: Option<At>) -> anyhow::Result<Explanation> {
+    let recording = Recording::open(path)?;
+    let at = at.unwrap_or_default();
+    let (owner, info) = recording.find_ledger(process, at)?;
+    let mut ledger = recording.explanation(info.id)?;
+    name_pinning_stacks(&recording, &mut ledger)?;
+    ledger
+        .notes
+        .insert(0, describe_moment(&recording, &owner, &info, at)?);
+    if process.is_none()
+        && recording
+            .ledgers()?
+            .iter()
+            .any(|other| other.upid != info.upid)
+    {
+        ledger.notes.push(
+            "this is the largest of the recording's processes; --process picks another".to_owned(),
+        );
+    }
+    Ok(ledger)
+}
+
+fn describe_moment(
+    recording: &Recording,
+    owner: &Process,
+    info: &LedgerInfo,
+    at: At,
+) -> anyhow::Result<String> {
+    let between =
+        |from: u64, to: u64| units::duration(Duration::from_nanos(to.saturating_sub(from)));
+    let taken = format!(
+        "taken {} after the start",
+        between(recording.start()?, info.ts)
+    );
+    Ok(match (at, owner.end_ts) {
+        (At::Peak, _) => {
+            let highest = units::size(owner.peak_rss.max(info.rss));
+            format!("this is the ledger with the highest RSS, {taken}; VmHWM reached {highest}")
+        }
+        (At::Time(_), _) => format!("this is the nearest ledger, {taken}"),
+        (At::End, Some(end)) if info.reason != Reason::End => {
+            format!(
+                "this is the last ledger, {taken} and {} before the process ended",
+                between(info.ts, end)
+            )
+        }
+        (At::End, _) => format!("this is the last ledger, {taken}"),
+    })
+}
+
+/// Puts the code to change into the finding about fragmentation. The engine knows only stack ids.
+pub fn name_pinning_stacks(recording: &Recording, ledger: &mut Explanation) -> anyhow::Result<()> {
+    let Some(finding) = ledger
+        .findings
+        .iter_mut()
+        .find(|finding| finding.remedy == FRAGMENTATION_REMEDY)
+    else {
+        return Ok(());
+    };
+    // Sites are per thread, and a reader thinks in stacks.
+    let sites = recording.sites()?;
+    let mut pinned = std::collections::BTreeMap::<u32, u64>::new();
+    for stack in ledger.stacks.iter().filter(|stack| stack.pinned > 0) {
+        if let Some(site) = sites.get(&stack.stack) {
+            let sum = pinned.entry(site.callsite).or_default();
+            *sum = sum.saturating_add(stack.pinned);
+        }
+    }
+    let mut pinned: Vec<_> = pinned.into_iter().collect();
+    pinned.sort_by_key(|&(_, bytes)| Reverse(bytes));
+    pinned.retain(|&(_, bytes)| bytes >= finding.bytes / 20);
+    let mut culprits = Vec::new();
+    for &(callsite, bytes) in pinned.iter().take(PINNING_STACKS_NAMED) {
+        let frames = recording.stack(callsite)?;
+        let names: Vec<_> = frames
+            .iter()
+            .flat_map(|frame| frame.names().rev())
+            .take(FRAMES_NAMED)
+            .collect();
+        culprits.push(format!("{} ({})", names.join(" < "), units::size(bytes)));
+    }
+    if !culprits.is_empty() {
+        finding.remedy = format!(
+            "give the blocks that hold these pages a pool of their own: {}",
+            culprits.join("; ")
+        );
+    }
+    Ok(())
+}
+
+/// Saves ledgers that were taken just now as a recording.
+pub fn save(path: &Path, replace: bool, ledgers: Vec<Explanation>) -> anyhow::Result<()> {
+    let now = SystemTime::UNIX_EPOCH
+        .elapsed()
+        .unwrap_or_default()
+        .as_nanos() as u64;
+    let mut batch = Batch {
+        metadata: vec![
+            (
+                key::COMMAND,
+                Value::Text(
+                    ledgers
+                        .first()
+                        .map(|first| first.name.clone())
+                        .unwrap_or_default(),
+                ),
+            ),
+            (key::EVENTS, Value::Text(String::new())),
+            (key::START, Value::Number(0)),
+            (key::END, Value::Number(0)),
+            (key::START_UNIX, Value::Number(now)),
+        ],
+        ..Batch::default()
+    };
+    for (upid, explanation) in (1..).zip(ledgers) {
+        batch.processes.push(Process {
+            upid,
+            pid: explanation.pid,
+            name: explanation.name.clone(),
+            cmdline: explanation.name.clone(),
+            peak_rss: explanation.peak_rss.unwrap_or(explanation.rss),
+            ..Process::default()
+        });
+        batch.ledgers.push(Ledger {
+            upid,
+            ts: 0,
+            reason: Reason::End,
+            explanation,
+        });
+    }
+    Writer::reserve(path, replace)?;
+    let mut writer = Writer::start(path)?;
+    writer.write(&batch)?;
+    Ok(writer.finish()?)
+}
