@@ -50,8 +50,6 @@ pub mod state {
 pub struct Header {
     /// [`MAGIC`].
     pub magic: AtomicU64,
-    /// The number of slots, a power of two.
-    pub capacity: AtomicU64,
     /// Mean bytes between samples; 0 records every block.
     pub interval: AtomicU64,
     /// Makes the sampling of each run differ.
@@ -243,16 +241,16 @@ impl Message {
             c,
         }
     }
+}
 
-    /// How many words follow in [`Kind::More`] slots.
+impl Kind {
+    /// Whether `extra` counts words that follow in [`Kind::More`] slots.
     #[inline]
-    pub fn payload_words(&self) -> usize {
-        match self.kind {
-            Kind::Stack | Kind::Image | Kind::Thread | Kind::Module | Kind::Unrecorded => {
-                self.extra as usize
-            }
-            _ => 0,
-        }
+    pub fn has_payload(self) -> bool {
+        matches!(
+            self,
+            Self::Stack | Self::Image | Self::Thread | Self::Module | Self::Unrecorded
+        )
     }
 }
 

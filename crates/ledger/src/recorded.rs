@@ -7,6 +7,9 @@ use std::ops::Range;
 pub struct Recorded<'a> {
     /// The blocks that the hooks know to be live.
     pub live: LiveSet<'a>,
+    /// Whether the process is a forked child. Live blocks that its hooks did not see are then
+    /// its parent's.
+    pub forked: bool,
     /// Our own memory in the target.
     pub profiler_ranges: Vec<Range<u64>>,
     /// The agent's library, as the target's map names it (` (deleted)` may be left off).

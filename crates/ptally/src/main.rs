@@ -2,11 +2,17 @@
 
 mod failure;
 mod inspect;
+mod output;
+#[cfg(target_os = "linux")]
+mod program;
+#[cfg(target_os = "linux")]
+mod record;
 mod text;
 mod tools;
 #[cfg(target_os = "linux")]
 mod trace;
 mod units;
+mod views;
 
 use clap::{Parser, Subcommand};
 use std::process::ExitCode;
@@ -21,8 +27,12 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    #[cfg(target_os = "linux")]
+    Record(record::Args),
     #[command(flatten)]
     Inspect(inspect::Command),
+    #[command(flatten)]
+    Views(views::Command),
     #[cfg(target_os = "linux")]
     Trace(trace::Args),
     #[command(flatten)]
@@ -31,7 +41,10 @@ enum Command {
 
 fn main() -> ExitCode {
     let outcome = tools::run_if_named().unwrap_or_else(|| match Cli::parse().command {
+        #[cfg(target_os = "linux")]
+        Command::Record(args) => Ok(args.run()),
         Command::Inspect(command) => command.run(),
+        Command::Views(command) => command.run(),
         #[cfg(target_os = "linux")]
         Command::Trace(args) => Ok(args.run()),
         Command::Tools(command) => command.run(),

@@ -1,6 +1,7 @@
 //! Keeps the target's text (symbols, paths, thread names) from acting on a terminal.
 
 use std::borrow::Cow;
+use std::ffi::OsStr;
 
 /// Returns `text` with control and direction-changing characters spelled out.
 pub fn printable(text: &str) -> Cow<'_, str> {
@@ -18,6 +19,16 @@ pub fn printable(text: &str) -> Cow<'_, str> {
         }
     }
     Cow::Owned(safe)
+}
+
+/// Returns `word` as it would be typed into a shell.
+pub fn shell_word(word: &OsStr) -> String {
+    let word = word.to_string_lossy();
+    let is_plain = |c: char| c.is_alphanumeric() || "+-_./:=,@%".contains(c);
+    if !word.is_empty() && word.chars().all(is_plain) {
+        return word.into_owned();
+    }
+    format!("'{}'", word.replace('\'', r"'\''"))
 }
 
 fn acts_on_terminal(c: char) -> bool {

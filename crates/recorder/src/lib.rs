@@ -1,8 +1,27 @@
 //! Event sources in, a recording out, through one model of each process's address space.
+//!
+//! A [`Session`] runs on three threads. The caller's reads events and keeps the [`model`]. A
+//! second symbolizes and writes snapshots, and a third takes ledgers, so that neither makes the
+//! recorded program wait.
+#![forbid(unsafe_code)]
 
+#[cfg(target_os = "linux")]
+pub mod heap;
+#[cfg(target_os = "linux")]
+mod ledgers;
+pub mod model;
 pub mod modules;
+pub mod processes;
+mod scribe;
+#[cfg(target_os = "linux")]
+mod session;
+pub mod source;
 pub mod space;
 pub mod stacks;
+pub mod symbolizer;
 #[cfg(target_os = "linux")]
 pub mod syscalls;
 pub mod unwind;
+
+#[cfg(target_os = "linux")]
+pub use session::{Options, Session, Waker};

@@ -135,6 +135,12 @@ pub struct Filter {
     pub at: At,
 }
 
+fn includes(processes: &[Process], upid: u32) -> bool {
+    processes
+        .binary_search_by_key(&upid, |process| process.upid)
+        .is_ok()
+}
+
 impl Recording {
     /// Every site, by id.
     pub fn sites(&self) -> Result<FxHashMap<u32, Site>, Error> {
@@ -191,7 +197,7 @@ impl Recording {
     }
 
     /// Fails unless the recording can tell `metric` for at least one of `processes`.
-    fn require(&self, metric: Metric, processes: &[Process]) -> Result<(), Error> {
+    pub fn require(&self, metric: Metric, processes: &[Process]) -> Result<(), Error> {
         let (name, event) = (metric.name(), metric.event());
         if !self.has_event(event)? {
             return Err(Error::Absent(format!(
@@ -216,24 +222,56 @@ impl Recording {
     /// The sites with a non-zero figure, in order of id.
     pub fn profile(&self, metric: Metric, filter: &Filter) -> Result<Vec<Sample>, Error> {
         let processes = self.select(filter.process.as_deref())?;
-        self.require(metric, &processes)?;
+        self.samples(self.amounts(metric, filter, &processes)?, &processes)
+    }
+
+    /// The figure of each stack, over all selected threads and processes, largest first.
+    pub fn by_stack(&self, metric: Metric, filter: &Filter) -> Result<Vec<(u32, Amount)>, Error> {
+        let processes = self.select(filter.process.as_deref())?;
+        let amounts = self.amounts(metric, filter, &processes)?;
+        let mut totals = FxHashMap::<u32, Amount>::default();
+        if !amounts.is_empty() {
+            self.all("SELECT id, upid, callsite_id FROM site", [], |row| {
+                if let Some(&amount) = amounts.get(&row.get(0)?)
+                    && includes(&processes, row.get(1)?)
+                {
+                    *totals.entry(row.get(2)?).or_default() += amount;
+                }
+                Ok(())
+            })?;
+        }
+        let mut totals: Vec<_> = totals.into_iter().collect();
+        totals.sort_unstable_by_key(|&(callsite, amount)| {
+            (std::cmp::Reverse(amount.value), callsite)
+        });
+        Ok(totals)
+    }
+
+    fn amounts(
+        &self,
+        metric: Metric,
+        filter: &Filter,
+        processes: &[Process],
+    ) -> Result<FxHashMap<u32, Amount>, Error> {
+        self.require(metric, processes)?;
         let peak = self.number(key::HEAP_PEAK)?.unwrap_or(0);
         let until = match filter.at {
             At::End => i64::MAX as u64,
             At::Peak => peak,
             At::Time(offset) => self.start()?.saturating_add(offset.as_nanos() as u64),
         };
-        let amounts = match metric {
+        let mut amounts = match metric {
             Metric::Resident | Metric::Pinned => {
-                self.ledger_amounts(metric, &processes, filter.at)?
+                self.ledger_amounts(metric, processes, filter.at)?
             }
-            Metric::Peak if filter.process.is_some() => self.own_peaks(&processes)?,
+            Metric::Peak if filter.process.is_some() => self.own_peaks(processes)?,
             Metric::Peak => self.changes(Metric::Peak, 0..=peak)?,
             // Before the end, images that have ended hold nothing.
             Metric::Live if filter.at != At::End => self.changes(Metric::Peak, 0..=until)?,
             _ => self.changes(metric, 0..=until)?,
         };
-        self.samples(amounts, &processes)
+        amounts.retain(|_, amount| amount.value != 0 || amount.count != 0);
+        Ok(amounts)
     }
 
     /// How each site's figure changed in the snapshots of `times`. `peak` gives the change in
@@ -252,11 +290,7 @@ impl Recording {
         processes: &[Process],
     ) -> Result<Vec<Sample>, Error> {
         let mut sites = self.sites()?;
-        let selected = |site: &Site| {
-            processes
-                .binary_search_by_key(&site.upid, |process| process.upid)
-                .is_ok()
-        };
+        let selected = |site: &Site| includes(processes, site.upid);
         let amounts = amounts
             .into_iter()
             .filter(|(_, amount)| amount.value != 0 || amount.count != 0);

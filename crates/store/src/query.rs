@@ -1,6 +1,6 @@
 //! The user's own SQL.
 
-use crate::{Error, Recording};
+use crate::{Error, Process, Recording};
 use rusqlite::fallible_iterator::FallibleIterator;
 pub use rusqlite::types::Value as Cell;
 
@@ -14,6 +14,39 @@ pub struct Rows {
 }
 
 impl Recording {
+    /// Makes later queries see only the rows of `processes`.
+    pub fn narrow_to(&self, processes: &[Process]) -> Result<(), Error> {
+        let upids: Vec<_> = processes
+            .iter()
+            .map(|process| process.upid.to_string())
+            .collect();
+        let by_upid = format!("upid IN ({})", upids.join(","));
+        let (by_site, by_ledger) = (
+            "site_id IN (SELECT id FROM temp.site)",
+            "ledger_id IN (SELECT id FROM temp.ledger)",
+        );
+        let tables = [
+            ("process", by_upid.as_str()),
+            ("thread", &by_upid),
+            ("site", &by_upid),
+            ("ledger", &by_upid),
+            ("heap_change", by_site),
+            ("heap_process_peak", by_site),
+            ("metric_change", by_site),
+            ("ledger_entry", by_ledger),
+            ("ledger_site", by_ledger),
+            ("perf_sample", "utid IN (SELECT utid FROM temp.thread)"),
+        ];
+        // Temporary tables hide the file's own. Its views must be made again to look at them.
+        let copies = tables.map(|(table, kept)| {
+            format!("CREATE TEMP TABLE {table} AS SELECT * FROM main.{table} WHERE {kept};")
+        });
+        let schema = include_str!("schema.sql");
+        let views = schema[schema.find("CREATE VIEW").unwrap_or(0)..]
+            .replace("CREATE VIEW", "CREATE TEMP VIEW");
+        Ok(self.db.execute_batch(&(copies.concat() + &views))?)
+    }
+
     /// Runs each statement of `sql`, and returns the results of those that have columns.
     /// The recording is read-only; temporary tables and views may be made.
     pub fn query(&self, sql: &str) -> Result<Vec<Rows>, Error> {

@@ -61,7 +61,7 @@ pub(crate) fn run(process: &Process, recorded: &Recorded, sources: &Sources) -> 
     origins::claim_bss(process, &mut claims);
     origins::claim_mappings(process, recorded, &mut claims);
 
-    let mut heap = Heap::new(process, claims, recorded.live);
+    let mut heap = Heap::new(process, claims, recorded);
     if is_readable {
         sources
             .allocators

@@ -26,6 +26,7 @@ pub struct Heap<'a> {
     claims: Claims,
     tally: Tally<'a>,
     live_set: LiveSet<'a>,
+    forked: bool,
     matcher: Option<Matcher<'a>>,
     vtables: Option<Vtables>,
     current: Allocator,
@@ -64,7 +65,12 @@ pub struct Checkpoint(Totals);
 
 impl<'a> Heap<'a> {
     /// Takes over `claims`, which hold what the earlier sources found.
-    pub(crate) fn new(process: &'a Process<'a>, claims: Claims, live_set: LiveSet<'a>) -> Self {
+    pub(crate) fn new(
+        process: &'a Process<'a>,
+        claims: Claims,
+        recorded: &crate::Recorded<'a>,
+    ) -> Self {
+        let live_set = recorded.live;
         let mut earlier = claims.settle();
         earlier.retain(|segment| claims.info(segment.owner).rank == Rank::Proven);
         // A recording has stacks, which say more than classes do.
@@ -74,6 +80,7 @@ impl<'a> Heap<'a> {
             claims,
             tally: Tally::new(process.resident(), earlier),
             live_set,
+            forked: recorded.forked,
             matcher: match live_set {
                 LiveSet::Exact(blocks) => Some(Matcher::new(blocks)),
                 _ => None,

@@ -112,10 +112,11 @@ impl Heap<'_> {
     fn add_rows(&self, split: &Split, rows: &mut Rows) {
         let live = split.of(Column::Live);
         let live_path = match self.live_set {
+            LiveSet::Exact(_) if self.forked => path::INHERITED,
             LiveSet::Exact(_) => path::UNRECORDED,
             _ => path::LIVE,
         };
-        match self.shares_of_sample() {
+        match self.shares_of_sample(live) {
             Some([rounding, inherited]) => {
                 let [rounding, inherited] = [rounding, inherited].map(|s| (live as f64 * s) as u64);
                 let inherited = inherited.min(live);
@@ -147,11 +148,14 @@ impl Heap<'_> {
 
     /// The shares of resident live bytes that are rounding and inherited. A ratio within the sample
     /// is far steadier than the sample's total set against the walk's.
-    fn shares_of_sample(&self) -> Option<[f64; 2]> {
+    fn shares_of_sample(&self, live: u64) -> Option<[f64; 2]> {
         let LiveSet::Sampled { blocks, .. } = self.live_set else {
             return None;
         };
-        let sums = SampleSums::new(blocks, |range| self.process.resident_bytes(range));
+        let mut sums = SampleSums::new(blocks, |range| self.process.resident_bytes(range));
+        if self.forked {
+            sums.inherited += (live as f64 - sums.total()).max(0.0);
+        }
         (sums.total() > 0.0).then(|| [sums.rounding, sums.inherited].map(|sum| sum / sums.total()))
     }
 
@@ -174,6 +178,11 @@ impl Heap<'_> {
                     .fold(0, u64::saturating_add);
                 let (recorded, inherited) =
                     (sum(|a| a.totals.recorded), sum(|a| a.totals.inherited));
+                let inherited = if self.forked {
+                    live.saturating_sub(recorded)
+                } else {
+                    inherited
+                };
                 bridge.requested = Some(requested);
                 bridge.to_live = vec![
                     Term::between("rounding", requested, recorded),
@@ -189,6 +198,11 @@ impl Heap<'_> {
             } => {
                 let sums = SampleSums::new(blocks, |range| range.end - range.start);
                 let (rounding, inherited) = (sums.rounding as u64, sums.inherited as u64);
+                let inherited = if self.forked {
+                    live.saturating_sub(requested.saturating_add(rounding))
+                } else {
+                    inherited
+                };
                 let seen = requested.saturating_add(rounding).saturating_add(inherited);
                 bridge.requested = Some(requested);
                 bridge.standard_error = Some(standard_error);

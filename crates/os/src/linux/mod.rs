@@ -1,6 +1,7 @@
 //! Linux: procfs and the system calls that read another process.
 
 mod access;
+pub mod channel;
 mod live_process;
 mod pagemap;
 mod pause;
@@ -9,6 +10,8 @@ mod procfs;
 pub mod ptrace;
 pub mod seccomp;
 pub mod tasks;
+pub mod vitals;
+pub mod wrapper;
 
 pub use live_process::{LiveProcess, open};
 pub use pause::{PauseError, while_paused};

@@ -7,7 +7,7 @@ mod stack_text;
 mod summary;
 mod view;
 
-use crate::failure;
+use crate::{failure, program};
 use ptally_recorder::syscalls::Selection;
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -83,16 +83,9 @@ pub struct Args {
     _habits: u8,
 }
 
-/// The exit code for a failure of ptally itself, as `env` has it.
-const OWN_FAILURE: u8 = 125;
-
 impl Args {
     pub fn run(self) -> ExitCode {
-        run::trace(&self).unwrap_or_else(|error| {
-            let code = error
-                .downcast_ref()
-                .map_or(OWN_FAILURE, run::NotRun::exit_code);
-            failure::report(&error, code)
-        })
+        run::trace(&self)
+            .unwrap_or_else(|error| failure::report(&error, program::exit_code_for(&error)))
     }
 }

@@ -2,40 +2,14 @@
 
 use super::Args;
 use super::view::View;
+use crate::program::{self, NotRun, end_like};
 use anyhow::{Context, Result, anyhow};
 use ptally_os::linux::ptrace::{self, Caught, Follow, HeldChild, Interruptions};
 use ptally_os::linux::{seccomp, tasks};
 use ptally_recorder::syscalls::{MAPPING_CALLS, Progress, TICK, Tracer};
-use std::ffi::OsStr;
-use std::os::unix::fs::PermissionsExt;
-use std::os::unix::process::ExitStatusExt;
-use std::path::{Path, PathBuf};
-use std::process::{ExitCode, ExitStatus};
+use std::io;
+use std::process::ExitCode;
 use std::time::Instant;
-use std::{fmt, io};
-
-/// The command could not be run.
-#[derive(Debug)]
-pub struct NotRun(PathBuf, io::Error);
-
-impl NotRun {
-    /// As shells have it: 127 if the command was not found, and otherwise 126.
-    pub fn exit_code(&self) -> u8 {
-        if self.1.kind() == io::ErrorKind::NotFound {
-            127
-        } else {
-            126
-        }
-    }
-}
-
-impl fmt::Display for NotRun {
-    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        write!(out, "cannot run `{}`: {}", self.0.display(), self.1)
-    }
-}
-
-impl std::error::Error for NotRun {}
 
 pub fn trace(args: &Args) -> Result<ExitCode> {
     match args.pid {
@@ -65,7 +39,7 @@ fn attach(args: &Args, pid: u32) -> Result<ExitCode> {
 }
 
 fn launch(args: &Args) -> Result<ExitCode> {
-    let program = find_program(&args.command[0])?;
+    let program = program::find(&args.command[0])?;
     let filter = args.seccomp.then(|| {
         let needed = ["execve"]
             .into_iter()
@@ -107,7 +81,7 @@ fn launch(args: &Args) -> Result<ExitCode> {
     let status = tracer.observer.status;
     tracer.finish().close()?;
     match child.exec_error() {
-        Some(error) => Err(NotRun(program, error).into()),
+        Some(error) => Err(NotRun::new(&program, error).into()),
         None => status
             .map(end_like)
             .context("the command's exit status was lost"),
@@ -136,38 +110,5 @@ fn forward_signals(owed: &mut Vec<(Caught, Instant)>, view: &View, pid: u32) {
         {
             ptrace::send_signal(pid, caught.signal);
         }
-    }
-}
-
-fn end_like(status: ExitStatus) -> ExitCode {
-    if let Some(signal) = status.signal() {
-        ptrace::die_by(signal);
-        return ExitCode::from(128 + signal as u8);
-    }
-    ExitCode::from(status.code().unwrap_or_default() as u8)
-}
-
-/// Searches the PATH here, so that the trace begins with the one exec that works.
-fn find_program(name: &OsStr) -> Result<PathBuf, NotRun> {
-    let failure = |errno| NotRun(name.into(), io::Error::from_raw_os_error(errno));
-    let places: Vec<PathBuf> = if name.as_encoded_bytes().contains(&b'/') {
-        vec![name.into()]
-    } else {
-        let path = std::env::var_os("PATH").unwrap_or_else(|| "/bin:/usr/bin".into());
-        std::env::split_paths(&path)
-            .map(|folder| Path::new(".").join(folder).join(name))
-            .collect()
-    };
-    let runnable = |place: &&PathBuf| {
-        place
-            .metadata()
-            .is_ok_and(|file| file.is_file() && file.permissions().mode() & 0o111 != 0)
-    };
-    match places.iter().find(runnable) {
-        Some(place) => Ok(place.clone()),
-        None if !name.is_empty() && places.iter().any(|place| place.exists()) => {
-            Err(failure(libc::EACCES))
-        }
-        None => Err(failure(libc::ENOENT)),
     }
 }

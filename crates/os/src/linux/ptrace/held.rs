@@ -1,10 +1,10 @@
 //! A child that waits before its exec, so that it can be seized first.
 
+use super::Exec;
 use crate::linux::seccomp::Filter;
-use std::ffi::{CString, OsStr, OsString};
+use std::ffi::OsString;
 use std::io::{self, PipeReader, PipeWriter, Read, Write};
 use std::os::fd::AsRawFd;
-use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 /// A forked child. If this is dropped before [`HeldChild::release`], it exits and runs nothing.
@@ -26,29 +26,21 @@ impl HeldChild {
         arguments: &[OsString],
         filter: Option<&Filter>,
     ) -> io::Result<Self> {
-        let c_string = |text: &OsStr| CString::new(text.as_bytes()).map_err(io::Error::from);
-        let program = c_string(program.as_os_str())?;
-        let arguments = arguments
-            .iter()
-            .map(|text| c_string(text))
-            .collect::<io::Result<Vec<_>>>()?;
-        let argv: Vec<_> = arguments
-            .iter()
-            .map(|text| text.as_ptr())
-            .chain([std::ptr::null()])
-            .collect();
+        Self::start(&Exec::new(program, arguments, None)?, filter)
+    }
+
+    /// Forks a child that will make `exec`.
+    pub fn start(exec: &Exec, filter: Option<&Filter>) -> io::Result<Self> {
         let ((mut held, gate), (failure, mut report)) = (io::pipe()?, io::pipe()?);
         // SAFETY: the child below takes no lock and allocates nothing, and never returns.
         match unsafe { libc::fork() } {
             -1 => Err(io::Error::last_os_error()),
-            // SAFETY: the strings outlive the calls, `argv` ends with a null pointer, and the
-            // closed descriptor is not used or dropped again.
+            // SAFETY: the closed descriptor is not used or dropped again.
             0 => unsafe {
                 libc::close(gate.as_raw_fd());
                 if held.read_exact(&mut [0]).is_ok() {
-                    super::signals::restore_sigpipe();
                     if filter.is_none_or(Filter::install) {
-                        libc::execvp(program.as_ptr(), argv.as_ptr());
+                        exec.run();
                     }
                     let errno = io::Error::last_os_error().raw_os_error().unwrap_or(0);
                     let _ = report.write_all(&errno.to_ne_bytes());

@@ -4,11 +4,13 @@
 //! kill them with us: when the tracing thread ends, for whatever reason, they run on. Every
 //! request must come from the thread that seized.
 
+mod exec;
 mod held;
 mod signals;
 mod ticker;
 mod wait;
 
+pub use exec::Exec;
 pub use held::HeldChild;
 pub use signals::{Caught, Interruptions, die_by, send_signal};
 pub use ticker::Ticker;

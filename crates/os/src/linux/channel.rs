@@ -1,0 +1,173 @@
+//! The recorder's side of the memory shared with agents, and the files that agents load.
+//!
+//! Both are anonymous files that a program opens through `/proc/PID/fd`. Nothing is written to
+//! disk, so a `noexec` temporary folder does not matter and nothing is left behind.
+
+use ptally_agent::wire::{self, Header, Slot};
+use std::ffi::CString;
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::fd::{AsRawFd, FromRawFd};
+use std::ptr;
+use std::sync::atomic::AtomicU32;
+use std::time::Duration;
+
+/// An anonymous file whose size, and perhaps content, no process can change.
+#[derive(Debug)]
+pub struct SealedFile(File);
+
+impl SealedFile {
+    fn create(
+        name: &str,
+        seals: i32,
+        fill: impl FnOnce(&mut File) -> io::Result<()>,
+    ) -> io::Result<Self> {
+        let name = CString::new(name)?;
+        // SAFETY: the name is a C string. The call is made directly for the sake of old glibc.
+        let descriptor = unsafe {
+            libc::syscall(
+                libc::SYS_memfd_create,
+                name.as_ptr(),
+                libc::MFD_CLOEXEC | libc::MFD_ALLOW_SEALING,
+            )
+        };
+        if descriptor < 0 {
+            return Err(io::Error::last_os_error());
+        }
+        // SAFETY: the descriptor is new, and nothing else owns it.
+        let mut file = unsafe { File::from_raw_fd(descriptor as i32) };
+        fill(&mut file)?;
+        // SAFETY: the call takes only numbers.
+        unsafe {
+            libc::fcntl(
+                file.as_raw_fd(),
+                libc::F_ADD_SEALS,
+                seals | libc::F_SEAL_SHRINK | libc::F_SEAL_GROW | libc::F_SEAL_SEAL,
+            )
+        };
+        Ok(Self(file))
+    }
+
+    /// A read-only file with `content`.
+    pub fn holding(name: &str, content: &[u8]) -> io::Result<Self> {
+        Self::create(name, libc::F_SEAL_WRITE, |file| file.write_all(content))
+    }
+
+    /// Our descriptor for it.
+    pub fn descriptor(&self) -> u32 {
+        self.0.as_raw_fd() as u32
+    }
+
+    /// The path by which another process of this user opens it.
+    pub fn path(&self) -> String {
+        // Where /proc belongs to another pid namespace, it knows us by another number.
+        let in_proc = std::fs::read_link("/proc/self").ok();
+        let pid = in_proc.map_or_else(
+            || std::process::id().to_string(),
+            |pid| pid.display().to_string(),
+        );
+        format!("/proc/{pid}/fd/{}", self.descriptor())
+    }
+}
+
+/// The shared memory. It stays mapped until this process ends, so any thread may refer to it.
+#[derive(Debug)]
+pub struct Channel {
+    file: SealedFile,
+    address: usize,
+    capacity: usize,
+}
+
+impl Channel {
+    /// Makes a zeroed ring of `capacity` slots. Agents take the recorder for dead once the
+    /// calling thread has ended.
+    pub fn create(capacity: usize) -> io::Result<Self> {
+        let bytes = wire::HEADER_BYTES + capacity * size_of::<Slot>();
+        let file = SealedFile::create(wire::RING_NAME, 0, |file| file.set_len(bytes as u64))?;
+        let access = libc::PROT_READ | libc::PROT_WRITE;
+        // SAFETY: a new mapping overlaps nothing, and the seals keep the file from shrinking under it.
+        let address = unsafe {
+            libc::mmap(
+                ptr::null_mut(),
+                bytes,
+                access,
+                libc::MAP_SHARED,
+                file.0.as_raw_fd(),
+                0,
+            )
+        };
+        if address == libc::MAP_FAILED {
+            return Err(io::Error::last_os_error());
+        }
+        let channel = Self {
+            file,
+            address: address.expose_provenance(),
+            capacity,
+        };
+        channel.hold_lock();
+        Ok(channel)
+    }
+
+    /// Locks a robust mutex for good, so that the kernel marks it when we die, however we die.
+    fn hold_lock(&self) {
+        let lock = &self.header().recorder_lock;
+        const _: () = assert!(size_of::<libc::pthread_mutex_t>() <= size_of::<[AtomicU32; 16]>());
+        let mutex = ptr::from_ref(lock).cast_mut().cast();
+        // SAFETY: the memory is large enough, stays mapped, and no agent has it yet. We never
+        // unlock, so libc never reads it back.
+        unsafe {
+            let mut attributes = std::mem::zeroed();
+            libc::pthread_mutexattr_init(&mut attributes);
+            libc::pthread_mutexattr_setpshared(&mut attributes, libc::PTHREAD_PROCESS_SHARED);
+            libc::pthread_mutexattr_setrobust(&mut attributes, libc::PTHREAD_MUTEX_ROBUST);
+            libc::pthread_mutex_init(mutex, &attributes);
+            libc::pthread_mutex_lock(mutex);
+        }
+    }
+
+    /// The path by which agents open it.
+    pub fn path(&self) -> String {
+        self.file.path()
+    }
+
+    /// The header.
+    pub fn header(&self) -> &'static Header {
+        // SAFETY: the mapping is never removed, and a header is all atomics.
+        unsafe { &*(self.address as *const Header) }
+    }
+
+    /// The ring.
+    pub fn slots(&self) -> &'static [Slot] {
+        // SAFETY: as for the header.
+        unsafe {
+            std::slice::from_raw_parts(
+                (self.address + wire::HEADER_BYTES) as *const Slot,
+                self.capacity,
+            )
+        }
+    }
+}
+
+/// Sleeps while `word` holds `expected`, until woken or for at most `timeout`.
+pub fn futex_wait(word: &AtomicU32, expected: u32, timeout: Duration) {
+    let timeout = libc::timespec {
+        tv_sec: timeout.as_secs() as i64,
+        tv_nsec: timeout.subsec_nanos().into(),
+    };
+    // SAFETY: the kernel only reads the word and the timeout.
+    unsafe {
+        libc::syscall(
+            libc::SYS_futex,
+            word.as_ptr(),
+            libc::FUTEX_WAIT,
+            expected,
+            &raw const timeout,
+        )
+    };
+}
+
+/// Wakes all who sleep on `word`, in any process.
+pub fn futex_wake(word: &AtomicU32) {
+    // SAFETY: the word's address only names the futex.
+    unsafe { libc::syscall(libc::SYS_futex, word.as_ptr(), libc::FUTEX_WAKE, i32::MAX) };
+}

@@ -1,0 +1,84 @@
+//! The clock, and the cheap questions that a recorder asks about a process many times a second.
+
+use super::tasks;
+use std::fs::{self, File};
+use std::os::unix::fs::FileExt;
+
+/// Nanoseconds since boot, the time of every recording.
+pub fn now() -> u64 {
+    read_clock(libc::CLOCK_BOOTTIME)
+}
+
+/// The CPU time of the calling thread, in nanoseconds.
+pub fn thread_cpu_time() -> u64 {
+    read_clock(libc::CLOCK_THREAD_CPUTIME_ID)
+}
+
+fn read_clock(clock: libc::clockid_t) -> u64 {
+    let mut time = libc::timespec {
+        tv_sec: 0,
+        tv_nsec: 0,
+    };
+    // SAFETY: the call only fills in `time`.
+    unsafe { libc::clock_gettime(clock, &mut time) };
+    time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64
+}
+
+/// The size of a page in bytes.
+pub fn page_size() -> u64 {
+    // SAFETY: the call takes and returns plain numbers.
+    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as u64 }
+}
+
+/// The arguments of `pid`, each ended by a NUL.
+pub fn command_line(pid: u32) -> Vec<u8> {
+    fs::read(format!("/proc/{pid}/cmdline")).unwrap_or_default()
+}
+
+/// Watches one process. It holds the process's own file, so a reused pid cannot mislead it.
+#[derive(Debug)]
+pub struct Vitals {
+    pid: u32,
+    sizes: Option<File>,
+}
+
+impl Vitals {
+    /// Starts watching `pid`.
+    pub fn of(pid: u32) -> Self {
+        Self {
+            pid,
+            sizes: File::open(format!("/proc/{pid}/statm")).ok(),
+        }
+    }
+
+    /// The process's RSS in bytes, or `None` once it has ended.
+    pub fn resident(&self) -> Option<u64> {
+        let pages = |sizes: &[u8]| {
+            str::from_utf8(sizes)
+                .ok()?
+                .split(' ')
+                .nth(1)?
+                .parse::<u64>()
+                .ok()
+        };
+        let Some(sizes) = &self.sizes else {
+            // We may merely be out of descriptors, or the process hidden from us.
+            // SAFETY: signal 0 is not delivered.
+            let signalled = unsafe { libc::kill(self.pid as libc::pid_t, 0) } == 0;
+            return (signalled
+                || std::io::Error::last_os_error().raw_os_error() == Some(libc::EPERM))
+            .then_some(0);
+        };
+        let mut buffer = [0; 128];
+        let length = sizes.read_at(&mut buffer, 0).ok()?;
+        let pages = match &buffer[..length] {
+            // The main thread has ended, but others may run on.
+            [b'0', b' ', ..] => tasks::threads(self.pid).into_iter().find_map(|tid| {
+                let sizes = fs::read(format!("/proc/{}/task/{tid}/statm", self.pid)).ok()?;
+                pages(&sizes).filter(|_| !sizes.starts_with(b"0 "))
+            }),
+            sizes => pages(sizes),
+        };
+        Some(pages? * page_size())
+    }
+}

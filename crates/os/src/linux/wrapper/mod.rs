@@ -1,0 +1,91 @@
+//! What it takes to stand between a caller and its command without either noticing.
+
+mod detach;
+mod relay;
+
+pub use detach::{Role, detach, exec_in_place};
+pub use relay::{Relay, Relayed};
+
+use std::fs::{self, File};
+use std::os::fd::AsRawFd;
+use std::os::unix::process::ExitStatusExt;
+use std::process::ExitStatus;
+
+/// What [`reap`] found.
+#[derive(Debug)]
+pub enum Reaped {
+    /// This child ended.
+    Child(u32, ExitStatus),
+    /// All children still run.
+    Nothing,
+    /// We have no child left.
+    NoChildren,
+}
+
+/// Collects one ended child without waiting. As pid 1 or a subreaper, that includes orphans.
+pub fn reap() -> Reaped {
+    let mut status = 0;
+    // SAFETY: the call only fills in `status`.
+    match unsafe { libc::waitpid(-1, &mut status, libc::WNOHANG) } {
+        -1 => Reaped::NoChildren,
+        0 => Reaped::Nothing,
+        pid => Reaped::Child(pid as u32, ExitStatus::from_raw(status)),
+    }
+}
+
+/// Makes orphaned descendants our children, so that we can wait for them.
+pub fn adopt_orphans() {
+    // SAFETY: the call takes only numbers.
+    unsafe { libc::prctl(libc::PR_SET_CHILD_SUBREAPER, 1_usize) };
+}
+
+/// Changes what the command must not inherit, so call it after the fork.
+///
+/// We let go of the caller's descriptors, all but stderr, so that a pipe closes when the command
+/// closes it. We also take all the descriptors we may, for the libraries that we hold open.
+pub fn step_aside() {
+    let names = fs::read_dir("/proc/self/fd")
+        .into_iter()
+        .flatten()
+        .flatten();
+    let open: Vec<i32> = names
+        .filter_map(|entry| entry.file_name().to_str()?.parse().ok())
+        .collect();
+    let mut limit = libc::rlimit {
+        rlim_cur: 0,
+        rlim_max: 0,
+    };
+    // SAFETY: all of our own descriptors are close-on-exec, so none that Rust owns is closed.
+    // The other calls take numbers, or a limit that outlives them.
+    unsafe {
+        for descriptor in open
+            .into_iter()
+            .filter(|&descriptor| descriptor > libc::STDERR_FILENO)
+        {
+            if libc::fcntl(descriptor, libc::F_GETFD) == 0 {
+                libc::close(descriptor);
+            }
+        }
+        if let Ok(nothing) = File::options().read(true).write(true).open("/dev/null") {
+            libc::dup2(nothing.as_raw_fd(), libc::STDIN_FILENO);
+            libc::dup2(nothing.as_raw_fd(), libc::STDOUT_FILENO);
+        }
+        if libc::getrlimit(libc::RLIMIT_NOFILE, &mut limit) == 0 {
+            limit.rlim_cur = limit.rlim_max;
+            libc::setrlimit(libc::RLIMIT_NOFILE, &limit);
+        }
+        // A file size limit is then a failed write, and a child's status is kept for us.
+        libc::signal(libc::SIGXFSZ, libc::SIG_IGN);
+        libc::signal(libc::SIGCHLD, libc::SIG_DFL);
+    }
+}
+
+/// Runs `work` such that exceeding the limit on file sizes is an error rather than our death.
+pub fn with_size_limit_as_error<T>(work: impl FnOnce() -> T) -> T {
+    // SAFETY: the disposition is put back as it was, and is no handler of ours.
+    let callers = unsafe { libc::signal(libc::SIGXFSZ, libc::SIG_IGN) };
+    let result = work();
+    // SAFETY: as above.
+    unsafe { libc::signal(libc::SIGXFSZ, callers) };
+    result
+}

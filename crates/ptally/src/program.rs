@@ -1,0 +1,87 @@
+//! The command that `record` and `trace` run: finding it, failing to, and ending as it did.
+
+use ptally_os::linux::ptrace;
+use std::ffi::OsStr;
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::process::ExitStatusExt;
+use std::path::{Path, PathBuf};
+use std::process::{ExitCode, ExitStatus};
+use std::{fmt, io};
+
+/// The exit code for a failure of ptally itself, as `env` has it.
+pub const OWN_FAILURE: u8 = 125;
+
+/// The command could not be run.
+#[derive(Debug)]
+pub struct NotRun(PathBuf, io::Error);
+
+impl NotRun {
+    pub fn new(program: &Path, error: io::Error) -> Self {
+        Self(program.to_owned(), error)
+    }
+}
+
+impl fmt::Display for NotRun {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        let advice = match self.1.kind() {
+            io::ErrorKind::NotFound if self.0.is_file() => {
+                "the file exists, so its interpreter is what is missing"
+            }
+            io::ErrorKind::NotFound => {
+                "check its spelling and PATH; a program in this folder needs ./ before its name"
+            }
+            _ => "check that it is a program that you may execute",
+        };
+        write!(
+            out,
+            "cannot run `{}`: {}\nhelp: {advice}",
+            self.0.display(),
+            self.1
+        )
+    }
+}
+
+impl std::error::Error for NotRun {}
+
+/// As shells have it: 127 if the command was not found, 126 if it could not be run.
+pub fn exit_code_for(error: &anyhow::Error) -> u8 {
+    match error.downcast_ref() {
+        Some(NotRun(_, cause)) if cause.kind() == io::ErrorKind::NotFound => 127,
+        Some(_) => 126,
+        None => OWN_FAILURE,
+    }
+}
+
+/// Exits with the same code, or dies by the same signal.
+pub fn end_like(status: ExitStatus) -> ExitCode {
+    if let Some(signal) = status.signal() {
+        ptrace::die_by(signal);
+        return ExitCode::from(128 + signal as u8);
+    }
+    ExitCode::from(status.code().unwrap_or_default() as u8)
+}
+
+/// Searches the PATH here, so that the one exec that is made works.
+pub fn find(name: &OsStr) -> Result<PathBuf, NotRun> {
+    let failure = |errno| NotRun(name.into(), io::Error::from_raw_os_error(errno));
+    let places: Vec<PathBuf> = if name.as_encoded_bytes().contains(&b'/') {
+        vec![name.into()]
+    } else {
+        let path = std::env::var_os("PATH").unwrap_or_else(|| "/bin:/usr/bin".into());
+        std::env::split_paths(&path)
+            .map(|folder| Path::new(".").join(folder).join(name))
+            .collect()
+    };
+    let runnable = |place: &&PathBuf| {
+        place
+            .metadata()
+            .is_ok_and(|file| file.is_file() && file.permissions().mode() & 0o111 != 0)
+    };
+    match places.iter().find(runnable) {
+        Some(place) => Ok(place.clone()),
+        None if !name.is_empty() && places.iter().any(|place| place.exists()) => {
+            Err(failure(libc::EACCES))
+        }
+        None => Err(failure(libc::ENOENT)),
+    }
+}

@@ -1,0 +1,75 @@
+//! Records a process that is no child of ours, until it ends or we are told to stop.
+
+use super::launch::ENDING_SIGNALS;
+use super::plan::Plan;
+use crate::program::OWN_FAILURE;
+use anyhow::{Context, Result};
+use ptally_os::linux::tasks;
+use ptally_os::linux::vitals::{self, Vitals};
+use ptally_os::linux::wrapper::{Relay, Relayed};
+use ptally_recorder::Session;
+use std::process::ExitCode;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+
+/// The name of `pid`, if its map may be read.
+pub fn name_of(pid: u32) -> Result<String> {
+    ptally_os::open(pid)?;
+    Ok(tasks::name(pid).unwrap_or_else(|| pid.to_string()))
+}
+
+pub fn record(plan: &Plan, pid: u32) -> Result<ExitCode> {
+    let pid = tasks::process_of(pid).unwrap_or(pid);
+    let relay = Relay::start(false);
+    let mut session = plan
+        .link()
+        .and_then(|(link, _)| plan.start(link))
+        .map_err(|error| plan.abandon(error))?;
+    let upid = session.follow(pid, &vitals::command_line(pid), None);
+    session.take_ledger(upid);
+    if !plan.args.quiet && plan.options.duration.is_none() {
+        eprintln!("Recording pid {pid} until it ends or Ctrl-C.");
+    }
+    follow(plan, session, relay, pid)
+}
+
+/// Runs `session` to its end. Signals are for us here, and end the recording.
+pub fn follow(plan: &Plan, mut session: Session, mut relay: Relay, pid: u32) -> Result<ExitCode> {
+    let (interrupted, waker) = (Arc::new(AtomicBool::new(false)), session.waker());
+    let (flag, purge) = (Arc::clone(&interrupted), plan.args.purge);
+    let listen = move || {
+        loop {
+            match relay.next_signal() {
+                Relayed::ToUs(super::launch::SIGUSR2) if purge => waker.request_purge(),
+                Relayed::ToUs(signal) if ENDING_SIGNALS.contains(&signal) => {
+                    flag.store(true, SeqCst)
+                }
+                _ => {}
+            }
+            waker.wake();
+        }
+    };
+    std::thread::Builder::new()
+        .name("ptally-signals".to_owned())
+        .spawn(listen)
+        .context("cannot start a thread")?;
+    let vitals = Vitals::of(pid);
+    // A service manager signals the recorder along with the service, which then needs a moment.
+    let grace = std::time::Duration::from_secs(if plan.args.detach { 2 } else { 0 });
+    let mut since = None;
+    while session.turn(|| {
+        vitals.resident().is_none()
+            || (interrupted.load(SeqCst)
+                && since.get_or_insert_with(std::time::Instant::now).elapsed() >= grace)
+    }) {}
+    let ended = vitals.resident().is_none();
+    if !ended && let Some(upid) = session.model().processes.latest(pid) {
+        session.take_ledger(upid);
+    }
+    let written = session.finish(ended.then(|| "ended".to_owned()));
+    Ok(ExitCode::from(if super::conclude(plan, written) {
+        0
+    } else {
+        OWN_FAILURE
+    }))
+}

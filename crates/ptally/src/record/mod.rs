@@ -1,0 +1,162 @@
+//! `ptally record`: runs a command, or follows a process, and writes a recording.
+
+mod attach;
+mod detach;
+mod heapprofd;
+mod launch;
+mod plan;
+
+use crate::units::{parse_duration, parse_size};
+use crate::views::summary;
+use crate::{failure, program};
+use plan::Plan;
+use ptally_store::Recording;
+use std::ffi::OsString;
+use std::io::{self, Write};
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::time::Duration;
+
+/// Run a command and record where its memory and time go
+///
+/// Threads and child processes are followed. The command keeps its input, output, signals and exit
+/// status; ptally's own words go to stderr. ptally's own failures exit with 125, 126 or 127.
+#[derive(clap::Args)]
+#[command(after_help = "\
+Examples:
+  ptally record -- ./server --port 80          cheap enough to leave on
+  ptally record --exact -e heap -- make -j8    every block of every process
+  ptally record --purge -- ./job               what would the allocator give back?
+  ptally record -p 4182 --duration 1m          ledgers over time, from outside")]
+pub struct Args {
+    /// Where to write the recording [default: a fresh name in this folder]
+    #[arg(short, long, value_name = "FILE")]
+    output: Option<PathBuf>,
+
+    /// Replace FILE if it exists
+    #[arg(long)]
+    force: bool,
+
+    /// What to record, with commas between [default: all that is cheap and available]
+    #[arg(short, long, value_name = "EVENTS", value_delimiter = ',')]
+    events: Vec<Event>,
+
+    /// Mean bytes allocated between heap samples [default: 32k]
+    #[arg(long, value_name = "BYTES", value_parser = positive_size, conflicts_with = "exact")]
+    interval: Option<u64>,
+
+    /// Record every block instead of a sample
+    #[arg(long)]
+    exact: bool,
+
+    /// Time between snapshots, all of which are then kept [default: 250ms, growing]
+    #[arg(long, value_name = "TIME", value_parser = positive_time)]
+    every: Option<Duration>,
+
+    /// End the recording, but not the command, after this time
+    #[arg(long, value_name = "TIME", value_parser = positive_time)]
+    duration: Option<Duration>,
+
+    /// End the recording, but not the command, once the file has reached this size
+    #[arg(long, value_name = "SIZE", value_parser = positive_size)]
+    max_size: Option<u64>,
+
+    /// Ask the allocator to release its free pages at exit, and whenever ptally gets SIGUSR2
+    #[arg(long, conflicts_with = "pid")]
+    purge: bool,
+
+    /// Take settings from a heapprofd text config; flags win over it
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+
+    /// Go on until the command's descendants have ended too
+    #[arg(long, conflicts_with_all = ["detach", "pid"])]
+    wait: bool,
+
+    /// Let the command take over ptally's pid, and record from the background
+    #[arg(long, conflicts_with = "pid")]
+    detach: bool,
+
+    /// Print only errors
+    #[arg(short, long)]
+    quiet: bool,
+
+    /// Follow a running process, injecting nothing, until it ends or Ctrl-C
+    #[arg(short, long, conflicts_with = "command")]
+    #[arg(value_parser = clap::value_parser!(u32).range(1..=i64::from(i32::MAX)))]
+    pid: Option<u32>,
+
+    /// The command to run
+    #[arg(
+        value_name = "CMD",
+        required_unless_present = "pid",
+        trailing_var_arg = true
+    )]
+    command: Vec<OsString>,
+}
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Event {
+    /// Allocations and direct mappings, with their stacks
+    Heap,
+}
+
+impl Event {
+    fn name(self) -> &'static str {
+        match self {
+            Self::Heap => "heap",
+        }
+    }
+}
+
+fn positive_size(text: &str) -> Result<u64, String> {
+    Some(parse_size(text)?)
+        .filter(|&bytes| bytes > 0)
+        .ok_or_else(|| "it must be at least one byte".to_owned())
+}
+
+fn positive_time(text: &str) -> Result<Duration, String> {
+    Some(parse_duration(text)?)
+        .filter(|time| time.as_millis() > 0)
+        .ok_or_else(|| "it must be at least 1ms".to_owned())
+}
+
+impl Args {
+    pub fn run(self) -> ExitCode {
+        let recorded = Plan::of(&self).and_then(|plan| match self.pid {
+            Some(pid) => attach::record(&plan, pid),
+            None if self.detach => detach::record(&plan),
+            None => launch::record(&plan),
+        });
+        recorded.unwrap_or_else(|error| failure::report(&error, program::exit_code_for(&error)))
+    }
+}
+
+/// Tells the user how the recording went. Returns whether it was written.
+fn conclude(plan: &Plan, written: Result<(), ptally_store::Error>) -> bool {
+    let path = &plan.options.path;
+    if let Err(error) = written {
+        let advice = "it is whole up to its last snapshot; check the space left on that disk";
+        let error = anyhow::anyhow!("cannot write {}: {error}\nhelp: {advice}", path.display());
+        failure::report(&error, 0);
+        return false;
+    }
+    let mut text = Vec::new();
+    let told = Recording::open(path)
+        .map_err(anyhow::Error::from)
+        .and_then(|recording| {
+            if !plan.args.quiet {
+                summary::write_short(&mut text, &recording, path)
+            } else if plan.args.events.contains(&Event::Heap) {
+                // Asked for by name and not to be had: that is an error, even under -q.
+                Ok(recording.require(ptally_store::Metric::Live, &recording.processes()?)?)
+            } else {
+                Ok(())
+            }
+        });
+    let _ = io::stderr().write_all(&text);
+    if let Err(error) = told {
+        failure::report(&error, 0);
+    }
+    true
+}

@@ -1,0 +1,168 @@
+//! Turns `record`'s flags into a session.
+
+use super::heapprofd::Config;
+use super::{Args, Event};
+use crate::text::{printable, shell_word};
+use anyhow::{Context, Result, bail};
+use ptally_os::linux::wrapper;
+use ptally_recorder::heap::{self, Link};
+use ptally_recorder::{Options, Session};
+use ptally_store::{Error, Writer};
+use std::ffi::OsString;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+const USUAL_INTERVAL: u64 = 32 << 10;
+
+/// A recording that is about to be made.
+pub struct Plan<'a> {
+    pub args: &'a Args,
+    /// The command's file; empty for `-p`.
+    pub program: PathBuf,
+    pub options: Options,
+}
+
+/// The environment that gives the command the agent, or why it cannot have it.
+pub type Injection = Option<Result<Vec<OsString>, heap::Obstacle>>;
+
+impl<'a> Plan<'a> {
+    /// Checks all that can be checked, and only then creates the output file.
+    pub fn of(args: &'a Args) -> Result<Self> {
+        let config = args
+            .config
+            .as_deref()
+            .map(Config::read)
+            .transpose()?
+            .unwrap_or_default();
+        if !args.quiet && !config.ignored.is_empty() {
+            eprintln!(
+                "note: these settings do not apply to ptally: {}",
+                printable(&config.ignored.join(", "))
+            );
+        }
+        let events = match (&args.events[..], args.pid) {
+            (events, Some(pid)) if events.contains(&Event::Heap) => bail!(
+                "the heap of a running process cannot be recorded, since -p injects nothing\n\
+                 help: `ptally explain {pid}` shows its heap now; for stacks, start it with `ptally record -- COMMAND`"
+            ),
+            ([], Some(_)) => vec![],
+            ([], None) => vec![Event::Heap],
+            (events, _) => events.to_vec(),
+        };
+        if args.purge && !events.contains(&Event::Heap) {
+            bail!("--purge needs the heap's hooks\nhelp: add `heap` to -e");
+        }
+        let interval = args.interval.or(config.interval).unwrap_or(USUAL_INTERVAL);
+        let heap = events.contains(&Event::Heap).then(|| heap::Options {
+            interval: if args.exact || interval == 1 {
+                0
+            } else {
+                interval
+            },
+            ring_bytes: config.ring_bytes,
+            purge: args.purge,
+            programs: config.programs,
+        });
+        let (program, name, command) = match args.pid {
+            Some(pid) => {
+                let name = super::attach::name_of(pid)?;
+                (PathBuf::new(), name.clone(), format!("{name} (pid {pid})"))
+            }
+            None => {
+                let program = crate::program::find(&args.command[0])?;
+                let name = program
+                    .file_name()
+                    .unwrap_or_default()
+                    .to_string_lossy()
+                    .into_owned();
+                (
+                    program,
+                    name,
+                    args.command
+                        .iter()
+                        .map(|word| shell_word(word))
+                        .collect::<Vec<_>>()
+                        .join(" "),
+                )
+            }
+        };
+        let options = Options {
+            path: reserve(args, &name)?,
+            command,
+            events: events.iter().map(|event| event.name()).collect(),
+            heap,
+            every: args.every.or(config.every),
+            first_after: config.first_after.filter(|_| args.every.is_none()),
+            duration: args.duration.or(config.duration),
+            max_size: args.max_size,
+        };
+        Ok(Self {
+            args,
+            program,
+            options,
+        })
+    }
+
+    /// Makes the files that agents need, and the command's environment if it is to have one.
+    pub fn link(&self) -> Result<(Link, Injection)> {
+        let link = wrapper::with_size_limit_as_error(|| Link::create(self.options.heap.as_ref()))
+            .context("cannot make the memory that is shared with the program\nhelp: check `ulimit -f`, `-n` and `-v`")?;
+        let injection = self
+            .options
+            .heap
+            .is_some()
+            .then(|| link.environment_for(&self.program));
+        Ok((link, injection))
+    }
+
+    /// Starts recording the process `pid`, which is about to exec the command.
+    pub fn start_for_command(
+        &self,
+        link: Link,
+        injection: &Injection,
+        pid: u32,
+    ) -> Result<Session> {
+        let mut session = self.start(link)?;
+        if !matches!(injection, Some(Ok(_))) {
+            let arguments = self
+                .args
+                .command
+                .iter()
+                .map(|word| word.as_bytes())
+                .collect::<Vec<_>>()
+                .join(&0);
+            session.follow(pid, &arguments, injection.clone().and_then(Result::err));
+        }
+        Ok(session)
+    }
+
+    pub fn start(&self, link: Link) -> Result<Session> {
+        Session::start(self.options.clone(), link).context("cannot start the recorder's threads")
+    }
+
+    /// Removes the output of a recording that never began, and passes `error` on.
+    pub fn abandon(&self, error: anyhow::Error) -> anyhow::Error {
+        let _ = std::fs::remove_file(&self.options.path);
+        error
+    }
+}
+
+fn reserve(args: &Args, name: &str) -> Result<PathBuf, Error> {
+    if let Some(path) = &args.output {
+        return Writer::reserve(path, args.force).map(|()| path.clone());
+    }
+    let name = name.replace(|c: char| !c.is_alphanumeric() && !"+-_.".contains(c), "_");
+    let name = name.trim_start_matches(['-', '.']);
+    let mut attempt = 1;
+    loop {
+        let path = if attempt == 1 {
+            format!("{name}.ptally")
+        } else {
+            format!("{name}.{attempt}.ptally")
+        };
+        match Writer::reserve(Path::new(&path), false) {
+            Err(Error::Exists(_) | Error::NotAFile(_)) => attempt += 1,
+            reserved => return reserved.map(|()| path.into()),
+        }
+    }
+}

@@ -1,0 +1,45 @@
+//! `ptally report`: what a recording shows.
+
+use super::summary::{self, Scope};
+use ptally_store::Recording;
+use std::io::Write;
+use std::path::PathBuf;
+
+/// Show where a recorded program's memory went, and the stacks to blame
+#[derive(clap::Args)]
+#[command(after_help = "\
+Examples:
+  ptally report server.ptally
+  ptally report make.ptally --process cc1plus --top 20")]
+pub struct Args {
+    /// The recording
+    #[arg(value_name = "FILE")]
+    recording: PathBuf,
+
+    /// Only this process: its name, its pid, or upid:N
+    #[arg(long)]
+    process: Option<String>,
+
+    /// How many stacks to show for each figure
+    #[arg(long, value_name = "N", default_value_t = 5)]
+    top: usize,
+
+    /// How many frames to show of each stack
+    #[arg(long, value_name = "N", default_value_t = 8)]
+    frames: usize,
+}
+
+impl Args {
+    pub fn run(self, out: &mut dyn Write) -> anyhow::Result<()> {
+        let recording = Recording::open(&self.recording)?;
+        summary::write(
+            out,
+            &recording,
+            &Scope {
+                process: self.process,
+                top: self.top,
+                frames: Some(self.frames),
+            },
+        )
+    }
+}

@@ -1,0 +1,214 @@
+//! What the heap source keeps for one process image and its threads.
+
+use super::blocks::{Block, LiveBlocks};
+use super::mappings::{Mapped, Mappings};
+use super::tally::{Peak, Tally, weigh};
+use crate::model::{Model, Place};
+use crate::modules::ModuleId;
+use crate::space::{AddressSpace, Mapping, NOW};
+use crate::stacks::{CallsiteId, Frame, FrameId};
+use ptally_agent::wire::{self, Message};
+use rustc_hash::FxHashMap;
+use std::ops::Range;
+use std::sync::Arc;
+
+/// Perfetto's name for the C heap.
+const HEAP_NAME: &str = "libc.malloc";
+
+#[derive(Default)]
+pub(super) struct Image {
+    pub upid: u32,
+    pub forked: bool,
+    /// The program's allocator is out of the hooks' sight, so the blocks here are not its heap.
+    pub partial: bool,
+    /// The ring's head when the image was seen to be over. Nothing of it comes after that.
+    pub last_position: Option<u64>,
+    pub tally: Tally,
+    pub blocks: LiveBlocks,
+    pub mappings: Mappings,
+    /// The agent's own memory.
+    pub own_ranges: Vec<Range<u64>>,
+    /// Blocks that were handed out again with no free seen in between.
+    pub missed_frees: u64,
+    /// Fed by the loader's list, in the ring's order, so that it is right for each stack.
+    space: AddressSpace,
+    /// By return address. `None` stands for the agent's own code.
+    frames: FxHashMap<u64, Option<FrameId>>,
+    agent: Range<u64>,
+    /// By thread and stack: the index in the tally.
+    sites: FxHashMap<(u32, CallsiteId), u32>,
+    heap_name: Option<Arc<str>>,
+}
+
+#[derive(Clone, Copy)]
+struct Handle {
+    callsite: CallsiteId,
+    /// The index in the tally, once an allocation has used the handle.
+    site: Option<u32>,
+}
+
+#[derive(Default)]
+pub(super) struct Thread {
+    /// Its image's id on the wire.
+    pub image: u32,
+    pub utid: u32,
+    /// The last stack: the call site at each depth, after that of the root's caller.
+    chain: Vec<Option<CallsiteId>>,
+    handles: Vec<Option<Handle>>,
+    /// The blocks whose reallocation is under way; a signal handler can make it more than one.
+    pub detached: Vec<(u64, Option<Block>)>,
+    /// The same for a remapping.
+    pub remapping: Vec<Mapped>,
+}
+
+impl Thread {
+    /// Notes that the state on the wire now belongs to `utid`.
+    pub fn assign(&mut self, image: u32, utid: u32) {
+        if (self.image, self.utid) != (image, utid) {
+            *self = Self {
+                image,
+                utid,
+                ..Self::default()
+            };
+        }
+    }
+
+    /// Handles [`wire::Kind::Stack`].
+    pub fn define_stack(
+        &mut self,
+        message: Message,
+        new_frames: &[u64],
+        image: &mut Image,
+        model: &mut Model,
+    ) {
+        let (handle, kept, truncated) =
+            (message.a as usize, message.b as usize, message.c >> 32 != 0);
+        if kept == 0 || kept >= self.chain.len() {
+            // Frames that were to be kept and that we do not have went with a lost message.
+            let root = (truncated || kept != 0).then(|| model.stacks.intern([]));
+            self.chain.clear();
+            self.chain.resize(1 + kept.min(wire::MAX_FRAMES), root);
+        }
+        self.chain.truncate(kept.saturating_add(1));
+        let mut leaf = self.chain.last().copied().flatten();
+        for &pc in new_frames {
+            if let Some(frame) = image.frame(pc, model) {
+                leaf = Some(model.stacks.callsite(leaf, frame));
+            }
+            self.chain.push(leaf);
+        }
+        if handle < wire::STACK_HANDLES {
+            self.handles
+                .resize(self.handles.len().max(handle + 1), None);
+            self.handles[handle] = leaf.map(|callsite| Handle {
+                callsite,
+                site: None,
+            });
+        }
+    }
+
+    /// The thread and the stack that `handle` stands for.
+    pub fn place(&self, handle: u32, image: &Image, model: &mut Model) -> Place {
+        let known = self.handles.get(handle as usize).copied().flatten();
+        let callsite = known.map_or_else(|| model.stacks.intern([]), |handle| handle.callsite);
+        Place {
+            upid: image.upid,
+            utid: self.utid,
+            callsite,
+        }
+    }
+
+    /// The index in the image's tally for allocations under `handle`.
+    #[inline(always)]
+    pub fn site(&mut self, handle: u32, image: &mut Image, model: &mut Model) -> u32 {
+        match self.handles.get(handle as usize) {
+            Some(&Some(Handle {
+                site: Some(site), ..
+            })) => site,
+            _ => self.find_site(handle, image, model),
+        }
+    }
+
+    fn find_site(&mut self, handle: u32, image: &mut Image, model: &mut Model) -> u32 {
+        let place = self.place(handle, image, model);
+        let site = *image
+            .sites
+            .entry((place.utid, place.callsite))
+            .or_insert_with(|| {
+                let heap_name = Arc::clone(image.heap_name.get_or_insert_with(|| HEAP_NAME.into()));
+                image
+                    .tally
+                    .add_site(model.new_site(place, Some(heap_name), None))
+            });
+        if let Some(Some(known)) = self.handles.get_mut(handle as usize) {
+            known.site = Some(site);
+        }
+        site
+    }
+}
+
+impl Image {
+    pub fn new(upid: u32, forked: bool) -> Self {
+        Self {
+            upid,
+            forked,
+            ..Self::default()
+        }
+    }
+
+    pub fn add_module(&mut self, range: Range<u64>, module: ModuleId, bias: u64) {
+        let mapping = Mapping {
+            range,
+            module,
+            bias,
+        };
+        if self.space.find(mapping.range.start, NOW) != Some(&mapping) {
+            self.frames.retain(|pc, _| !mapping.range.contains(pc));
+            self.space.map(mapping, 0);
+        }
+    }
+
+    pub fn has_modules(&self) -> bool {
+        self.space.mappings().next().is_some()
+    }
+
+    pub fn set_agent(&mut self, range: Range<u64>) {
+        self.own_ranges.push(range.clone());
+        self.agent = range;
+    }
+
+    /// The frame that the return address `pc` belongs to, unless it is the agent's.
+    #[inline(always)]
+    pub fn frame(&mut self, pc: u64, model: &mut Model) -> Option<FrameId> {
+        if let Some(&known) = self.frames.get(&pc) {
+            return known;
+        }
+        let frame: Frame = self.space.frame(pc.wrapping_sub(1), NOW);
+        let id = (!self.agent.contains(&pc)).then(|| model.stacks.frame(frame));
+        self.frames.insert(pc, id);
+        id
+    }
+
+    #[inline(always)]
+    pub fn allocate(
+        &mut self,
+        address: u64,
+        block: Block,
+        interval: u64,
+        tree: &mut Peak,
+        now: u64,
+    ) {
+        if let Some(stale) = self.blocks.insert(address, block) {
+            self.missed_frees += 1;
+            self.count_free(address, stale, interval, tree);
+        }
+        self.tally
+            .allocate(block.site, weigh(address, block.size, interval), tree, now);
+    }
+
+    #[inline(always)]
+    pub fn count_free(&mut self, address: u64, block: Block, interval: u64, tree: &mut Peak) {
+        self.tally
+            .free(block.site, weigh(address, block.size, interval), tree);
+    }
+}

@@ -1,0 +1,109 @@
+//! A copy of what is known of one image's memory, for a ledger that another thread takes.
+
+use super::image::Image;
+use super::tally::weight;
+use crate::model::Model;
+use crate::modules::ModuleFile;
+use crate::stacks::Frame;
+use crate::symbolizer::native_frame;
+use ptally_agent::wire;
+use ptally_ledger::{LiveBlock, LiveSet, OwnedMapping, Recorded, SampledBlock};
+use ptally_store::Blocks;
+use std::ops::Range;
+
+pub(crate) struct Knowledge {
+    /// `None` if the hooks do not see the program's heap.
+    live: Option<Blocks>,
+    interval: u64,
+    forked: bool,
+    blocks: Vec<LiveBlock>,
+    samples: Vec<SampledBlock>,
+    own_ranges: Vec<Range<u64>>,
+    /// Each anonymous mapping, and the module and address of the code that made it.
+    mappings: Vec<(Range<u64>, Option<(ModuleFile, u64)>)>,
+}
+
+impl Knowledge {
+    /// Only copies, since events wait meanwhile. Sorting and naming are left to [`Self::recorded`].
+    pub(super) fn of(image: &Image, interval: u64, model: &Model) -> Self {
+        let blocks = image.blocks.iter().map(|(&address, block)| LiveBlock {
+            address,
+            requested: block.size,
+            usable: block
+                .added
+                .checked_sub(1)
+                .map_or(0, |added| block.size.saturating_add(added.into())),
+            stack: image.tally.site_id(block.site),
+            inherited: false,
+        });
+        let mappings = image
+            .mappings
+            .iter()
+            .filter(|mapped| mapped.anonymous)
+            .map(|mapped| {
+                let maker = match model.stacks.leaf_first(mapped.place.callsite).next() {
+                    Some(&Frame::Native { module, address }) => {
+                        Some((model.modules.get(module).clone(), address))
+                    }
+                    _ => None,
+                };
+                (mapped.range.clone(), maker)
+            });
+        Self {
+            live: (!image.partial).then(|| image.tally.live()),
+            interval,
+            forked: image.forked,
+            blocks: blocks.collect(),
+            samples: Vec::new(),
+            own_ranges: image.own_ranges.clone(),
+            mappings: mappings.collect(),
+        }
+    }
+
+    pub fn recorded(&mut self) -> Recorded<'_> {
+        let live = match self.live {
+            None => LiveSet::Unknown,
+            Some(_) if self.interval == 0 => {
+                self.blocks.sort_unstable_by_key(|block| block.address);
+                LiveSet::Exact(&self.blocks)
+            }
+            Some(live) => {
+                let sample = |&block: &LiveBlock| SampledBlock {
+                    block,
+                    weight: weight(block.requested, self.interval),
+                };
+                self.samples = self.blocks.iter().map(sample).collect();
+                let standard_error = live.variance.max(0.0).sqrt() as u64;
+                LiveSet::Sampled {
+                    blocks: &self.samples,
+                    requested: live.size.max(0) as u64,
+                    standard_error,
+                }
+            }
+        };
+        let owned = |(range, maker): &(Range<u64>, Option<(ModuleFile, u64)>)| OwnedMapping {
+            range: range.clone(),
+            owner: maker.as_ref().map_or_else(
+                || "generated code".to_owned(),
+                |(module, address)| owner_name(module, *address),
+            ),
+        };
+        Recorded {
+            live,
+            forked: self.forked,
+            profiler_ranges: self.own_ranges.clone(),
+            profiler_library: Some(format!("/memfd:{}", wire::IMAGE_NAME)),
+            mappings: self.mappings.iter().map(owned).collect(),
+            ..Recorded::default()
+        }
+    }
+}
+
+/// The function at `address`, or else the module: a ledger's paths hold no addresses.
+fn owner_name(module: &ModuleFile, address: u64) -> String {
+    let frame = native_frame(module.object.as_deref(), &module.path, address);
+    match frame.name.rsplit_once("+0x") {
+        Some((file_name, _)) => file_name.to_owned(),
+        None => frame.name,
+    }
+}

@@ -1,0 +1,304 @@
+//! The heap source's handling of images that start and end, and of their threads and modules.
+
+use super::image::Image;
+use super::{Heap, Pause, why_unseen};
+use crate::model::Model;
+use crate::processes::{Birth, Origin, Witness};
+use crate::{ledgers, modules};
+use ptally_agent::wire::{Message, Moment, Obstacle, flags, state};
+use ptally_binary::Module;
+use ptally_os::linux::tasks;
+use ptally_store::Reason;
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+use std::sync::atomic::Ordering::Relaxed;
+
+/// An exec that has not reported failure within this many nanoseconds has succeeded.
+const EXEC_PATIENCE: u64 = 50_000_000;
+const BUILT_IN: &str = "it has an allocator built in, which no preload can come before";
+const GO: &str = "it is a Go program, whose own heap does not go through malloc";
+
+/// A program that is being started without the agent.
+pub(super) struct Unrecorded {
+    pub pid: u32,
+    parent_pid: u32,
+    path: Vec<u8>,
+    obstacle: Obstacle,
+    ts: u64,
+}
+
+fn until_nul(bytes: &[u8]) -> &[u8] {
+    bytes.split(|&byte| byte == 0).next().unwrap_or_default()
+}
+
+/// Whether `name` fits `pattern`, in which `*` stands for any text.
+fn fits(pattern: &str, name: &str) -> bool {
+    match pattern.split_once('*') {
+        None => pattern == name,
+        Some((start, rest)) => name.strip_prefix(start).is_some_and(|name| {
+            (0..=name.len()).any(|at| name.get(at..).is_some_and(|end| fits(rest, end)))
+        }),
+    }
+}
+
+impl Heap {
+    pub(super) fn begin_image(&mut self, message: Message, model: &mut Model) {
+        let (pid, parent_pid, forked_from) = (
+            message.a as u32,
+            (message.a >> 32) as u32,
+            (message.b >> 32) as u32,
+        );
+        let origin = if forked_from == 0 {
+            Origin::Exec
+        } else {
+            Origin::Fork
+        };
+        let replaced = self
+            .images
+            .iter()
+            .filter(|(_, image)| pid != 0 && model.processes.get(image.upid).row.pid == pid);
+        for id in replaced.map(|(&id, _)| id).collect::<Vec<_>>() {
+            self.retire(id, true, model);
+        }
+        let upid = model.processes.begin(Birth {
+            pid,
+            parent_pid,
+            origin,
+            witness: Witness::Agent,
+            ts: self.now,
+        });
+        model.processes.name(upid, &self.reader.bytes(0));
+        let mut image = Image::new(upid, origin == Origin::Fork);
+        image.partial = message.b & flags::BUILT_IN_ALLOCATOR != 0;
+        let mut unseen = image.partial.then(|| BUILT_IN.to_owned());
+        if let Some(parent) = self.images.get(&forked_from) {
+            // The parent's pid may be that of init by now, but its image is known.
+            let parent_row = model.processes.get(parent.upid).row.clone();
+            let row = model.processes.row_mut(upid);
+            (row.parent_upid, row.name, row.cmdline) =
+                (Some(parent.upid), parent_row.name, parent_row.cmdline);
+            (image.partial, unseen) = (parent.partial, parent_row.heap_unseen);
+            image.own_ranges.clone_from(&parent.own_ranges);
+        }
+        let row = model.processes.row_mut(upid);
+        let programs = self
+            .options
+            .as_ref()
+            .map_or(&[][..], |options| &options.programs);
+        if programs.is_empty() || programs.iter().any(|pattern| fits(pattern, &row.name)) {
+            row.heap_unseen = unseen;
+            self.images.insert(message.c as u32, Box::new(image));
+        } else {
+            row.heap_unseen =
+                Some("the configuration's process_cmdline does not name it".to_owned());
+        }
+    }
+
+    pub(super) fn name_thread(&mut self, message: Message, model: &mut Model) -> Option<()> {
+        let upid = self.images.get(&(message.b as u32))?.upid;
+        let name = self.reader.bytes(0);
+        let utid = model.processes.thread(
+            upid,
+            message.a as u32,
+            &String::from_utf8_lossy(until_nul(&name)),
+            self.now,
+        );
+        self.threads
+            .entry(message.c as u32)
+            .or_default()
+            .assign(message.b as u32, utid);
+        Some(())
+    }
+
+    pub(super) fn add_module(&mut self, message: Message, model: &mut Model) -> Option<()> {
+        const BUILD_ID_BYTES: usize = 32;
+        let image = self.images.get_mut(&(message.c as u32))?;
+        let (&[bias, build_id_length], bytes) =
+            (self.reader.payload.first_chunk()?, self.reader.bytes(2));
+        let (build_id, path) = bytes.split_at_checked(BUILD_ID_BYTES)?;
+        let (build_id, path) = (
+            build_id.get(..build_id_length as usize)?,
+            Path::new(OsStr::from_bytes(until_nul(path))),
+        );
+        let (range, pid) = (
+            message.a..message.b,
+            model.processes.get(image.upid).row.pid,
+        );
+        if self.link.is_image(path) {
+            image.set_agent(range);
+            return Some(());
+        }
+        let module = if path.as_os_str().as_bytes().starts_with(b"linux-vdso") {
+            model.modules.without_file(Path::new("[vdso]"), &[], || {
+                Module::from_bytes(tasks::vdso()?).ok()
+            })
+        } else {
+            let places = modules::places(pid, path, range.start);
+            model
+                .modules
+                .open(path, (!build_id.is_empty()).then_some(build_id), places)
+        };
+        // The executable is announced first.
+        if !image.has_modules()
+            && !image.forked
+            && model
+                .modules
+                .get(module)
+                .object
+                .as_ref()
+                .is_some_and(|object| object.is_go())
+        {
+            model.processes.row_mut(image.upid).heap_unseen = Some(GO.to_owned());
+        }
+        image.add_module(range, module, bias);
+        Some(())
+    }
+
+    pub(super) fn pause(&mut self, message: Message) {
+        let reason = match Moment::from_number(message.b) {
+            Some(Moment::BeforePurge) => Reason::BeforePurge,
+            Some(Moment::AfterPurge) => Reason::AfterPurge,
+            _ => Reason::End,
+        };
+        match self.images.get(&(message.c as u32)) {
+            Some(image) => self.pauses.push(Pause {
+                upid: image.upid,
+                reason,
+                ticket: message.a as u32,
+            }),
+            None => ledgers::answer(self.header(), message.a as u32),
+        }
+    }
+
+    pub(super) fn expect_unrecorded(&mut self, message: Message, model: &Model) {
+        let Some(obstacle) = Obstacle::from_number(message.b & 0xff) else {
+            return;
+        };
+        let parent_pid = self
+            .images
+            .get(&(message.c as u32))
+            .map_or(0, |parent| model.processes.get(parent.upid).row.pid);
+        self.unrecorded.push(Unrecorded {
+            pid: message.a as u32,
+            parent_pid,
+            path: self.reader.bytes(0),
+            obstacle,
+            ts: self.now,
+        });
+    }
+
+    fn list_unrecorded(&mut self, before: u64, model: &mut Model) {
+        for Unrecorded {
+            pid,
+            parent_pid,
+            path,
+            obstacle,
+            ts,
+        } in self
+            .unrecorded
+            .extract_if(.., |unrecorded| unrecorded.ts < before)
+        {
+            let upid = model.processes.begin(Birth {
+                pid,
+                parent_pid,
+                origin: Origin::Exec,
+                witness: Witness::Agent,
+                ts,
+            });
+            model.processes.name(upid, &path);
+            model.processes.row_mut(upid).heap_unseen = Some(why_unseen(obstacle).to_owned());
+            if pid == 0 {
+                model.processes.end(upid, ts);
+            }
+        }
+    }
+
+    /// Takes an image's heap out of the total.
+    pub(super) fn end_image(&mut self, id: u32, model: &mut Model) {
+        let mut living = self
+            .images
+            .iter()
+            .filter(|(_, image)| !image.tally.has_ended());
+        if living.next().is_some_and(|(&only, _)| only == id) && living.next().is_none() {
+            // Otherwise no snapshot would show the heap as it was at the end.
+            self.snapshot(model, self.now);
+        }
+        if let Some(image) = self.images.get_mut(&id) {
+            image.tally.end(&mut self.tree);
+            if model.processes.get(image.upid).row.pid == 0 {
+                model.processes.end(image.upid, self.now);
+            }
+        }
+    }
+
+    /// Stops following an image, which has `ended` or else outlives the recording.
+    fn retire(&mut self, id: u32, ended: bool, model: &mut Model) {
+        if ended {
+            self.end_image(id, model);
+        }
+        let Some(mut image) = self.images.remove(&id) else {
+            return;
+        };
+        self.threads.retain(|_, thread| thread.image != id);
+        if image.missed_frees > 0 {
+            let text = format!(
+                "{} blocks were freed through functions that ptally does not hook, so live and peak may be too high",
+                image.missed_frees
+            );
+            model.note(self.now, Some(image.upid), text);
+        }
+        let mut rest = Image::new(image.upid, image.forked);
+        std::mem::swap(&mut rest.tally, &mut image.tally);
+        self.retired.push(rest);
+    }
+
+    /// Does what depends on time passing.
+    pub fn tick(&mut self, model: &mut Model, now: u64) {
+        self.list_unrecorded(now.saturating_sub(EXEC_PATIENCE), model);
+        self.notice_abandonment(model);
+        let (head, tail) = (self.reader.head(), self.reader.tail());
+        let ended = self
+            .images
+            .iter_mut()
+            .filter(|(_, image)| !model.processes.running().contains(&image.upid));
+        let all_read = ended.filter_map(|(&id, image)| {
+            (*image.last_position.get_or_insert(head) <= tail).then_some(id)
+        });
+        for id in all_read.collect::<Vec<_>>() {
+            self.retire(id, true, model);
+        }
+    }
+
+    pub(super) fn retire_all(&mut self, model: &mut Model) {
+        self.list_unrecorded(u64::MAX, model);
+        let mut images: Vec<_> = self
+            .images
+            .iter()
+            .map(|(&id, image)| (model.processes.running().contains(&image.upid), id))
+            .collect();
+        images.sort_unstable();
+        for (runs_on, id) in images {
+            self.retire(id, !runs_on, model);
+        }
+    }
+
+    pub(super) fn notice_abandonment(&mut self, model: &mut Model) {
+        if !self.abandoned && self.header().state.load(Relaxed) != state::RECORDING {
+            self.abandoned = true;
+            let text = "ptally did not run for seconds, so the program stopped reporting rather than wait: the heap figures end here";
+            model.note(self.now, None, text.to_owned());
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::fits;
+
+    #[test]
+    fn a_star_stands_for_any_text() {
+        assert!(fits("cc1*", "cc1plus") && fits("*é*", "aéb") && fits("ld", "ld"));
+        assert!(!fits("cc1", "cc1plus") && !fits("*x", "xy"));
+    }
+}

@@ -1,0 +1,149 @@
+//! What a program needs to reach the recorder: the agent's images, the ring, and two variables.
+
+use super::Options;
+use ptally_agent::launch::{self, Verdict};
+use ptally_agent::wire::{self, Header, Obstacle, Slot, state};
+use ptally_agent::{Flavour, IMAGES};
+use ptally_os::linux::channel::{Channel, SealedFile};
+use std::ffi::{CString, OsString};
+use std::hash::{BuildHasher, RandomState};
+use std::io;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+use std::sync::atomic::Ordering::Relaxed;
+
+/// A stack or a path must fit several times over.
+const FEWEST_SLOTS: usize = 1024;
+const MOST_SLOTS: usize = 1 << 24;
+/// The ring counts toward each program's RSS, so it is small unless it has much to carry.
+const SAMPLED_RING_BYTES: u64 = 256 << 10;
+const EXACT_RING_BYTES: u64 = 2 << 20;
+
+/// The files behind a recording's agents.
+pub struct Link {
+    channel: Channel,
+    /// By flavour, each with its path. Empty if no agent is wanted.
+    images: Vec<(SealedFile, String)>,
+}
+
+impl Link {
+    /// Makes the files. Call it on the thread that lives as long as the recording.
+    pub fn create(options: Option<&Options>) -> io::Result<Self> {
+        let usual = |options: &Options| {
+            if options.interval < 4096 {
+                EXACT_RING_BYTES
+            } else {
+                SAMPLED_RING_BYTES
+            }
+        };
+        let bytes = options.map_or(0, |options| options.ring_bytes.unwrap_or(usual(options)));
+        let capacity = (bytes as usize / size_of::<Slot>())
+            .clamp(FEWEST_SLOTS, MOST_SLOTS)
+            .next_power_of_two();
+        let mut link = Self {
+            channel: Channel::create(capacity)?,
+            images: Vec::new(),
+        };
+        let header = link.header();
+        if let Some(options) = options {
+            for (image, descriptor) in IMAGES.iter().zip(&header.images) {
+                let file = SealedFile::holding(wire::IMAGE_NAME, image)?;
+                descriptor.store(file.descriptor(), Relaxed);
+                let path = file.path();
+                link.images.push((file, path));
+            }
+            header.interval.store(options.interval, Relaxed);
+            header.purge_at_end.store(options.purge.into(), Relaxed);
+            header.seed.store(RandomState::new().hash_one(()), Relaxed);
+            header
+                .capabilities
+                .store(launch::capabilities_after_exec(), Relaxed);
+        }
+        header.magic.store(wire::MAGIC, Relaxed);
+        header.state.store(state::RECORDING, Relaxed);
+        Ok(link)
+    }
+
+    /// The settings and positions that agents share.
+    pub fn header(&self) -> &'static Header {
+        self.channel.header()
+    }
+
+    pub(super) fn slots(&self) -> &'static [Slot] {
+        self.channel.slots()
+    }
+
+    /// Whether `path` is that of one of the agent's images.
+    pub(super) fn is_image(&self, path: &Path) -> bool {
+        self.images
+            .iter()
+            .any(|(_, image)| path == Path::new(image))
+    }
+
+    /// Our environment with what `program` needs to load the agent, or why it cannot.
+    ///
+    /// # Panics
+    /// If the link was made without heap options.
+    pub fn environment_for(&self, program: &Path) -> Result<Vec<OsString>, Obstacle> {
+        const PRELOAD: &str = "LD_PRELOAD";
+        let path =
+            CString::new(program.as_os_str().as_bytes()).map_err(|_| Obstacle::Unreadable)?;
+        let linked = match launch::probe(&path) {
+            Verdict::Loads(flavour) => flavour,
+            Verdict::Missing => Flavour::Plain,
+            Verdict::Blocked(obstacle) => return Err(obstacle),
+        };
+        let original = std::env::var_os(PRELOAD);
+        let flavour = original
+            .as_ref()
+            .and_then(|libraries| launch::flavour_named_in(libraries.as_bytes()));
+        let (_, image) = &self.images[flavour.unwrap_or(linked) as usize];
+        if !Path::new(&image).exists() {
+            return Err(Obstacle::Unreachable);
+        }
+        let mut preload = OsString::from(image);
+        preload.extend(
+            original
+                .iter()
+                .flat_map(|libraries| [":".as_ref(), libraries.as_os_str()]),
+        );
+        // Ours come first, which lets the agent hide them without moving the others.
+        let mut variables = vec![(wire::SESSION_VARIABLE.into(), self.channel.path().into())];
+        variables.extend(
+            original
+                .is_none()
+                .then(|| (PRELOAD.into(), preload.clone())),
+        );
+        let others = std::env::vars_os().filter(|(name, _)| name != wire::SESSION_VARIABLE);
+        variables.extend(others.map(|(name, value)| {
+            if name == PRELOAD {
+                (name, preload.clone())
+            } else {
+                (name, value)
+            }
+        }));
+        Ok(variables
+            .into_iter()
+            .map(|(name, value): (OsString, OsString)| [name, value].join("=".as_ref()))
+            .collect())
+    }
+}
+
+/// Why the hooks saw nothing of a program's heap.
+pub fn why_unseen(obstacle: Obstacle) -> &'static str {
+    match obstacle {
+        Obstacle::Static => "it is statically linked, so nothing can be preloaded into it",
+        Obstacle::Privileged => {
+            "it is setuid, setgid or has file capabilities, so the loader refuses preloads"
+        }
+        Obstacle::Architecture => "it is built for another processor or word size",
+        Obstacle::OtherLibc => "it does not use glibc",
+        Obstacle::Unreachable => {
+            "it runs as another user, or in another root or namespace, and cannot reach ptally"
+        }
+        Obstacle::Unreadable => {
+            "its file cannot be read, so it is not known whether it could load the agent"
+        }
+        Obstacle::OtherRecorder => "another ptally records it",
+    }
+}

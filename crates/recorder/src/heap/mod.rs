@@ -1,0 +1,335 @@
+//! The heap source: reads the agents' ring and adds blocks and mappings up by call stack.
+
+mod blocks;
+mod image;
+mod knowledge;
+mod lifecycle;
+mod link;
+mod mappings;
+mod reader;
+mod tally;
+
+pub(crate) use knowledge::Knowledge;
+pub use link::{Link, why_unseen};
+pub use ptally_agent::wire::Obstacle;
+
+use crate::model::Model;
+use blocks::Block;
+use image::{Image, Thread};
+use lifecycle::Unrecorded;
+use mappings::Mapped;
+use ptally_agent::wire::{Header, Kind, Message, state};
+use ptally_os::linux::vitals;
+use ptally_store::{Reason, Value, key};
+use reader::Reader;
+use rustc_hash::FxHashMap;
+use std::ops::Range;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::time::Duration;
+use tally::Peak;
+
+/// How to record the heap.
+#[derive(Clone, Debug, Default)]
+pub struct Options {
+    /// Mean bytes between samples; 0 records every block.
+    pub interval: u64,
+    /// The ring's size, if not the usual.
+    pub ring_bytes: Option<u64>,
+    /// Whether allocators are asked to release their free pages as a process ends.
+    pub purge: bool,
+    /// Patterns, with `*`, for the names of the programs to record. With none, all are.
+    pub programs: Vec<String>,
+}
+
+/// A process that waits for its ledger.
+pub(crate) struct Pause {
+    pub upid: u32,
+    pub reason: Reason,
+    pub ticket: u32,
+}
+
+pub(crate) struct Heap {
+    link: Link,
+    options: Option<Options>,
+    interval: u64,
+    reader: Reader,
+    /// By their ids on the wire.
+    images: FxHashMap<u32, Box<Image>>,
+    threads: FxHashMap<u32, Box<Thread>>,
+    /// Images that are over, until the next snapshot has written them.
+    retired: Vec<Image>,
+    unrecorded: Vec<Unrecorded>,
+    pauses: Vec<Pause>,
+    /// The heaps of all images together.
+    tree: Peak,
+    peaks_written: u64,
+    /// When the messages at hand were read. They carry no time of their own.
+    now: u64,
+    abandoned: bool,
+}
+
+/// The pages that a call covers if it is given `bytes` at `address`; none if it must fail.
+fn pages(address: u64, bytes: u64) -> Range<u64> {
+    let page = vitals::page_size();
+    let end = bytes
+        .checked_next_multiple_of(page)
+        .and_then(|bytes| address.checked_add(bytes));
+    address
+        ..end
+            .filter(|&end| address.is_multiple_of(page) && end < 1 << 57)
+            .unwrap_or(address)
+}
+
+impl Heap {
+    pub fn new(link: Link, options: Option<Options>) -> Self {
+        Self {
+            reader: Reader::new(link.header(), link.slots()),
+            interval: options.as_ref().map_or(0, |options| options.interval),
+            link,
+            options,
+            images: FxHashMap::default(),
+            threads: FxHashMap::default(),
+            retired: Vec::new(),
+            unrecorded: Vec::new(),
+            pauses: Vec::new(),
+            tree: Peak::default(),
+            peaks_written: 0,
+            now: 0,
+            abandoned: false,
+        }
+    }
+
+    pub fn header(&self) -> &'static Header {
+        self.link.header()
+    }
+
+    /// Handles the messages that are there. Returns whether so many more have come that the
+    /// caller should not sleep.
+    pub fn drain(&mut self, model: &mut Model) -> bool {
+        self.drain_to(self.reader.head(), false, model)
+            && self.reader.head() - self.reader.tail() >= self.reader.stride()
+    }
+
+    /// Returns whether it got to `head`.
+    fn drain_to(&mut self, head: u64, final_pass: bool, model: &mut Model) -> bool {
+        loop {
+            self.now = vitals::now();
+            let end = head.min(self.reader.tail() + self.reader.stride());
+            while let Some(message) = self.reader.next(end) {
+                self.handle(message, model);
+            }
+            let stuck =
+                self.reader.tail() < end && !self.reader.give_up_hole(head, self.now, final_pass);
+            self.reader.release();
+            if stuck || self.reader.tail() >= head {
+                return !stuck;
+            }
+        }
+    }
+
+    /// Gives `None` for a message about an image that is unknown or not recorded.
+    #[inline(always)]
+    fn handle(&mut self, message: Message, model: &mut Model) -> Option<()> {
+        match message.kind {
+            Kind::Free => {
+                let image = self.images.get_mut(&(message.c as u32))?;
+                let block = image.blocks.remove(&message.a)?;
+                image.count_free(message.a, block, self.interval, &mut self.tree);
+            }
+            Kind::Allocate | Kind::Reallocate => {
+                let thread = self.threads.get_mut(&(message.c as u32))?;
+                let image = self.images.get_mut(&thread.image)?;
+                if message.kind == Kind::Reallocate
+                    && let Some((address, Some(old))) = thread.detached.pop()
+                {
+                    image.count_free(address, old, self.interval, &mut self.tree);
+                }
+                if message.a != 0 {
+                    let block = Block {
+                        size: message.b,
+                        site: thread.site(message.extra, image, model),
+                        added: (message.c >> 32) as u32,
+                    };
+                    image.allocate(message.a, block, self.interval, &mut self.tree, self.now);
+                }
+            }
+            _ => self.handle_rarer(message, model)?,
+        }
+        Some(())
+    }
+
+    #[inline(never)]
+    fn handle_rarer(&mut self, message: Message, model: &mut Model) -> Option<()> {
+        let Message { kind, a, b, c, .. } = message;
+        match kind {
+            Kind::Image => self.begin_image(message, model),
+            Kind::Thread => self.name_thread(message, model)?,
+            Kind::Module => self.add_module(message, model)?,
+            Kind::Own => self.images.get_mut(&(c as u32))?.own_ranges.push(a..b),
+            Kind::Pause => self.pause(message),
+            Kind::Exit => self.end_image(c as u32, model),
+            Kind::Unrecorded => self.expect_unrecorded(message, model),
+            Kind::NotStarted => self
+                .unrecorded
+                .retain(|unrecorded| u64::from(unrecorded.pid) != a),
+            Kind::Unmap => {
+                _ = self
+                    .images
+                    .get_mut(&(c as u32))?
+                    .mappings
+                    .remove(pages(a, b), model)
+            }
+            Kind::Detach => {
+                let block = self.images.get_mut(&(c as u32))?.blocks.remove(&a);
+                self.threads.get_mut(&(b as u32))?.detached.push((a, block));
+            }
+            _ => self.handle_of_thread(message, model)?,
+        }
+        Some(())
+    }
+
+    fn handle_of_thread(&mut self, message: Message, model: &mut Model) -> Option<()> {
+        let thread = self.threads.get_mut(&(message.c as u32))?;
+        let image = self.images.get_mut(&thread.image)?;
+        let flag = message.c >> 32 != 0;
+        match message.kind {
+            Kind::Stack => thread.define_stack(message, &self.reader.payload, image, model),
+            Kind::Reattach => {
+                let (address, block) = thread.detached.pop()?;
+                image.blocks.insert(address, block?);
+            }
+            Kind::Map => {
+                let place = thread.place(message.extra, image, model);
+                image.mappings.insert(
+                    Mapped {
+                        range: pages(message.a, message.b),
+                        place,
+                        anonymous: flag,
+                    },
+                    model,
+                );
+            }
+            Kind::Remapping => {
+                thread.remapping = image.mappings.remove(pages(message.a, message.b), model)
+            }
+            Kind::Remapped => {
+                let old = std::mem::take(&mut thread.remapping);
+                let (place, anonymous) = (
+                    thread.place(message.extra, image, model),
+                    old.iter().all(|piece| piece.anonymous),
+                );
+                if message.b == 0 || flag {
+                    old.into_iter()
+                        .for_each(|piece| image.mappings.insert(piece, model));
+                }
+                image.mappings.insert(
+                    Mapped {
+                        range: pages(message.a, message.b),
+                        place,
+                        anonymous,
+                    },
+                    model,
+                );
+            }
+            _ => {}
+        }
+        Some(())
+    }
+
+    pub fn take_pauses(&mut self) -> Vec<Pause> {
+        std::mem::take(&mut self.pauses)
+    }
+
+    fn image_of(&self, upid: u32) -> Option<&Image> {
+        self.images
+            .values()
+            .map(Box::as_ref)
+            .find(|image| image.upid == upid)
+    }
+
+    /// Whether the image has said that it is exiting.
+    pub fn is_leaving(&self, upid: u32) -> bool {
+        self.image_of(upid)
+            .is_some_and(|image| image.tally.has_ended())
+    }
+
+    pub fn knowledge(&self, upid: u32, model: &Model) -> Option<Knowledge> {
+        Some(Knowledge::of(self.image_of(upid)?, self.interval, model))
+    }
+
+    /// Opens a snapshot and writes the heap's changes to it. If the heap peaked since the last
+    /// one, a snapshot of that moment comes first. Returns the time of the snapshot.
+    pub fn snapshot(&mut self, model: &mut Model, now: u64) -> u64 {
+        let peaked = std::mem::replace(&mut self.peaks_written, self.tree.count) != self.tree.count;
+        let peak_ts = peaked.then(|| model.open_snapshot(self.tree.ts));
+        let ts = model.open_snapshot(now);
+        model
+            .batch
+            .metadata
+            .extend(peak_ts.map(|peak_ts| (key::HEAP_PEAK, Value::Number(peak_ts))));
+        for image in self
+            .images
+            .values_mut()
+            .map(Box::as_mut)
+            .chain(&mut self.retired)
+        {
+            image
+                .tally
+                .flush(&self.tree, peak_ts.unwrap_or(ts), ts, &mut model.batch);
+            if image.tally.peak.size as u64 != model.processes.get(image.upid).row.heap_peak {
+                let row = model.processes.row_mut(image.upid);
+                (row.heap_peak, row.heap_peak_ts) =
+                    (image.tally.peak.size as u64, Some(image.tally.peak.ts));
+            }
+        }
+        for image in self.retired.drain(..) {
+            model.batch.process_peaks.extend(image.tally.at_own_peak());
+        }
+        if self.options.is_some() {
+            let counts = [
+                (key::HEAP_EVENTS, self.reader.received),
+                (key::HEAP_DROPPED, self.dropped()),
+            ];
+            model
+                .batch
+                .metadata
+                .extend(counts.map(|(key, count)| (key, Value::Number(count))));
+        }
+        ts
+    }
+
+    fn dropped(&self) -> u64 {
+        self.reader.lost + u64::from(self.header().dropped.load(Relaxed))
+    }
+
+    /// Switches the agents off and reads what they had sent.
+    pub fn close(&mut self, model: &mut Model) {
+        /// Time for a thread that still runs to fill the place it has taken.
+        const GRACE: Duration = Duration::from_millis(20);
+        self.notice_abandonment(model);
+        let head = self.reader.head();
+        self.header().state.store(state::CLOSED, SeqCst);
+        if !self.drain_to(head, false, model) {
+            std::thread::sleep(GRACE);
+            self.drain_to(head, true, model);
+        }
+        self.retire_all(model);
+        if self.dropped() > 0 {
+            let text = format!(
+                "{} heap events were lost: a process was killed or stopped while it wrote one, ran out of memory, or overwrote ptally's buffer",
+                self.dropped()
+            );
+            model.note(self.now, None, text);
+        }
+    }
+
+    /// Keeps the agent's files for a moment if a program is about to load them.
+    pub fn see_launches_out(&self) {
+        for _ in 0..100 {
+            if self.header().launching.load(SeqCst) == 0 {
+                break;
+            }
+            std::thread::sleep(Duration::from_millis(2));
+        }
+    }
+}

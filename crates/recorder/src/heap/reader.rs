@@ -1,0 +1,127 @@
+//! The reading end of the ring. Every position and length in it is distrusted.
+
+use ptally_agent::wire::{self, Header, Kind, Message, Slot};
+use ptally_os::linux::channel;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+
+/// A writer needs nanoseconds to fill the place it took. After this many, it is taken to have
+/// been killed or stopped in between, and its message is given up.
+const HOLE_PATIENCE: u64 = 1_000_000_000;
+
+pub(super) struct Reader {
+    header: &'static Header,
+    slots: &'static [Slot],
+    tail: u64,
+    /// The place that is taken but not filled, and since when.
+    hole: Option<(u64, u64)>,
+    /// The words that follow the last message.
+    pub payload: Vec<u64>,
+    pub received: u64,
+    pub lost: u64,
+}
+
+impl Reader {
+    pub fn new(header: &'static Header, slots: &'static [Slot]) -> Self {
+        Self {
+            header,
+            slots,
+            tail: 0,
+            hole: None,
+            payload: Vec::new(),
+            received: 0,
+            lost: 0,
+        }
+    }
+
+    pub fn tail(&self) -> u64 {
+        self.tail
+    }
+
+    /// The end of what writers have begun, at most one lap ahead.
+    pub fn head(&self) -> u64 {
+        self.header
+            .head
+            .0
+            .load(SeqCst)
+            .clamp(self.tail, self.tail + self.slots.len() as u64)
+    }
+
+    /// How far to read before [`Self::release`], so that writers get room early.
+    pub fn stride(&self) -> u64 {
+        self.slots.len() as u64 / 4
+    }
+
+    #[inline(always)]
+    fn at(&self, position: u64) -> Option<Message> {
+        self.slots[position as usize & (self.slots.len() - 1)].read(position)
+    }
+
+    /// The next complete message that starts before `end`.
+    #[inline(always)]
+    pub fn next(&mut self, end: u64) -> Option<Message> {
+        if self.tail >= end {
+            return None;
+        }
+        let message = self.at(self.tail)?;
+        if message.kind.has_payload() {
+            self.read_payload(message.extra as usize)?;
+        }
+        self.tail += 1;
+        self.received += 1;
+        Some(message)
+    }
+
+    fn read_payload(&mut self, words: usize) -> Option<()> {
+        let slots = (words <= wire::MAX_PAYLOAD_WORDS).then_some(words.div_ceil(3) as u64)?;
+        self.payload.clear();
+        for position in self.tail + 1..=self.tail + slots {
+            let more = self.at(position)?;
+            self.payload.extend([more.a, more.b, more.c]);
+        }
+        self.payload.truncate(words);
+        self.tail += slots;
+        Some(())
+    }
+
+    /// The payload from `word` on, as bytes.
+    pub fn bytes(&self, word: usize) -> Vec<u8> {
+        self.payload
+            .iter()
+            .skip(word)
+            .flat_map(|word| word.to_le_bytes())
+            .collect()
+    }
+
+    /// Called when the place at the tail is not filled. Passes over it, and over others like it
+    /// before `end`, if it has been so for too long or if `final_pass`. Returns whether it did.
+    pub fn give_up_hole(&mut self, end: u64, now: u64, final_pass: bool) -> bool {
+        let since = match self.hole {
+            Some((position, since)) if position == self.tail => since,
+            _ => self.hole.insert((self.tail, now)).1,
+        };
+        if now - since < HOLE_PATIENCE && !final_pass {
+            return false;
+        }
+        let starts_message = |&position: &u64| {
+            self.at(position)
+                .is_some_and(|message| message.kind != Kind::More)
+        };
+        let next = (self.tail + 1..end).find(starts_message).unwrap_or(end);
+        let holes = (self.tail..next)
+            .filter(|&position| self.at(position).is_none())
+            .count();
+        self.lost += holes.max(1) as u64;
+        self.tail = next;
+        self.header.resync.fetch_add(1, Relaxed);
+        true
+    }
+
+    /// Gives the places that were read back to the writers, and shows that we are alive.
+    pub fn release(&self) {
+        self.header.tail.0.store(self.tail, SeqCst);
+        self.header.heartbeat.fetch_add(1, SeqCst);
+        if self.header.waiting.swap(0, SeqCst) != 0 {
+            channel::futex_wake(&self.header.heartbeat);
+        }
+    }
+}

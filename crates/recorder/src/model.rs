@@ -1,0 +1,115 @@
+//! What all sources share: processes, modules, stacks, and the rows for the next snapshot.
+
+use crate::modules::Modules;
+use crate::processes::Processes;
+use crate::stacks::{CallsiteId, Stacks};
+use ptally_store::{Batch, Metric, MetricChange, Note, Site};
+use rustc_hash::FxHashMap;
+use std::sync::Arc;
+
+/// The state of a recording.
+#[derive(Default)]
+pub struct Model {
+    /// Images and threads.
+    pub processes: Processes,
+    /// Executables and libraries.
+    pub modules: Modules,
+    /// Frames and call sites.
+    pub stacks: Stacks,
+    /// Rows that the next snapshot writes. Sources add metadata and CPU samples directly.
+    pub batch: Batch,
+    site_count: u32,
+    /// By upid: the sites of figures other than the heap's.
+    sites: FxHashMap<u32, FxHashMap<(u32, CallsiteId), u32>>,
+    changes: FxHashMap<(u32, Metric), i64>,
+    last_snapshot: u64,
+}
+
+/// A thread of an image, and its stack.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Place {
+    /// The image.
+    pub upid: u32,
+    /// The thread.
+    pub utid: u32,
+    /// The stack.
+    pub callsite: CallsiteId,
+}
+
+impl Model {
+    /// Adds `value` to a figure of `place`.
+    pub fn count(&mut self, place: Place, metric: Metric, value: i64) {
+        let key = (place.utid, place.callsite);
+        let site = match self
+            .sites
+            .get(&place.upid)
+            .and_then(|sites| sites.get(&key))
+        {
+            Some(&site) => site,
+            None => {
+                let site = self.new_site(place, None, None);
+                self.sites.entry(place.upid).or_default().insert(key, site);
+                site
+            }
+        };
+        let total = self.changes.entry((site, metric)).or_default();
+        *total = total.saturating_add(value);
+    }
+
+    /// Tells the user of something that limits the recording.
+    pub fn note(&mut self, ts: u64, upid: Option<u32>, text: String) {
+        self.batch.notes.push(Note { ts, upid, text });
+    }
+
+    pub(crate) fn new_site(
+        &mut self,
+        place: Place,
+        heap_name: Option<Arc<str>>,
+        owner: Option<Arc<str>>,
+    ) -> u32 {
+        let Place {
+            upid,
+            utid,
+            callsite,
+        } = place;
+        self.batch.sites.push(Site {
+            id: self.site_count,
+            upid,
+            utid,
+            heap_name,
+            owner,
+            callsite: callsite.0,
+        });
+        self.site_count += 1;
+        self.site_count - 1
+    }
+
+    /// Starts a snapshot at `ts`, or just after the last one if that is later. Returns its time.
+    pub(crate) fn open_snapshot(&mut self, ts: u64) -> u64 {
+        self.last_snapshot = ts.max(self.last_snapshot + 1);
+        self.batch.snapshots.push(self.last_snapshot);
+        self.last_snapshot
+    }
+
+    /// Takes all that is to be written, with the counts as of the last snapshot opened.
+    pub(crate) fn take_batch(&mut self) -> Batch {
+        let ts = self.last_snapshot;
+        let changes = self.changes.drain().filter(|&(_, value)| value != 0);
+        self.batch
+            .metric_changes
+            .extend(changes.map(|((site, metric), value)| MetricChange {
+                ts,
+                site,
+                metric,
+                value,
+            }));
+        self.processes.flush(&mut self.batch);
+        std::mem::take(&mut self.batch)
+    }
+
+    /// Frees what only a running image needs.
+    pub(crate) fn release(&mut self, upid: u32) {
+        self.sites.remove(&upid);
+        self.processes.release(upid);
+    }
+}

@@ -1,0 +1,280 @@
+//! The process images and threads of a recording.
+
+use crate::space::AddressSpace;
+use ptally_store::{Batch, Process, Thread};
+use rustc_hash::{FxHashMap, FxHashSet};
+use std::collections::BTreeSet;
+
+/// Later threads of an image share one row per name, so that a server which starts a thread for
+/// each request does not multiply its stacks for ever.
+const THREADS_TOLD_APART: usize = 512;
+/// Two witnesses of one image report it within this many nanoseconds.
+const SAME_EVENT: u64 = 5_000_000_000;
+
+/// Who reports a new image. Both may report the same one, in either order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Witness {
+    /// The agent, or ptally itself on its behalf.
+    Agent,
+    /// The kernel, through perf events or ptrace.
+    Kernel,
+}
+
+/// How an image came to be.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Origin {
+    /// As a copy of its parent.
+    Fork,
+    /// By an exec; so also an image that ran before the recording.
+    Exec,
+}
+
+/// A new image, as a witness reports it.
+#[derive(Clone, Copy, Debug)]
+pub struct Birth {
+    /// Its process; 0 if unknown.
+    pub pid: u32,
+    /// That process's parent; 0 if unknown.
+    pub parent_pid: u32,
+    /// How.
+    pub origin: Origin,
+    /// Who says so.
+    pub witness: Witness,
+    /// When.
+    pub ts: u64,
+}
+
+/// One process image.
+pub struct Image {
+    /// What the recording says of it.
+    pub row: Process,
+    /// Its modules as the kernel reports them. Emptied some time after the image ends.
+    pub space: AddressSpace,
+    origin: Origin,
+    witnessed: [bool; 2],
+    /// Rows by tid; past [`THREADS_TOLD_APART`], by name.
+    threads: FxHashMap<u32, Thread>,
+    pooled: FxHashMap<String, u32>,
+}
+
+/// Every image, by upid.
+#[derive(Default)]
+pub struct Processes {
+    images: Vec<Image>,
+    /// The recent images of each pid, oldest first.
+    by_pid: FxHashMap<u32, Vec<u32>>,
+    running: BTreeSet<u32>,
+    changed: FxHashSet<u32>,
+    changed_threads: Vec<Thread>,
+    thread_count: u32,
+}
+
+impl Processes {
+    /// The image `upid`.
+    pub fn get(&self, upid: u32) -> &Image {
+        &self.images[upid as usize]
+    }
+
+    /// Its address space, to change.
+    pub fn space_mut(&mut self, upid: u32) -> &mut AddressSpace {
+        &mut self.images[upid as usize].space
+    }
+
+    /// Its row, to change. The next snapshot writes it.
+    pub fn row_mut(&mut self, upid: u32) -> &mut Process {
+        self.changed.insert(upid);
+        &mut self.images[upid as usize].row
+    }
+
+    /// The images that have not ended, oldest first.
+    pub fn running(&self) -> &BTreeSet<u32> {
+        &self.running
+    }
+
+    /// The newest image of `pid`, whether or not it has ended.
+    pub fn latest(&self, pid: u32) -> Option<u32> {
+        self.by_pid.get(&pid)?.last().copied()
+    }
+
+    /// The upid for `birth`: a new one, unless the other witness has reported this image already.
+    /// A new image ends the one before it in its process, and is named like its parent.
+    pub fn begin(&mut self, birth: Birth) -> u32 {
+        let earlier = self.by_pid.get(&birth.pid).map_or(&[][..], Vec::as_slice);
+        let unseen = earlier
+            .rsplit(|&upid| self.get(upid).witnessed[birth.witness as usize])
+            .next()
+            .unwrap_or_default();
+        let is_same = |image: &Image| {
+            image.origin == birth.origin && image.row.start_ts.abs_diff(birth.ts) < SAME_EVENT
+        };
+        let known = unseen.iter().copied().find(|&upid| is_same(self.get(upid)));
+        let upid = known.unwrap_or_else(|| self.add(birth));
+        self.images[upid as usize].witnessed[birth.witness as usize] = true;
+        upid
+    }
+
+    fn add(&mut self, birth: Birth) -> u32 {
+        let upid = self.images.len() as u32;
+        let previous = self
+            .latest(birth.pid)
+            .filter(|previous| self.running.contains(previous));
+        let parent_upid = previous
+            .filter(|_| birth.origin == Origin::Exec)
+            .or(self.latest(birth.parent_pid));
+        let mut row = Process {
+            upid,
+            pid: birth.pid,
+            start_ts: birth.ts,
+            parent_upid,
+            ..Process::default()
+        };
+        if let Some(parent) = parent_upid.map(|parent| &self.get(parent).row) {
+            (row.name, row.cmdline) = (parent.name.clone(), parent.cmdline.clone());
+        }
+        // A late report of the fork before an exec that is known already.
+        let superseded = birth.origin == Origin::Fork
+            && previous
+                .is_some_and(|previous| !self.get(previous).witnessed[birth.witness as usize]);
+        let (threads, pooled) = Default::default();
+        self.images.push(Image {
+            row,
+            space: AddressSpace::default(),
+            origin: birth.origin,
+            witnessed: [false; 2],
+            threads,
+            pooled,
+        });
+        self.running.insert(upid);
+        self.changed.insert(upid);
+        if birth.pid != 0 {
+            let images = self.by_pid.entry(birth.pid).or_default();
+            images.retain(|&old| {
+                birth
+                    .ts
+                    .saturating_sub(self.images[old as usize].row.end_ts.unwrap_or(u64::MAX))
+                    < SAME_EVENT
+            });
+            images.insert(images.len() - usize::from(superseded), upid);
+        }
+        if let Some(ended) = if superseded { Some(upid) } else { previous } {
+            self.end(ended, birth.ts);
+        }
+        upid
+    }
+
+    /// Names an image by its arguments, each ended by a NUL.
+    pub fn name(&mut self, upid: u32, arguments: &[u8]) {
+        let text = String::from_utf8_lossy(arguments);
+        let arguments: Vec<_> = text.trim_end_matches('\0').split('\0').collect();
+        if let Some(name) = arguments
+            .first()
+            .and_then(|program| program.rsplit('/').next())
+            .filter(|name| !name.is_empty())
+        {
+            let row = self.row_mut(upid);
+            (row.name, row.cmdline) = (name.to_owned(), arguments.join(" "));
+        }
+    }
+
+    /// Notes that an image has ended, unless that is known.
+    pub fn end(&mut self, upid: u32, ts: u64) {
+        if self.running.remove(&upid) {
+            self.row_mut(upid).end_ts = Some(ts);
+        }
+    }
+
+    /// The utid of a thread, which gets `name` if that is not empty.
+    pub fn thread(&mut self, upid: u32, tid: u32, name: &str, ts: u64) -> u32 {
+        let image = &mut self.images[upid as usize];
+        if let Some(thread) = image.threads.get_mut(&tid) {
+            if !name.is_empty() && thread.name != name {
+                name.clone_into(&mut thread.name);
+                self.changed_threads.push(thread.clone());
+            }
+            return thread.utid;
+        }
+        let is_main_thread = tid == image.row.pid;
+        let mut thread = Thread {
+            utid: self.thread_count,
+            tid,
+            name: name.to_owned(),
+            start_ts: ts,
+            upid,
+            is_main_thread,
+        };
+        if image.threads.len() < THREADS_TOLD_APART || is_main_thread {
+            image.threads.insert(tid, thread.clone());
+        } else {
+            thread.tid = 0;
+            thread.name.retain(|c| !c.is_ascii_digit());
+            let utid = *image
+                .pooled
+                .entry(thread.name.clone())
+                .or_insert(thread.utid);
+            if utid != thread.utid {
+                return utid;
+            }
+        }
+        self.thread_count += 1;
+        self.changed_threads.push(thread);
+        self.thread_count - 1
+    }
+
+    /// Frees what only a running image needs.
+    pub(crate) fn release(&mut self, upid: u32) {
+        let image = &mut self.images[upid as usize];
+        (image.space, image.threads, image.pooled) = Default::default();
+    }
+
+    /// Moves the rows that changed to `batch`.
+    pub(crate) fn flush(&mut self, batch: &mut Batch) {
+        batch.processes.extend(
+            self.changed
+                .drain()
+                .map(|upid| self.images[upid as usize].row.clone()),
+        );
+        batch.threads.append(&mut self.changed_threads);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Origin::{Exec, Fork};
+    use super::Witness::{Agent, Kernel};
+    use super::*;
+
+    fn upids<const N: usize>(reports: [(Witness, Origin); N]) -> ([u32; N], Vec<u32>) {
+        let mut processes = Processes::default();
+        let upids = reports.map(|(witness, origin)| {
+            processes.begin(Birth {
+                pid: 7,
+                parent_pid: 0,
+                origin,
+                witness,
+                ts: 1,
+            })
+        });
+        (upids, processes.running().iter().copied().collect())
+    }
+
+    #[test]
+    fn two_witnesses_agree_in_any_order() {
+        assert_eq!(
+            upids([(Agent, Fork), (Agent, Exec), (Kernel, Fork), (Kernel, Exec)]),
+            ([0, 1, 0, 1], vec![1])
+        );
+        assert_eq!(
+            upids([(Kernel, Exec), (Kernel, Exec), (Agent, Exec), (Agent, Exec)]),
+            ([0, 1, 0, 1], vec![1])
+        );
+        // The agent does not see the child of a vfork.
+        assert_eq!(
+            upids([(Kernel, Fork), (Kernel, Exec), (Agent, Exec)]),
+            ([0, 1, 1], vec![1])
+        );
+        assert_eq!(
+            upids([(Agent, Exec), (Kernel, Fork), (Kernel, Exec)]),
+            ([0, 1, 0], vec![0])
+        );
+    }
+}

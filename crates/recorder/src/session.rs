@@ -1,0 +1,413 @@
+//! One recording: its sources, its snapshots and its ledgers.
+
+use crate::heap::{self, Heap, Link};
+use crate::ledgers::{self, History, Ledgers, Request};
+use crate::model::Model;
+use crate::processes::{Birth, Origin, Witness};
+use crate::scribe::Scribe;
+use crate::source::Source;
+use ptally_agent::wire::{Header, Obstacle};
+use ptally_os::OpenError;
+use ptally_os::cgroup::Cgroup;
+use ptally_os::linux::channel;
+use ptally_os::linux::vitals::{self, Vitals};
+use ptally_store::{Reason, Value, key};
+use rustc_hash::FxHashMap;
+use std::collections::VecDeque;
+use std::io;
+use std::path::PathBuf;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::time::{Duration, SystemTime};
+
+const TICK: Duration = Duration::from_millis(20);
+/// So many processes are looked at in one tick, in turn.
+const LOOKS_PER_TICK: usize = 16;
+/// A child smaller than this is not worth a ledger, and may be gone in a moment.
+const SMALL_BYTES: u64 = 16 << 20;
+/// Late events of an image may still come for this many nanoseconds after its end.
+const AFTERLIFE: u64 = 1_000_000_000;
+
+/// What to record, and where to.
+#[derive(Clone, Debug)]
+pub struct Options {
+    /// A file from [`ptally_store::Writer::reserve`].
+    pub path: PathBuf,
+    /// The command, for the record.
+    pub command: String,
+    /// The names of the events, for the record.
+    pub events: Vec<&'static str>,
+    /// How to record the heap, if at all.
+    pub heap: Option<heap::Options>,
+    /// The time between snapshots. Without it they grow further apart, and old ones are merged.
+    pub every: Option<Duration>,
+    /// The time before the first snapshot, if not the usual.
+    pub first_after: Option<Duration>,
+    /// The recording ends after this time.
+    pub duration: Option<Duration>,
+    /// The recording ends when its file has this many bytes.
+    pub max_size: Option<u64>,
+}
+
+/// Ends the session's sleep, from any thread.
+#[derive(Clone, Copy)]
+pub struct Waker(&'static Header);
+
+impl Waker {
+    /// Makes [`Session::turn`] return soon.
+    pub fn wake(self) {
+        if self.0.asleep.0.swap(0, SeqCst) != 0 {
+            channel::futex_wake(&self.0.asleep.0);
+        }
+    }
+
+    /// Asks every recorded process to purge its allocator at its next recorded allocation.
+    pub fn request_purge(self) {
+        self.0.purge_requests.fetch_add(1, Relaxed);
+    }
+}
+
+struct Watched {
+    vitals: Vitals,
+    history: History,
+    /// Its ledgers fail, and the user has been told.
+    refused: bool,
+    /// Its cgroup's limit, once it is large enough to be asked about.
+    limit: Option<Option<u64>>,
+}
+
+impl Watched {
+    fn is_near_limit(&mut self, pid: u32, rss: u64) -> bool {
+        let limit = self
+            .limit
+            .get_or_insert_with(|| Cgroup::of_process(pid)?.charge()?.limit);
+        limit.is_some_and(|limit| rss >= limit / 4 * 3)
+    }
+}
+
+/// A recording in progress.
+pub struct Session {
+    options: Options,
+    model: Model,
+    heap: Heap,
+    sources: Vec<Box<dyn Source>>,
+    scribe: Scribe,
+    ledgers: Ledgers,
+    watched: FxHashMap<u32, Watched>,
+    last_looked_at: u32,
+    /// Ended images and when they ended.
+    departed: VecDeque<(u32, u64)>,
+    start: u64,
+    next_tick: u64,
+    next_snapshot: u64,
+}
+
+fn nanos(time: Duration) -> u64 {
+    time.as_nanos() as u64
+}
+
+impl Session {
+    /// Starts the recording's threads, so every fork of ptally must be over.
+    pub fn start(options: Options, link: Link) -> io::Result<Self> {
+        let (start, header) = (vitals::now(), link.header());
+        let unix_time = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+        let mut model = Model::default();
+        model.batch.metadata = vec![
+            (key::COMMAND, Value::Text(options.command.clone())),
+            (key::EVENTS, Value::Text(options.events.join(","))),
+            (key::START, Value::Number(start)),
+            (key::START_UNIX, Value::Number(nanos(unix_time))),
+        ];
+        model.batch.metadata.extend(
+            options
+                .heap
+                .as_ref()
+                .map(|heap| (key::INTERVAL, Value::Number(heap.interval))),
+        );
+        let mut scribe = Scribe::start(options.path.clone(), options.every.is_none())?;
+        scribe.send(&mut model);
+        let mut session = Self {
+            heap: Heap::new(link, options.heap.clone()),
+            ledgers: Ledgers::start(header, Waker(header), start)?,
+            options,
+            model,
+            scribe,
+            sources: Vec::new(),
+            watched: FxHashMap::default(),
+            last_looked_at: 0,
+            departed: VecDeque::new(),
+            start,
+            next_tick: start + nanos(TICK),
+            next_snapshot: 0,
+        };
+        session.next_snapshot = start
+            + session
+                .options
+                .first_after
+                .map_or(session.period(start), nanos);
+        Ok(session)
+    }
+
+    /// The recording's state.
+    pub fn model(&mut self) -> &mut Model {
+        &mut self.model
+    }
+
+    /// Adds a source of events.
+    pub fn add_source(&mut self, source: Box<dyn Source>) {
+        self.sources.push(source);
+    }
+
+    /// Lets another thread end the session's sleep.
+    pub fn waker(&self) -> Waker {
+        Waker(self.heap.header())
+    }
+
+    /// Follows a process that no agent will announce. `arguments` are each ended by a NUL.
+    pub fn follow(&mut self, pid: u32, arguments: &[u8], obstacle: Option<Obstacle>) -> u32 {
+        let birth = Birth {
+            pid,
+            parent_pid: 0,
+            origin: Origin::Exec,
+            witness: Witness::Agent,
+            ts: vitals::now(),
+        };
+        let upid = self.model.processes.begin(birth);
+        self.model.processes.name(upid, arguments);
+        self.model.processes.row_mut(upid).heap_unseen =
+            obstacle.map(|obstacle| heap::why_unseen(obstacle).to_owned());
+        upid
+    }
+
+    /// Asks for a ledger of `upid` whatever it costs.
+    pub fn take_ledger(&mut self, upid: u32) {
+        self.request_ledger(upid, Reason::Periodic, None);
+    }
+
+    /// Handles what has happened, calls `is_over`, and unless that says so sleeps a little.
+    /// Returns false when the recording should be finished.
+    pub fn turn(&mut self, is_over: impl FnOnce() -> bool) -> bool {
+        let header = self.heap.header();
+        // Set first: whoever clears it from now on keeps us from sleeping.
+        header.asleep.0.store(1, SeqCst);
+        let over = is_over();
+        let more_waits = self.read_events();
+        let now = vitals::now();
+        if now >= self.next_tick {
+            self.next_tick = now + nanos(TICK);
+            self.look_at_processes(now);
+        }
+        self.collect_ledgers(false);
+        if now >= self.next_snapshot && !self.scribe.is_busy() {
+            self.next_snapshot = (self.next_snapshot + self.period(now)).max(now);
+            self.snapshot(now);
+        }
+        if let Some(why) = self.limit_reached(now) {
+            self.model.note(now, None, why);
+            return false;
+        }
+        if !over && !more_waits {
+            let until = if self.scribe.is_busy() {
+                self.next_tick
+            } else {
+                self.next_tick.min(self.next_snapshot)
+            };
+            channel::futex_wait(
+                &header.asleep.0,
+                1,
+                Duration::from_nanos(until.saturating_sub(now)),
+            );
+        }
+        !over && !self.scribe.has_failed()
+    }
+
+    fn read_events(&mut self) -> bool {
+        let more_waits = self.heap.drain(&mut self.model);
+        for pause in self.heap.take_pauses() {
+            self.request_ledger(pause.upid, pause.reason, Some(pause.ticket));
+        }
+        for source in &mut self.sources {
+            source.poll(&mut self.model);
+        }
+        more_waits
+    }
+
+    fn period(&self, now: u64) -> u64 {
+        const USUAL: std::ops::RangeInclusive<u64> = 250_000_000..=10_000_000_000;
+        let growing = ((now - self.start) / 32).clamp(*USUAL.start(), *USUAL.end());
+        self.options.every.map_or(growing, nanos)
+    }
+
+    fn limit_reached(&self, now: u64) -> Option<String> {
+        if self
+            .options
+            .duration
+            .is_some_and(|duration| now - self.start >= nanos(duration))
+        {
+            Some("the recording ended at its time limit, while the program ran on".to_owned())
+        } else if self
+            .options
+            .max_size
+            .is_some_and(|size| self.scribe.file_bytes() >= size)
+        {
+            Some("the recording ended at its size limit, while the program ran on".to_owned())
+        } else {
+            None
+        }
+    }
+
+    /// Notices ended processes, and asks for the ledgers that are due.
+    fn look_at_processes(&mut self, now: u64) {
+        let running = self.model.processes.running();
+        let in_turn = running
+            .range(self.last_looked_at + 1..)
+            .chain(running.range(..=self.last_looked_at));
+        for upid in in_turn.take(LOOKS_PER_TICK).copied().collect::<Vec<_>>() {
+            self.last_looked_at = upid;
+            let Some(rss) = self.look_at(upid, now) else {
+                continue;
+            };
+            let Some(watched) = self
+                .watched
+                .get_mut(&upid)
+                .filter(|watched| !watched.refused)
+            else {
+                continue;
+            };
+            let row = &self.model.processes.get(upid).row;
+            if (rss >= SMALL_BYTES || row.pid == self.model.processes.get(0).row.pid)
+                && !self.heap.is_leaving(upid)
+            {
+                let near_limit = rss >= SMALL_BYTES && watched.is_near_limit(row.pid, rss);
+                if let Some(reason) = self.ledgers.due(
+                    &mut watched.history,
+                    rss,
+                    near_limit,
+                    self.options.every.map(nanos),
+                    now,
+                ) {
+                    self.request_ledger(upid, reason, None);
+                }
+            }
+        }
+        let running = self.model.processes.running();
+        self.departed.extend(
+            self.watched
+                .extract_if(|upid, _| !running.contains(upid))
+                .map(|(upid, _)| (upid, now)),
+        );
+        while let Some((upid, _)) = self
+            .departed
+            .pop_front_if(|&mut (_, ended)| now - ended > AFTERLIFE)
+        {
+            self.model.release(upid);
+        }
+        self.heap.tick(&mut self.model, now);
+    }
+
+    /// The RSS of a running image.
+    fn look_at(&mut self, upid: u32, now: u64) -> Option<u64> {
+        let pid = Some(self.model.processes.get(upid).row.pid).filter(|&pid| pid != 0)?;
+        let new = || Watched {
+            vitals: Vitals::of(pid),
+            history: History::default(),
+            refused: false,
+            limit: None,
+        };
+        let rss = self
+            .watched
+            .entry(upid)
+            .or_insert_with(new)
+            .vitals
+            .resident();
+        match rss {
+            Some(rss) => self.raise_peak_rss(upid, rss),
+            None => self.model.processes.end(upid, now),
+        }
+        rss
+    }
+
+    /// Notes that `upid` has had `rss` bytes resident.
+    fn raise_peak_rss(&mut self, upid: u32, rss: u64) {
+        if rss > self.model.processes.get(upid).row.peak_rss {
+            self.model.processes.row_mut(upid).peak_rss = rss;
+        }
+    }
+
+    fn request_ledger(&mut self, upid: u32, reason: Reason, ticket: Option<u32>) {
+        match (self.model.processes.get(upid).row.pid, ticket) {
+            (0, Some(ticket)) => ledgers::answer(self.heap.header(), ticket),
+            (0, None) => {}
+            (pid, _) => self.ledgers.request(Request {
+                upid,
+                pid,
+                reason,
+                knowledge: self.heap.knowledge(upid, &self.model),
+                ticket,
+            }),
+        }
+    }
+
+    fn collect_ledgers(&mut self, wait: bool) {
+        while let Some(taken) = self.ledgers.next_taken(wait, vitals::now()) {
+            // Unless the process waited, it may have exec'd under the walk.
+            let paused = !matches!(taken.reason, Reason::Growth | Reason::Periodic);
+            match taken.ledger {
+                Ok(ledger) if paused || self.model.processes.running().contains(&taken.upid) => {
+                    self.raise_peak_rss(
+                        taken.upid,
+                        ledger
+                            .explanation
+                            .peak_rss
+                            .unwrap_or(0)
+                            .max(ledger.explanation.rss),
+                    );
+                    self.model.batch.ledgers.push(ledger);
+                }
+                Ok(_) | Err(OpenError::Gone(_) | OpenError::NoMemory { .. }) => {}
+                Err(error) => {
+                    self.watched
+                        .entry(taken.upid)
+                        .and_modify(|watched| watched.refused = true);
+                    let text = error.to_string().replace("\nhelp: ", "; ");
+                    self.model.note(
+                        vitals::now(),
+                        Some(taken.upid),
+                        format!("no ledger was taken: {text}"),
+                    );
+                }
+            }
+        }
+    }
+
+    fn snapshot(&mut self, now: u64) {
+        let ts = self.heap.snapshot(&mut self.model, now);
+        self.model
+            .batch
+            .metadata
+            .push((key::END, Value::Number(ts)));
+        self.scribe.send(&mut self.model);
+    }
+
+    /// Switches the agents off, writes the rest and completes the file. `outcome` says how the
+    /// command ended, if it has.
+    pub fn finish(mut self, outcome: Option<String>) -> Result<(), ptally_store::Error> {
+        self.read_events();
+        self.collect_ledgers(true);
+        for source in &mut self.sources {
+            source.finish(&mut self.model);
+        }
+        let now = vitals::now();
+        for upid in self.model.processes.running().clone() {
+            self.look_at(upid, now);
+        }
+        self.heap.close(&mut self.model);
+        self.model
+            .batch
+            .metadata
+            .extend(outcome.map(|outcome| (key::OUTCOME, Value::Text(outcome))));
+        self.snapshot(vitals::now());
+        let written = self.scribe.finish();
+        self.heap.see_launches_out();
+        written
+    }
+}

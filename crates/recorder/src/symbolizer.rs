@@ -1,0 +1,172 @@
+//! Turns the model's frames and call sites into rows with names, files and lines.
+
+use crate::modules::ModuleFile;
+use crate::stacks::{Callsite, Frame};
+use ptally_binary::Module;
+use ptally_store::{self as store, Batch, FrameKind, Symbol};
+use std::path::Path;
+
+/// Functions that only pass a request on to the allocator. Their callers are to blame.
+const ENTRY_POINTS: [&str; 20] = [
+    "operator new",
+    "operator new[]",
+    "malloc",
+    "calloc",
+    "realloc",
+    "reallocarray",
+    "memalign",
+    "aligned_alloc",
+    "posix_memalign",
+    "__rust_alloc",
+    "__rust_alloc_zeroed",
+    "__rust_realloc",
+    "__rdl_alloc",
+    "__rdl_alloc_zeroed",
+    "__rdl_realloc",
+    "__rustc::__rust_alloc",
+    "__rustc::__rust_realloc",
+    "__rustc::__rdl_alloc",
+    "__rustc::__rdl_alloc_zeroed",
+    "__rustc::__rdl_realloc",
+];
+
+/// What the model has gained since the last snapshot.
+#[derive(Default)]
+pub(crate) struct Additions {
+    pub modules: Vec<ModuleFile>,
+    pub frames: Vec<Frame>,
+    pub callsites: Vec<Callsite>,
+}
+
+#[derive(Default)]
+pub(crate) struct Symbolizer {
+    modules: Vec<ModuleFile>,
+    /// By frame.
+    is_entry_point: Vec<bool>,
+    /// By call site: its depth, and itself without the entry points at its leaf end.
+    callsites: Vec<(u32, u32)>,
+}
+
+impl Symbolizer {
+    /// Adds the rows for `additions` to `batch`, and takes entry points off its heap sites.
+    pub fn complete(&mut self, additions: Additions, batch: &mut Batch) {
+        for module in additions.modules {
+            batch
+                .mappings
+                .push(mapping_row(self.modules.len() as u32, &module));
+            self.modules.push(module);
+        }
+        for frame in &additions.frames {
+            let row = store::Frame {
+                id: self.is_entry_point.len() as u32,
+                ..frame_row(frame, |id| &self.modules[id])
+            };
+            self.is_entry_point
+                .push(ENTRY_POINTS.contains(&row.name.as_str()));
+            batch.frames.push(row);
+        }
+        for callsite in additions.callsites {
+            let id = self.callsites.len() as u32;
+            let parent = callsite
+                .parent
+                .map(|parent| self.callsites[parent.0 as usize]);
+            let depth = parent.map_or(0, |(depth, _)| depth + 1);
+            let blamed = parent
+                .filter(|_| self.is_entry_point[callsite.frame.0 as usize])
+                .map_or(id, |(_, blamed)| blamed);
+            self.callsites.push((depth, blamed));
+            batch.callsites.push(store::Callsite {
+                id,
+                depth,
+                parent: callsite.parent.map(|parent| parent.0),
+                frame: callsite.frame.0,
+            });
+        }
+        for site in batch
+            .sites
+            .iter_mut()
+            .filter(|site| site.heap_name.is_some())
+        {
+            site.callsite = self.callsites[site.callsite as usize].1;
+        }
+    }
+}
+
+fn mapping_row(id: u32, module: &ModuleFile) -> store::Mapping {
+    let segments = module
+        .object
+        .as_deref()
+        .map(Module::segments)
+        .unwrap_or_default();
+    store::Mapping {
+        id,
+        name: module.path.to_string_lossy().into_owned(),
+        build_id: module
+            .build_id
+            .iter()
+            .map(|byte| format!("{byte:02x}"))
+            .collect(),
+        start: segments
+            .iter()
+            .map(|segment| segment.address)
+            .min()
+            .unwrap_or(0),
+        end: segments
+            .iter()
+            .map(|segment| segment.address.saturating_add(segment.memory_size))
+            .max()
+            .unwrap_or(0),
+    }
+}
+
+fn frame_row<'a>(frame: &Frame, module_at: impl Fn(usize) -> &'a ModuleFile) -> store::Frame {
+    let plain = |kind, name: &str| store::Frame {
+        name: name.to_owned(),
+        kind,
+        ..store::Frame::default()
+    };
+    match frame {
+        Frame::Native { module, address } => {
+            let file = module_at(module.0 as usize);
+            store::Frame {
+                mapping: Some(module.0),
+                ..native_frame(file.object.as_deref(), &file.path, *address)
+            }
+        }
+        Frame::Jit { address } => store::Frame {
+            rel_pc: *address,
+            ..plain(FrameKind::Jit, "[jit]")
+        },
+        Frame::NamedJit(name) => plain(FrameKind::Jit, name),
+        Frame::Kernel(name) => plain(FrameKind::Kernel, name),
+        Frame::Truncated => plain(FrameKind::Truncated, "[truncated]"),
+    }
+}
+
+/// The row for `address` of the module at `path`, without its ids.
+pub fn native_frame(object: Option<&Module>, path: &Path, address: u64) -> store::Frame {
+    let by_offset = || {
+        format!(
+            "{}+{address:#x}",
+            path.file_name().unwrap_or(path.as_os_str()).display()
+        )
+    };
+    let found = object
+        .map(|object| object.symbolize(address))
+        .unwrap_or_default();
+    let symbol = |frame: ptally_binary::Frame| Symbol {
+        name: frame.name.unwrap_or_else(by_offset),
+        file: frame.file,
+        line: frame.line,
+    };
+    let symbols: Vec<_> = found.into_iter().map(symbol).collect();
+    let name = symbols
+        .last()
+        .map_or_else(by_offset, |outermost| outermost.name.clone());
+    store::Frame {
+        name,
+        rel_pc: address,
+        symbols,
+        ..store::Frame::default()
+    }
+}
