@@ -1,0 +1,102 @@
+//! Measures commands on a machine whose speed varies from one second to the next.
+
+use anyhow::{Context, Result, ensure};
+use std::process::{Command, Stdio};
+use std::time::Instant;
+
+/// What a run took, with all the processes that it waited for.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Cost {
+    /// Seconds from start to end.
+    pub wall: f64,
+    /// Seconds of user and system time.
+    pub cpu: f64,
+    /// The highest RSS of any one process, in MiB.
+    pub peak_mib: f64,
+}
+
+/// Runs `command` with its output discarded. It must succeed.
+pub fn run(command: &mut Command) -> Result<Cost> {
+    let start = Instant::now();
+    let spawned = command.stdout(Stdio::null()).stderr(Stdio::null()).spawn();
+    let pid = spawned
+        .with_context(|| format!("cannot run {command:?}; scripts/setup installs the peers"))?
+        .id();
+    let mut status = 0;
+    // SAFETY: all zeros is a valid `rusage`, and `wait4` only fills it and `status` in.
+    let usage = unsafe {
+        let mut usage: libc::rusage = std::mem::zeroed();
+        libc::wait4(pid as libc::pid_t, &mut status, 0, &mut usage);
+        usage
+    };
+    ensure!(status == 0, "{command:?} failed with wait status {status}");
+    let seconds = |time: libc::timeval| time.tv_sec as f64 + time.tv_usec as f64 / 1e6;
+    let cpu = seconds(usage.ru_utime) + seconds(usage.ru_stime);
+    Ok(Cost {
+        wall: start.elapsed().as_secs_f64(),
+        cpu,
+        peak_mib: usage.ru_maxrss as f64 / 1024.0,
+    })
+}
+
+/// Runs each of `count` commands `runs` times, in turn, and gives each one's lowest figures.
+pub fn best_of(
+    runs: usize,
+    count: usize,
+    mut command: impl FnMut(usize) -> Command,
+) -> Result<Vec<Cost>> {
+    let mut best = vec![
+        Cost {
+            wall: f64::MAX,
+            cpu: f64::MAX,
+            peak_mib: f64::MAX
+        };
+        count
+    ];
+    for _ in 0..runs {
+        for (index, best) in best.iter_mut().enumerate() {
+            let cost = run(&mut command(index))?;
+            *best = Cost {
+                wall: best.wall.min(cost.wall),
+                cpu: best.cpu.min(cost.cpu),
+                peak_mib: best.peak_mib.min(cost.peak_mib),
+            };
+        }
+    }
+    Ok(best)
+}
+
+/// The median ratio of `wrapped`'s CPU time to `bare`'s, with both running at once on one core.
+///
+/// They then meet the same noise, so a difference of one percent shows. Time spent waiting does
+/// not, and the wall time must be measured too.
+pub fn cpu_ratio(runs: usize, wrapped: &Command, bare: &Command) -> Result<f64> {
+    let pinned = |command: &Command| {
+        let mut pinned = Command::new("taskset");
+        pinned
+            .args(["--cpu-list", "0"])
+            .arg(command.get_program())
+            .args(command.get_args());
+        pinned.envs(
+            command
+                .get_envs()
+                .filter_map(|(name, value)| Some((name, value?))),
+        );
+        pinned.current_dir(command.get_current_dir().unwrap_or(".".as_ref()));
+        pinned
+    };
+    let mut ratios = Vec::new();
+    for _ in 0..runs {
+        let (wrapped, bare) = std::thread::scope(|scope| {
+            let other = scope.spawn(|| run(&mut pinned(wrapped)));
+            let bare = run(&mut pinned(bare));
+            (
+                other.join().ok().context("a measuring thread panicked"),
+                bare,
+            )
+        });
+        ratios.push(wrapped??.cpu / bare?.cpu);
+    }
+    ratios.sort_by(f64::total_cmp);
+    Ok(ratios[ratios.len() / 2])
+}

@@ -1,0 +1,124 @@
+//! Benchmarks. Each prints a Markdown table of ratios that were measured in this one run.
+
+mod heap;
+mod measure;
+
+use anyhow::{Context, Result, bail, ensure};
+use std::ffi::OsStr;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+type Benchmark = fn(&Bench) -> Result<()>;
+
+const BENCHMARKS: &[(&str, Benchmark)] = &[
+    ("heap", heap::run), // Recording the heap, beside heaptrack.
+];
+
+/// What a benchmark works with.
+pub struct Bench {
+    /// The binary under test.
+    pub ptally: PathBuf,
+    /// How often to repeat each measurement.
+    pub runs: usize,
+    /// If not empty, the only rows to measure.
+    only: Vec<String>,
+    folder: tempfile::TempDir,
+}
+
+pub fn usage() -> String {
+    let names: Vec<_> = BENCHMARKS.iter().map(|(name, _)| *name).collect();
+    format!(
+        "usage: cargo xtask bench [{}]... [--runs N] [--only ROW]... [--ptally BINARY]",
+        names.join("|")
+    )
+}
+
+pub fn run(arguments: &[String]) -> Result<()> {
+    let (mut names, mut only, mut runs, mut ptally) = (Vec::new(), Vec::new(), 5, None);
+    let mut arguments = arguments.iter();
+    while let Some(argument) = arguments.next() {
+        let mut value = || arguments.next().with_context(usage);
+        match argument.as_str() {
+            "--runs" => runs = value()?.parse::<usize>()?.max(1),
+            "--only" => only.push(value()?.clone()),
+            "--ptally" => ptally = Some(std::fs::canonicalize(value()?)?),
+            name if BENCHMARKS.iter().any(|(known, _)| *known == name) => names.push(name),
+            _ => bail!("{}", usage()),
+        }
+    }
+    let bench = Bench {
+        ptally: ptally.map_or_else(build_release, Ok)?,
+        runs,
+        only,
+        folder: tempfile::tempdir()?,
+    };
+    for (name, benchmark) in BENCHMARKS
+        .iter()
+        .filter(|(name, _)| names.is_empty() || names.contains(name))
+    {
+        println!("\n## {name}\n");
+        benchmark(&bench)?;
+    }
+    Ok(())
+}
+
+/// The path of a file of the project.
+pub fn project_file(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("..").join(name)
+}
+
+fn build_release() -> Result<PathBuf> {
+    let target = project_file("target");
+    succeed(
+        Command::new(env!("CARGO"))
+            .args(["build", "--release", "--package", "ptally", "--target-dir"])
+            .arg(&target),
+    )?;
+    Ok(target.join("release/ptally"))
+}
+
+/// Runs `command`, which must succeed.
+pub fn succeed(command: &mut Command) -> Result<()> {
+    let status = command
+        .status()
+        .with_context(|| format!("cannot run {command:?}; scripts/setup installs the peers"))?;
+    ensure!(status.success(), "{command:?}: {status}");
+    Ok(())
+}
+
+impl Bench {
+    /// Whether the row `name` is to be measured.
+    pub fn wants(&self, name: &str) -> bool {
+        self.only.is_empty() || self.only.iter().any(|only| only == name)
+    }
+
+    /// A path in the scratch folder.
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.folder.path().join(name)
+    }
+
+    /// A command that runs in the scratch folder. The first word is the program.
+    pub fn command<S: AsRef<OsStr>>(&self, words: &[S]) -> Command {
+        let mut command = Command::new(&words[0]);
+        command.args(&words[1..]).current_dir(self.folder.path());
+        command
+    }
+
+    /// Builds `xtask/workloads/SOURCE` as programs are shipped: optimised, with no frame pointers.
+    /// The result is in the scratch folder, named as the source without its extension.
+    pub fn compile(&self, source: &str) -> Result<PathBuf> {
+        let compiler = if source.ends_with(".cpp") {
+            "c++"
+        } else {
+            "cc"
+        };
+        let program = self.path(source).with_extension("");
+        let source = project_file("xtask/workloads").join(source);
+        succeed(
+            self.command(&[compiler, "-O2", "-g", "-Wall", "-Wextra", "-pthread", "-o"])
+                .arg(&program)
+                .arg(source),
+        )?;
+        Ok(program)
+    }
+}
