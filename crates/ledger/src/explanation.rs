@@ -24,6 +24,8 @@ pub struct Explanation {
     pub anonymous: u64,
     /// The part of RSS in transparent huge pages.
     pub huge: u64,
+    /// The part of `huge` that is in allocators' spans.
+    pub huge_in_heap: u64,
     /// Hugetlb pages, which are outside RSS.
     pub hugetlb: u64,
     /// The part of RSS that the kernel may take back at any time (`MADV_FREE`).

@@ -58,6 +58,18 @@ impl<'a, 'h> Attribution<'a, 'h> {
             let fallback = kernel_rows::fallback(region, context);
             let pieces = self.cut(region, &segments);
             self.count(region, &pieces, &fallback);
+            let claims = &*self.heap.claims();
+            let is_heap = |piece: &&Piece| {
+                piece
+                    .owner
+                    .is_some_and(|owner| claims.info(owner).heap.is_some())
+            };
+            let in_heap = pieces
+                .iter()
+                .filter(is_heap)
+                .map(|piece| piece.resident)
+                .sum();
+            explanation.huge_in_heap += share_of(region.huge, in_heap, region.resident);
             self.share_pss(region, &pieces, &fallback, &mut explanation.pss_by_kind);
             explanation
                 .regions

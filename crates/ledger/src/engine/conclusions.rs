@@ -96,10 +96,8 @@ fn general_findings(explanation: &Explanation, claims: &mut Claims) {
         "RSS understates this process; add swap to it when sizing a limit",
     );
     let free = explanation.resident_under("heap/free");
-    let in_heap = |label: &str| label.contains("alloc") || label.contains("heap");
-    let huge = explanation.regions.iter().filter(|row| in_heap(&row.label));
     claims.finding(
-        huge.map(|row| row.region.huge).sum::<u64>().min(free),
+        explanation.huge_in_heap.min(free),
         "of free heap may be resident only because it lies in transparent huge pages",
         "set /sys/kernel/mm/transparent_hugepage/enabled to madvise, or turn off the allocator's \
          huge pages",

@@ -27,20 +27,14 @@ impl Node {
             let mut node = &mut root;
             node.count(entry.resident, entry.swapped);
             for name in entry.path.splitn(DEEPEST, '/') {
-                // Entries are sorted, so a known child is nearly always the last.
-                let known = node
-                    .children
-                    .iter()
-                    .rev()
-                    .take(DEEPEST)
-                    .position(|c| c.name == name);
-                if known.is_none() {
+                // Entries are sorted, so a known child is the last.
+                if node.children.last().is_none_or(|last| last.name != name) {
                     node.children.push(Self {
                         name: name.to_owned(),
                         ..Self::default()
                     });
                 }
-                let index = node.children.len() - 1 - known.unwrap_or(0);
+                let index = node.children.len() - 1;
                 node = &mut node.children[index];
                 node.count(entry.resident, entry.swapped);
             }

@@ -139,6 +139,32 @@ fn tuned_limits() {
     check(Target::run(command, scratch), 0);
 }
 
+#[test]
+fn huge_pages() {
+    let scratch = Scratch::new();
+    let mut command = scratch.command(
+        scratch.compile("known_heap.c", "target", &[]),
+        &["2", "20000"],
+    );
+    command.env("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1");
+    let target = Target::run(command, scratch).settled();
+    // The kernel may join small pages at any time, but it has no cause to split any.
+    let before = target.kernel("smaps_rollup", "AnonHugePages");
+    let ledger = target.ledger();
+    assert!(
+        (before..=target.kernel("smaps_rollup", "AnonHugePages"))
+            .contains(&number(&ledger.0["huge"]))
+    );
+    assert_near(
+        "unexplained",
+        ledger.under("unexplained"),
+        target.truth("raw"),
+        1.0,
+    );
+    assert_near("live", ledger.heap("live"), target.truth("usable"), 0.1);
+    assert!(before < 8 * MIB || ledger.says("findings", "huge pages"));
+}
+
 #[cfg(target_arch = "x86_64")]
 #[test]
 fn other_releases() {

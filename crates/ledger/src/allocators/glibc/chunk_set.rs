@@ -26,7 +26,7 @@ pub(super) struct ChunkSet {
 }
 
 impl ChunkSet {
-    const WORDS: usize = 64;
+    const WORDS: usize = 512;
     const BLOCK_SPAN: u64 = Self::WORDS as u64 * 64 * ALIGNMENT;
 
     #[inline]

@@ -40,13 +40,23 @@ pub(super) fn mark(links: &Links, arena: &Arena, fast: &mut ChunkSet) {
                 None => limit = u64::MAX,
             }
         }
-        let is_member =
-            size_of_chunk(process, chunk).is_some_and(|size| size <= LARGEST_FAST_CHUNK);
-        match (is_member && fast.insert(chunk)).then(|| links.next(chunk, 0)) {
-            Some(Some(Some(next))) => cursors[index] = next,
-            _ => _ = cursors.swap_remove(index),
+        match follow(links, chunk, fast) {
+            Some(next) => cursors[index] = next,
+            None => _ = cursors.swap_remove(index),
         }
     }
+}
+
+/// Marks the list from `chunk` on while it stays near there, and returns where it goes on.
+fn follow(links: &Links, mut chunk: u64, fast: &mut ChunkSet) -> Option<u64> {
+    const NEAR: u64 = 64 << 10;
+    let start = chunk;
+    while chunk.abs_diff(start) < NEAR {
+        let is_member = size_of_chunk(links.process, chunk)? <= LARGEST_FAST_CHUNK;
+        (is_member && fast.insert(chunk)).then_some(())?;
+        chunk = links.next(chunk, 0)??;
+    }
+    Some(chunk)
 }
 
 /// The chunks that look like members, and how many of them lead to each chunk.
