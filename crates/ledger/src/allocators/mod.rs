@@ -4,6 +4,7 @@
 mod glibc;
 mod jemalloc;
 mod mimalloc;
+mod musl;
 mod page_map;
 mod scan;
 mod scudo;
@@ -19,4 +20,5 @@ pub(crate) const ALL: &[fn(&Process, &mut Heap)] = &[
     scudo::walk,
     tcmalloc::walk,
     glibc::walk,
+    musl::walk,
 ];

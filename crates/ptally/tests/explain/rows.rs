@@ -1,6 +1,6 @@
 //! The rows outside the heap, and what the live bytes are.
 
-use crate::support::{Scratch, assert_near, stdout_of};
+use crate::support::{Scratch, assert_near, stdout_of, target_source};
 use crate::{MIB, Target, list, number, ptally};
 
 #[test]
@@ -82,4 +82,39 @@ fn python_is_explained() {
         "{}",
         ledger.0
     );
+}
+
+#[test]
+fn musl_has_its_heap_and_stacks_read() {
+    for linking in ["-pie", "-static"] {
+        let scratch = Scratch::new();
+        let flags = ["-O1", "-fno-builtin", "-s", linking, "-o", "target"];
+        stdout_of(
+            scratch
+                .command("musl-gcc", &flags)
+                .arg(target_source("known_heap.c")),
+        );
+        let target = Target::run(
+            scratch.command(scratch.path("target"), &["2", "20000"]),
+            scratch,
+        )
+        .settled();
+        let ledger = target.ledger();
+        assert_near(
+            "blocks",
+            ledger.heap("live_blocks"),
+            target.truth("blocks"),
+            0.2,
+        );
+        // musl's `malloc_usable_size` is the size asked for, which leaves out the slot's rounding.
+        assert_near("live", ledger.heap("live"), target.truth("usable"), 1.5);
+        assert_near(
+            "unexplained",
+            ledger.under("unexplained"),
+            target.truth("raw"),
+            1.0,
+        );
+        assert_eq!(ledger.under("heap/unsplit"), 0);
+        assert!(ledger.under("stacks/filler/in-use") > 0);
+    }
 }

@@ -115,7 +115,9 @@ int main(int argc, char **argv) {
         for (;;) pause();
     }
 
-#if __GLIBC_PREREQ(2, 33)
+#ifndef __GLIBC__
+    struct { int uordblks, hblkhd, fsmblks; } info = {0};
+#elif __GLIBC_PREREQ(2, 33)
     struct mallinfo2 info = mallinfo2();
 #else
     struct mallinfo info = mallinfo();
@@ -126,7 +128,9 @@ int main(int argc, char **argv) {
            (size_t)info.fsmblks, RAW_BYTES, (size_t)raw, UNTOUCHED_BYTES);
     for (char byte; read(0, &byte, 1) == 1;) {
         size_t before = resident_bytes();
+#ifdef __GLIBC__
         malloc_trim(0);
+#endif
         printf("%zu\n", before - resident_bytes());
     }
     return 0;

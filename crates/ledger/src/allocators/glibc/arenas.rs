@@ -71,9 +71,8 @@ impl Malloc {
     pub fn find(process: &Process) -> Option<Self> {
         let libc = pthreads::libc(process)?;
         // Both structures have initialisers, so they are not in the bss.
-        let segment = libc.data.last()?;
-        let data =
-            segment.start.next_multiple_of(8)..libc.bss.last().map_or(segment.end, |bss| bss.start);
+        let data = pthreads::libc_data(libc).next()?;
+        let data = data.start.next_multiple_of(8)..data.end;
         let words = process.words(data.clone())?;
         let (layout, ring) =
             (data.start..)

@@ -4,6 +4,8 @@
 //! supplied, and cached stacks. Their heads lie in the data of the loader (2.34 and later), of
 //! libpthread, or of a static executable. From its link on, a descriptor has kept its layout.
 
+mod musl;
+
 use crate::{Module, Process};
 use rustc_hash::FxHashSet;
 use std::ops::Range;
@@ -69,6 +71,33 @@ pub(crate) fn libc<'p>(process: &'p Process) -> Option<&'p Module> {
     })
 }
 
+/// The module that may be musl: by one of its names, or a static executable.
+pub(crate) fn musl_libc<'p>(process: &'p Process) -> Option<&'p Module> {
+    let modules = process.modules();
+    let is_musl = |name: &str| {
+        name == "libc.so" || name.starts_with("ld-musl") || name.starts_with("libc.musl")
+    };
+    (modules.iter().find(|module| is_musl(&module.name)))
+        .or(modules.first().filter(|_| modules.len() == 1))
+}
+
+/// The C library's variables in `module`. A static executable's own may be huge, but the library
+/// is linked last, so only the ends of the data and of the bss are given.
+pub(crate) fn libc_data(module: &Module) -> impl Iterator<Item = Range<u64>> {
+    const LARGEST: u64 = 256 << 10;
+    let parts = module.data.last().map(|data| {
+        let bss = module
+            .bss
+            .last()
+            .map_or(data.end, |bss| bss.start.max(data.start));
+        [data.start..bss, bss..data.end]
+    });
+    parts
+        .into_iter()
+        .flatten()
+        .map(|part| part.start.max(part.end.saturating_sub(LARGEST))..part.end)
+}
+
 pub(crate) fn find(process: &Process) -> Vec<Descriptor> {
     let keeps_lists = |m: &&Module| m.name.starts_with("ld-") || m.name.starts_with("libpthread");
     let mut modules: Vec<_> = process.modules().iter().filter(keeps_lists).collect();
@@ -78,15 +107,13 @@ pub(crate) fn find(process: &Process) -> Vec<Descriptor> {
     let alive: FxHashSet<u32> = process.threads().iter().map(|thread| thread.id).collect();
     let mut seen = FxHashSet::default();
     let mut found = Vec::new();
-    let data = modules
-        .iter()
-        .flat_map(|module| module.data.iter().cloned());
+    let data = modules.iter().flat_map(|module| libc_data(module));
     for run in data.flat_map(|data| process.resident().within(data)) {
         let start = run.start.next_multiple_of(8);
         let words = process.words(start..run.end).unwrap_or_default();
         for (head, pair) in (start..).step_by(8).zip(words.windows(2)) {
             let is_link =
-                |at: u64| at.is_multiple_of(64) && at != head && process.region_at(at).is_some();
+                |at: u64| at.is_multiple_of(16) && at != head && process.region_at(at).is_some();
             if !is_link(pair[0]) || !is_link(pair[1]) || process.u64(pair[0] + 8) != Some(head) {
                 continue;
             }
@@ -102,6 +129,11 @@ pub(crate) fn find(process: &Process) -> Vec<Descriptor> {
     }
     if found.is_empty() {
         found.extend(lone_main_thread(process));
+    }
+    if found.is_empty()
+        && let Some(libc) = musl_libc(process)
+    {
+        found = musl::find(process, libc_data(libc));
     }
     found
 }
