@@ -1,0 +1,49 @@
+//! HotSpot, through the tables that it exports for debuggers. They need no start-up flag.
+//!
+//! What the JVM takes from malloc (compiler arenas, symbols, direct buffers) names no owner, and
+//! stays in the `heap` rows. Its threads are in `stacks`.
+
+mod code_cache;
+mod collector;
+mod gc_tables;
+mod heap;
+mod metaspace;
+mod structs;
+
+use crate::{Claims, Process};
+use structs::Vm;
+
+pub(super) fn claim(process: &Process, claims: &mut Claims) {
+    let Some(module) = process.module("libjvm.so") else {
+        return;
+    };
+    let Some(vm) = Vm::read(process, module) else {
+        return claims
+            .note("this JVM does not export HotSpot's tables, so its areas are not named");
+    };
+    let areas = [
+        ("Java heap", heap::claim(&vm, claims)),
+        ("metaspace", metaspace::claim(&vm, claims)),
+        ("code cache", code_cache::claim(&vm, claims)),
+    ];
+    for (area, _) in areas.iter().filter(|(_, found)| found.is_none()) {
+        claims.note(format!(
+            "the {area} of this JVM was not found (it is starting, or its version is not known), \
+             and is left unexplained"
+        ));
+    }
+    let between = |class, low, high| {
+        let start = vm.static_word(class, low)?;
+        process.mapped(start, vm.static_word(class, high)?.checked_sub(start)?)
+    };
+    if let Some(archive) = between(
+        "MetaspaceObj",
+        "_shared_metaspace_base",
+        "_shared_metaspace_top",
+    ) {
+        claims.counted(archive, "runtime/jvm/cds", "JVM class data sharing");
+    }
+    if let Some(counters) = between("PerfMemory", "_start", "_end") {
+        claims.counted(counters, "runtime/jvm/counters", "JVM performance counters");
+    }
+}

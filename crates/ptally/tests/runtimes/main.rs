@@ -1,0 +1,102 @@
+//! `explain` on real runtimes, checked against what each says of itself.
+#![cfg(target_os = "linux")]
+
+#[path = "../support/mod.rs"]
+mod support;
+
+mod go;
+mod jvm;
+mod node;
+mod python;
+
+use serde_json::Value;
+use std::path::PathBuf;
+use std::process::Command;
+use support::{PTALLY, Running, stdout_of};
+
+/// A program that a script under `scripts/tools` installs.
+fn tool(path: &str) -> PathBuf {
+    let default = || std::env::home_dir().unwrap().join(".cache/ptally-tools");
+    std::env::var_os("PTALLY_TOOLS")
+        .map_or_else(default, PathBuf::from)
+        .join(path)
+}
+
+/// A waiting program, the figures that it printed, and its ledger.
+struct Explained {
+    running: Running,
+    truth: Value,
+    ledger: Value,
+}
+
+impl Explained {
+    fn start(command: &mut Command) -> Self {
+        let mut running = Running::start(command);
+        let truth = serde_json::from_str(&running.line()).unwrap();
+        let ledger = json("explain", &running.pid());
+        let explained = Self {
+            running,
+            truth,
+            ledger,
+        };
+        assert_eq!(explained.under(""), number(&explained.ledger["rss"]));
+        assert_eq!(explained.ledger["overlaps"], serde_json::json!([]));
+        explained
+    }
+
+    fn truth(&self, key: &str) -> u64 {
+        number(&self.truth[key])
+    }
+
+    fn sum_of(&self, is_wanted: impl Fn(&Value) -> bool) -> u64 {
+        let entries = self.ledger["entries"].as_array().unwrap().iter();
+        entries
+            .filter(|entry| is_wanted(entry))
+            .map(|entry| number(&entry["resident"]))
+            .sum()
+    }
+
+    /// The resident bytes of the rows whose paths start with `prefix`.
+    fn under(&self, prefix: &str) -> u64 {
+        self.sum_of(|entry| entry["path"].as_str().unwrap().starts_with(prefix))
+    }
+
+    #[track_caller]
+    fn assert_unexplained_within(&self, percent: u64) {
+        let left = self.sum_of(|entry| entry["path"] == "unexplained" || entry["how"] == "guessed");
+        assert!(
+            left * 100 <= self.under("") * percent,
+            "{left} unexplained in {}",
+            self.ledger
+        );
+    }
+
+    /// How many objects the census whose title has `title` in it counts as `name`.
+    fn count(&self, title: &str, name: &str) -> u64 {
+        let mut censuses = self.ledger["censuses"].as_array().unwrap().iter();
+        let census = censuses.find(|census| census["title"].as_str().unwrap().contains(title));
+        let mut rows = census.unwrap()["rows"].as_array().unwrap().iter();
+        number(&rows.find(|row| row["name"] == name).unwrap()["count"])
+    }
+
+    /// One of the sizes that `map` gives, summed over the regions that it calls `label`.
+    fn mapped(&self, label: &str, size: &str) -> u64 {
+        let map = json("map", &self.running.pid());
+        let mut totals = map["totals"].as_array().unwrap().iter();
+        totals
+            .find(|total| total["label"] == label)
+            .map_or(0, |total| number(&total[size]))
+    }
+}
+
+fn json(command: &str, pid: &str) -> Value {
+    let printed = stdout_of(Command::new(PTALLY).args([command, "--json", pid]));
+    serde_json::from_str(&printed).unwrap()
+}
+
+#[track_caller]
+fn number(value: &Value) -> u64 {
+    value
+        .as_u64()
+        .unwrap_or_else(|| panic!("{value} is not a number"))
+}

@@ -1,0 +1,50 @@
+use crate::support::{assert_near, target_source};
+use crate::{Explained, json, tool};
+use std::path::Path;
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+fn check(node: &Path, args: &[&str]) -> Explained {
+    let mut command = Command::new(node);
+    // The reducer would shrink the heap between V8's own figures and ours.
+    command.args(["--expose-gc", "--no-memory-reducer"]);
+    let mut node = Explained::start(command.arg(target_source("held_objects.js")).args(args));
+    // Pages count their dead objects until a background thread has swept them.
+    let deadline = Instant::now() + Duration::from_secs(30);
+    while node.under("runtime/v8/old/used") > node.truth("old_space_used") * 102 / 100
+        && Instant::now() < deadline
+    {
+        node.ledger = json("explain", &node.running.pid());
+    }
+    node.assert_unexplained_within(1);
+    let old = node.mapped("V8 old space", "reserved");
+    assert_near("old space", old, node.truth("old_space"), 2.0);
+    let used = node.under("runtime/v8/old/used");
+    assert_near("old objects", used, node.truth("old_space_used"), 2.0);
+    let large = node.mapped("V8 large space", "resident");
+    assert_near(
+        "large objects",
+        large,
+        node.truth("large_object_space"),
+        2.0,
+    );
+    assert!(node.under("runtime/v8/new") > 0 && node.under("runtime/v8/code") > 0);
+    node
+}
+
+#[test]
+fn the_systems_node_agrees_with_v8() {
+    check(Path::new("node"), &[]);
+}
+
+#[test]
+fn node_22_and_24_agree_with_v8() {
+    check(&tool("nodes/22/bin/node"), &[]);
+    check(&tool("nodes/24/bin/node"), &[]);
+}
+
+#[test]
+fn a_workers_heap_is_counted_too() {
+    let node = check(Path::new("node"), &["worker"]);
+    assert!(node.count("isolate", "isolate 2") > 0);
+}

@@ -1,0 +1,48 @@
+use crate::support::{assert_near, target_source};
+use crate::{Explained, tool};
+use std::path::Path;
+use std::process::Command;
+
+fn check(python: &Path) {
+    let python = Explained::start(Command::new(python).arg(target_source("held_objects.py")));
+    python.assert_unexplained_within(1);
+    let used = python.under("runtime/python/arenas/used");
+    assert_near("used", used, python.truth("used"), 0.5);
+    let free = python.under("runtime/python/arenas/free/blocks");
+    assert_near("free", free, python.truth("free_blocks"), 2.0);
+    assert_near(
+        "arenas",
+        python.mapped("Python arena", "reserved"),
+        python.truth("arenas"),
+        2.0,
+    );
+    let kept = python.count("CPython objects", "Kept");
+    assert_near("objects", kept, python.truth("kept"), 0.01);
+}
+
+#[test]
+fn the_systems_python_agrees_with_its_allocator() {
+    check(Path::new("/usr/bin/python3"));
+}
+
+#[test]
+fn python_3_8_agrees_with_its_allocator() {
+    check(&tool("pythons/3.8/bin/python3"));
+}
+
+#[test]
+fn python_3_14_agrees_with_its_allocator() {
+    check(&tool("pythons/3.14/bin/python3"));
+}
+
+#[test]
+fn without_arenas_none_is_claimed_and_a_note_says_so() {
+    let mut command = Command::new("/usr/bin/python3");
+    command
+        .arg(target_source("held_objects.py"))
+        .env("PYTHONMALLOC", "malloc");
+    let python = Explained::start(&mut command);
+    assert_eq!(python.under("runtime/python/arenas"), 0);
+    assert!(python.ledger["notes"].to_string().contains("PYTHONMALLOC"));
+    python.assert_unexplained_within(1);
+}
