@@ -39,6 +39,9 @@ pub struct Explanation {
     /// The kernel's rows with their owners.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub regions: Vec<MapRegion>,
+    /// Set for a saved map that has sums by owner but no addresses. Those in `regions` mean nothing.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub is_totals_only: bool,
     /// One summary for each allocator found.
     pub heaps: Vec<HeapSummary>,
     /// The way from requested bytes to the allocator's counter and to RSS.

@@ -21,6 +21,7 @@ mod pthreads;
 mod recorded;
 mod runs;
 mod runtimes;
+pub mod saved;
 pub mod smaps;
 mod stacks;
 mod target;

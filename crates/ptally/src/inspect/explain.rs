@@ -127,7 +127,7 @@ impl Args {
                 bail!("-o names the file that is being read\nhelp: choose another name")
             }
             Subject::Recording(path) => recording::read(&path, self.process.as_deref(), self.at)?,
-            Subject::File(path) => file::read(&path, Depth::Blocks)?,
+            Subject::File(path) => file::read(&path)?,
         };
         Ok(Answer {
             ledger,

@@ -1,10 +1,28 @@
-//! Files as the subject of `explain` and `map`.
+//! Saved maps as the subject of `explain` and `map`.
 
-use super::Depth;
-use ptally_ledger::Explanation;
+use anyhow::{Context, ensure};
+use ptally_ledger::{Explanation, saved};
+use std::fs::File;
+use std::io::{self, Read};
 use std::path::Path;
 
-/// Reads the ledger that the file at `path` holds or describes. `-` is standard input.
-pub fn read(path: &Path, _depth: Depth) -> anyhow::Result<Explanation> {
-    anyhow::bail!("{} is neither a recording nor a saved map", path.display())
+/// The smaps of a million mappings is smaller. This keeps an endless input from filling memory.
+const LARGEST: u64 = 1 << 30;
+
+/// Reads the ledger that the saved map at `path` describes. `-` is standard input.
+pub fn read(path: &Path) -> anyhow::Result<Explanation> {
+    let read = || {
+        let input: Box<dyn Read> = match path == "-" {
+            true => Box::new(io::stdin().lock()),
+            false => Box::new(File::open(path)?),
+        };
+        let mut bytes = Vec::new();
+        input.take(LARGEST).read_to_end(&mut bytes)?;
+        ensure!(
+            (bytes.len() as u64) < LARGEST,
+            "it is too large to be a saved map"
+        );
+        Ok(saved::read(&bytes)?)
+    };
+    read().with_context(|| format!("cannot read {}", path.display()))
 }

@@ -64,20 +64,27 @@ impl Args {
                 map
             }
             Subject::Recording(path) => recording::read(&path, self.process.as_deref(), self.at)?,
-            Subject::File(path) => file::read(&path, Depth::Map)?,
+            Subject::File(path) => file::read(&path)?,
         };
         let mut rows = match self.no_fold {
             true => fold::unfolded(&map.regions),
             false => fold::folded(&map.regions),
         };
         if let Some(address) = self.address {
+            if map.is_totals_only {
+                bail!(
+                    "this saved map has no addresses\nhelp: smaps, `showmap -a` and plain vmmap have them"
+                );
+            }
             rows = vec![row_at(rows, address)?];
         }
         if self.json {
             serde_json::to_writer(&mut *out, &Json::new(&map, &rows))?;
             return Ok(writeln!(out)?);
         }
-        write_rows(out, &map, &rows, !self.no_fold)?;
+        if !map.is_totals_only {
+            write_rows(out, &map, &rows, !self.no_fold)?;
+        }
         match self.address {
             Some(address) => write_position(out, &rows[0], address)?,
             None => write_totals(out, &rows, map.regions.len())?,
@@ -295,6 +302,9 @@ impl<'a> Json<'a> {
                     sizes: row.totals(),
                 }
             }));
+        }
+        if map.is_totals_only {
+            regions.clear();
         }
         let totals = fold::totals_by_label(rows)
             .into_iter()
