@@ -7,6 +7,8 @@ pub mod cgroup;
 mod code_mapping;
 #[cfg(target_os = "linux")]
 pub mod linux;
+#[cfg(any(target_os = "macos", test))]
+pub mod macos;
 mod registers;
 
 pub use code_mapping::CodeMapping;
@@ -14,6 +16,8 @@ pub use registers::Registers;
 
 #[cfg(target_os = "linux")]
 pub use linux::{LiveProcess, open, processes};
+#[cfg(target_os = "macos")]
+pub use macos::{LiveProcess, open, processes};
 
 /// Why a process could not be opened.
 #[derive(Debug, thiserror::Error)]

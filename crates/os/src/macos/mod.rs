@@ -1,0 +1,12 @@
+//! macOS. The system calls are thin and live in `libproc`; what is made of their answers is in
+//! `regions`, which is tested on every system.
+
+#[cfg(target_os = "macos")]
+mod libproc;
+#[cfg(target_os = "macos")]
+mod live_process;
+mod regions;
+mod tags;
+
+#[cfg(target_os = "macos")]
+pub use live_process::{LiveProcess, open, processes};
