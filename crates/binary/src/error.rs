@@ -15,6 +15,14 @@ pub enum Error {
     /// The file contradicts its format.
     #[error("the file is corrupt: {0}\nhelp: copy or build it again")]
     Corrupt(String),
+    /// Addresses mean nothing across the members of a static library.
+    #[error("cannot look up addresses in an archive\nhelp: extract a member with `ar x`")]
+    Archive,
+    /// A fat file lacks the part that was asked for.
+    #[error(
+        "the file has no code for this architecture\nhelp: `ptally objdump -h` lists its parts"
+    )]
+    NoSuchArchitecture,
     /// The file no longer holds what it held when it was opened.
     #[error("the file was overwritten while it was being read")]
     Overwritten,

@@ -8,16 +8,21 @@
 
 mod cursor;
 mod debug_files;
+mod debuginfod;
 pub mod demangle;
+pub mod disasm;
 mod dwarf;
 mod error;
 pub mod file;
+mod go;
 mod intervals;
 mod module;
 mod profile;
 pub mod symbols;
+mod warnings;
 
-pub use debug_files::DebugSearch;
+pub use debug_files::{DebugFolder, DebugSearch};
+pub use debuginfod::Debuginfod;
 pub use error::Error;
 pub use file::{Architecture, ObjectFile, Segment};
 pub use module::{Function, Module, Place, SectionBytes, SourceFrame};

@@ -1,10 +1,12 @@
 //! A binary together with its debug information.
 
 use crate::Error;
-use crate::debug_files::{DebugFile, DebugSearch};
+use crate::debug_files::{DebugFile, DebugSearch, embedded_symbols};
 use crate::dwarf::Dwarf;
-use crate::file::{ObjectFile, Segment, Source};
+use crate::file::{Container, Format, ObjectFile, Segment, Source, Stub};
+use crate::go::GoTable;
 use crate::symbols::{NamedSymbol, Symbol, SymbolIndex, Table};
+use crate::warnings::Warnings;
 use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
@@ -31,6 +33,8 @@ pub struct Function {
     pub linkage_name: Option<String>,
     /// What qualifies `name` when there is no linkage name, as in `outer::Inner::`.
     pub scope: String,
+    /// Whether its language mangles names, so that `name` is not what the linker saw.
+    pub is_mangled: bool,
     /// The file that defines it.
     pub file: Option<Arc<str>>,
     /// The line that defines it, or 0.
@@ -46,6 +50,27 @@ pub struct SourceFrame {
     pub start_address: Option<u64>,
     /// The place within that function.
     pub place: Place,
+    /// Whether this function was inlined into the next frame's.
+    pub inlined: bool,
+}
+
+impl SourceFrame {
+    /// Whether only the symbol table has this function's linkage name.
+    pub fn needs_symbol(&self) -> bool {
+        let unlinked = |function: &Function| {
+            function.linkage_name.is_none() && (function.is_mangled || function.name.is_none())
+        };
+        !self.inlined && self.function.as_deref().is_none_or(unlinked)
+    }
+
+    /// The file and line that define the function, or failing that those of this frame.
+    pub fn definition(&self) -> Option<(Arc<str>, u32)> {
+        let declared = self
+            .function
+            .as_ref()
+            .and_then(|function| Some((function.file.clone()?, function.line)));
+        declared.or_else(|| Some((self.place.file.clone()?, self.place.line)))
+    }
 }
 
 /// A section's address and its bytes, decompressed.
@@ -66,14 +91,20 @@ pub struct Module {
     search: DebugSearch,
     debug_file: OnceLock<Option<DebugFile>>,
     dwarf: OnceLock<Option<Dwarf>>,
+    go: OnceLock<Option<GoTable>>,
+    embedded: OnceLock<Option<ObjectFile>>,
     symbols: OnceLock<Vec<SymbolIndex>>,
+    exports: OnceLock<Option<SymbolIndex>>,
+    /// The stubs of each section.
+    stubs: Vec<OnceLock<Vec<Stub>>>,
+    warnings: Warnings,
 }
 
 impl Module {
     /// Reads from `file`, which may have been deleted or replaced. `path` only leads to debug files.
     pub fn open(file: File, path: &Path) -> Result<Self, Error> {
         Ok(Self::new(
-            ObjectFile::parse(Source::from_file(file)?)?,
+            Container::parse(Source::from_file(file)?)?.choose(None)?,
             path,
         ))
     }
@@ -89,6 +120,11 @@ impl Module {
     /// Wraps a file that was found at `path`.
     pub fn new(file: ObjectFile, path: &Path) -> Self {
         Self {
+            stubs: vec![OnceLock::new(); file.sections.len()],
+            go: OnceLock::new(),
+            exports: OnceLock::new(),
+            embedded: OnceLock::new(),
+            warnings: Warnings::default(),
             file,
             path: path.to_owned(),
             search: DebugSearch::default(),
@@ -138,7 +174,7 @@ impl Module {
         self.file
             .sections
             .iter()
-            .any(|section| marks.contains(&section.name.as_str()))
+            .any(|section| marks.iter().any(|mark| section.is_named(mark)))
     }
 
     /// Whether the file itself defines `name`, exported or not.
@@ -184,11 +220,26 @@ impl Module {
 
     /// What debug information says about `address`, innermost frame first. Empty if nothing.
     pub fn source_frames(&self, address: u64) -> Vec<SourceFrame> {
-        let load = || Dwarf::new(&self.file).or_else(|| Dwarf::new(&self.debug_file()?.file));
-        let dwarf = self.dwarf.get_or_init(load).as_ref();
-        dwarf
-            .and_then(|dwarf| dwarf.frames(address))
+        let described = self
+            .dwarf()
+            .and_then(|dwarf| dwarf.frames(address, usize::MAX));
+        described
+            .or_else(|| self.go_frames(address))
             .unwrap_or_default()
+    }
+
+    /// The first of [`Self::source_frames`], at less cost.
+    pub fn innermost_frame(&self, address: u64) -> Option<SourceFrame> {
+        let described = self.dwarf().and_then(|dwarf| dwarf.frames(address, 1));
+        described
+            .or_else(|| self.go_frames(address))?
+            .into_iter()
+            .next()
+    }
+
+    /// What look-ups have had to do without so far, a sentence each. The list only grows.
+    pub fn warnings(&self) -> Vec<String> {
+        self.warnings.all()
     }
 
     /// Every name that the symbol table has for the function or variable at `address`.
@@ -202,25 +253,102 @@ impl Module {
             .unwrap_or_default()
     }
 
+    /// As [`Self::symbols_at`], but without those that only a debug file has.
+    pub fn own_symbols_at(&self, address: u64) -> Vec<NamedSymbol> {
+        if self.file.has_symbols(Table::Full) {
+            return self.symbols_at(address);
+        }
+        let exports = self
+            .exports
+            .get_or_init(|| SymbolIndex::new(&self.file, Table::Dynamic, false));
+        exports
+            .as_ref()
+            .map(|exports| exports.aliases(address))
+            .unwrap_or_default()
+    }
+
     /// The source file of the local symbol at `address`, as the symbol table gives it.
     pub fn symbol_file_at(&self, address: u64) -> Option<String> {
         let index = self.symbol_indexes().first()?;
         index.source_file(index.aliases(address).last()?)
     }
 
+    pub(crate) fn stub_at(&self, address: u64) -> Option<&Stub> {
+        let mut sections = self.file.sections.iter().zip(&self.stubs);
+        let (section, stubs) =
+            sections.find(|(section, _)| section.code && section.holds(address))?;
+        let stubs = stubs.get_or_init(|| self.file.stubs(section));
+        stubs
+            .iter()
+            .find(|stub| address.wrapping_sub(stub.address) < stub.size)
+    }
+
+    /// The tables that together name the most.
+    pub(crate) fn symbol_tables(&self) -> Vec<(&ObjectFile, Table)> {
+        // Stripping a Mach-O file only thins out its table.
+        let own = Some(&self.file).filter(|file| file.has_symbols(Table::Full));
+        let separate =
+            || Some(&self.debug_file()?.file).filter(|file| file.has_symbols(Table::Full));
+        let full = match self.file.format {
+            Format::Elf => own.or_else(separate),
+            Format::MachO => separate().or(own),
+        };
+        if let Some(file) = full {
+            return vec![(file, Table::Full)];
+        }
+        let embedded = self.embedded.get_or_init(|| embedded_symbols(&self.file));
+        embedded
+            .iter()
+            .map(|file| (file, Table::Full))
+            .chain([(&self.file, Table::Dynamic)])
+            .collect()
+    }
+
     fn symbol_indexes(&self) -> &[SymbolIndex] {
         self.symbols.get_or_init(|| {
-            let full = SymbolIndex::new(&self.file, Table::Full)
-                .or_else(|| SymbolIndex::new(&self.debug_file()?.file, Table::Full));
-            full.or_else(|| SymbolIndex::new(&self.file, Table::Dynamic))
+            let tables = self.symbol_tables();
+            // What a partial table leaves out lies between the symbols that it has.
+            let complete = matches!(tables[..], [(_, Table::Full)]);
+            tables
                 .into_iter()
+                .filter_map(|(file, table)| SymbolIndex::new(file, table, complete))
                 .collect()
         })
     }
 
-    fn debug_file(&self) -> Option<&DebugFile> {
-        self.debug_file
-            .get_or_init(|| self.search.debug_file(&self.file, &self.path))
+    pub(crate) fn go_table(&self) -> Option<&GoTable> {
+        self.go
+            .get_or_init(|| self.is_go().then(|| GoTable::new(&self.file))?)
             .as_ref()
+    }
+
+    pub(crate) fn go_frames(&self, address: u64) -> Option<Vec<SourceFrame>> {
+        self.go_table()?.frames(&self.file, address)
+    }
+
+    fn dwarf(&self) -> Option<&Dwarf> {
+        let load = || {
+            let (file, path) = match self.file.debug_section("info") {
+                Some(_) => (&self.file, &self.path),
+                None => self.debug_file().map(|debug| (&debug.file, &debug.path))?,
+            };
+            file.debug_section("info")?;
+            let shared = self.search.shared_file(file, path, &self.warnings);
+            Some(Dwarf::new(
+                file,
+                shared.as_ref(),
+                vec![self.path.clone(), path.clone()],
+                &self.warnings,
+            ))
+        };
+        self.dwarf.get_or_init(load).as_ref()
+    }
+
+    fn debug_file(&self) -> Option<&DebugFile> {
+        let find = || {
+            self.search
+                .debug_file(&self.file, &self.path, &self.warnings)
+        };
+        self.debug_file.get_or_init(find).as_ref()
     }
 }

@@ -23,13 +23,27 @@ impl Module {
     ///
     /// For a return address, pass the address before it: the call may end its line or function.
     pub fn symbolize(&self, address: u64) -> Vec<Frame> {
-        let mut sources = self.source_frames(address);
-        let aliases = self.symbols_at(address);
+        if let Some(stub) = self.stub_at(address) {
+            let name = stub
+                .name
+                .strip_suffix("@plt")
+                .map(|name| demangle::short(name) + "@plt");
+            return vec![Frame {
+                name,
+                linkage_name: Some(stub.name.clone()),
+                ..Frame::default()
+            }];
+        }
+        // Go's own table says as much as its DWARF, and need not be inflated.
+        let (mut sources, aliases) = match self.go_frames(address) {
+            Some(frames) => (frames, Vec::new()),
+            None => (self.source_frames(address), self.symbols_at(address)),
+        };
         if sources.is_empty() && !aliases.is_empty() {
             sources.push(SourceFrame::default());
         }
-        let frame = |(depth, source): (usize, &SourceFrame)| {
-            let inlined = depth + 1 < sources.len();
+        let frame = |source: &SourceFrame| {
+            let inlined = source.inlined;
             let function = source.function.as_deref();
             let symbol = if inlined {
                 None
@@ -48,7 +62,7 @@ impl Module {
                 inlined,
             }
         };
-        sources.iter().enumerate().map(frame).collect()
+        sources.iter().map(frame).collect()
     }
 }
 

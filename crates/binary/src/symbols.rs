@@ -1,6 +1,6 @@
 //! Symbol tables, and finding the symbols at an address.
 
-use crate::file::{Architecture, Contents, ObjectFile};
+use crate::file::{Architecture, Contents, Format, ObjectFile};
 use crate::intervals::Intervals;
 
 /// Which of a file's symbol tables.
@@ -133,10 +133,13 @@ pub(crate) struct SymbolIndex {
     ranges: Intervals<u32>,
     /// The numbers of the symbols that name source files.
     files: Vec<u32>,
+    /// What the format puts before every name.
+    prefix: &'static str,
 }
 
 impl SymbolIndex {
-    pub fn new(file: &ObjectFile, which: Table) -> Option<Self> {
+    /// In a `complete` table, a symbol without a size reaches to the next.
+    pub fn new(file: &ObjectFile, which: Table, complete: bool) -> Option<Self> {
         let table = file.symbols(which).ok()?;
         let mut placed = Vec::new();
         let mut files = Vec::new();
@@ -164,11 +167,11 @@ impl SymbolIndex {
                 .map(|&(_, index)| (index, &table.symbols[index as usize]));
             let any_sized = symbols.clone().any(|(_, symbol)| symbol.size > 0);
             for (index, symbol) in symbols {
-                let end = match (symbol.size, which) {
+                let end = match (symbol.size, complete) {
                     (0, _) if any_sized => continue,
-                    // Exports are far apart: what follows one is mostly other functions.
-                    (0, Table::Dynamic) => start.saturating_add(1),
-                    (0, Table::Full) => next_start.min(section_end(file, symbol)),
+
+                    (0, false) => start.saturating_add(1),
+                    (0, true) => next_start.min(section_end(file, symbol)),
                     (size, _) => start.saturating_add(size),
                 };
                 ranges.push((start..end, index));
@@ -179,6 +182,11 @@ impl SymbolIndex {
             table,
             ranges: Intervals::new(ranges),
             files,
+            prefix: if file.format == Format::MachO {
+                "_"
+            } else {
+                ""
+            },
         })
     }
 
@@ -199,12 +207,20 @@ impl SymbolIndex {
         holding()
             .filter(|(_, symbol)| symbol.address == chosen.address)
             .map(|(index, symbol)| NamedSymbol {
-                name: self.table.name(&symbol),
+                name: self.name(&symbol),
                 symbol,
                 index,
             })
             .filter(|named| !named.name.is_empty())
             .collect()
+    }
+
+    fn name(&self, symbol: &Symbol) -> String {
+        let mut name = self.table.name(symbol);
+        if name.starts_with(self.prefix) {
+            name.drain(..self.prefix.len());
+        }
+        name
     }
 
     /// The source file that a local symbol came from.
@@ -218,12 +234,8 @@ impl SymbolIndex {
 }
 
 fn section_end(file: &ObjectFile, symbol: &Symbol) -> u64 {
-    let Home::Section(number) = symbol.home else {
-        return 0;
-    };
     let section = file
-        .sections
-        .get(number as usize)
-        .filter(|section| section.allocated);
+        .home_section(symbol.home)
+        .filter(|section| section.holds(symbol.address));
     section.map_or(0, |section| section.address.saturating_add(section.size))
 }

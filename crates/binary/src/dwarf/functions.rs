@@ -12,6 +12,8 @@ pub(super) struct Functions {
     bodies: Vec<Body>,
     /// Namespaces, classes and functions that have children, in the unit's order.
     scopes: Vec<Scope>,
+    /// Whether an entry could not be read.
+    pub damaged: bool,
 }
 
 struct Scope {
@@ -100,6 +102,7 @@ impl Functions {
             by_address: Intervals::new(ranges),
             bodies,
             scopes,
+            damaged: !outer.is_empty(),
         }
     }
 

@@ -67,14 +67,13 @@ impl Lines {
         let bytes = sections
             .line
             .copy(offset, table_size(&sections.line, offset)?)?;
-        let endian = if sections.big_endian {
-            RunTimeEndian::Big
-        } else {
-            RunTimeEndian::Little
-        };
         let address_size = unit.header.encoding.address_size;
-        let program =
-            DebugLine::new(&bytes, endian).program(DebugLineOffset(0), address_size, None, None);
+        let program = DebugLine::new(&bytes, sections.endian()).program(
+            DebugLineOffset(0),
+            address_size,
+            None,
+            None,
+        );
         let mut program = program.ok()?.rows();
 
         let (mut rows, mut sequences) = (Vec::<Row>::new(), Vec::new());

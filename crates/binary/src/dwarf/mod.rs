@@ -9,17 +9,21 @@ mod lines;
 mod names;
 mod ranges;
 mod sections;
+mod split;
 mod unit;
 mod value;
 
 use crate::cursor::Cursor;
 use crate::file::ObjectFile;
 use crate::intervals::Intervals;
+use crate::warnings::Warnings;
 use crate::{Function, Place, SourceFrame};
 use names::Entry;
 use rustc_hash::{FxHashMap, FxHashSet};
 use sections::{Sections, Units};
+use split::SplitFiles;
 use std::ops::Range;
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex, OnceLock};
 use unit::Unit;
 
@@ -32,39 +36,84 @@ pub(crate) struct Dwarf {
     unlisted: OnceLock<Intervals<u64>>,
     /// Functions by their unit's identity and their offset in it.
     functions: Mutex<FxHashMap<(usize, u64), Arc<Function>>>,
+    split_files: SplitFiles,
+    /// Split units, by the offsets of their skeletons.
+    split_units: Mutex<FxHashMap<u64, Option<Arc<Unit>>>>,
+    warnings: Warnings,
 }
 
 impl Dwarf {
-    pub fn new(file: &ObjectFile) -> Option<Self> {
-        file.debug_section("info")?;
-        let sections = Sections::new(file, "");
+    /// `shared` is the file that dwz made. Split units are looked for beside `paths`.
+    pub fn new(
+        file: &ObjectFile,
+        shared: Option<&ObjectFile>,
+        paths: Vec<PathBuf>,
+        warnings: &Warnings,
+    ) -> Self {
+        let sections = Sections::new(
+            file,
+            shared.map(|file| Units::new(Sections::new(file, None))),
+        );
         let mut listed = Vec::new();
         if let Some(bytes) = sections.aranges.copy(0, sections.aranges.len()) {
             read_aranges(Cursor::new(&bytes, file.big_endian), &mut listed);
         }
         let listed_units = listed.iter().map(|&(_, unit)| unit).collect();
         listed.retain(|(range, _)| sections.is_linked(range.start));
-        Some(Self {
+        Self {
             units: Units::new(sections),
             listed: Intervals::new(listed),
             listed_units,
             unlisted: OnceLock::new(),
             functions: Mutex::default(),
-        })
+            split_files: SplitFiles::new(paths, warnings.clone()),
+            split_units: Mutex::default(),
+            warnings: warnings.clone(),
+        }
     }
 
-    /// The frames at `address`, innermost first.
-    pub fn frames(&self, address: u64) -> Option<Vec<SourceFrame>> {
+    /// The frames at `address`, innermost first: all of them, or just the innermost `limit`.
+    pub fn frames(&self, address: u64, limit: usize) -> Option<Vec<SourceFrame>> {
         let search = |units: &Intervals<u64>| {
             let mut holding = units.holding(address);
-            holding.find_map(|&offset| self.frames_in(&self.units.at(offset)?, address))
+            holding.find_map(|&offset| self.frames_in(&self.unit(offset)?, address, limit))
         };
         search(&self.listed).or_else(|| search(self.unlisted.get_or_init(|| self.find_unlisted())))
     }
 
-    fn frames_in(&self, unit: &Arc<Unit>, address: u64) -> Option<Vec<SourceFrame>> {
-        let lines = unit.lines();
-        let place = lines.and_then(|lines| lines.place(unit, address));
+    /// The unit at `offset`, or the split unit that it stands for.
+    fn unit(&self, offset: u64) -> Option<Arc<Unit>> {
+        let Some(unit) = self.units.at(offset) else {
+            self.warn_of_damage(offset);
+            return None;
+        };
+        if unit.root.split_file.is_none() {
+            return Some(unit);
+        }
+        let read = || self.split_files.unit(&unit).map(Arc::new);
+        let split = self
+            .split_units
+            .lock()
+            .ok()?
+            .entry(offset)
+            .or_insert_with(read)
+            .clone();
+        split.or(Some(unit))
+    }
+
+    fn warn_of_damage(&self, unit: u64) {
+        self.warnings.add(format!(
+            "the debug information is corrupt: cannot read the unit at {unit:#x}"
+        ));
+    }
+
+    fn frames_in(&self, unit: &Arc<Unit>, address: u64, limit: usize) -> Option<Vec<SourceFrame>> {
+        if unit.functions().damaged || unit.lines().is_none() && unit.root.line_table.is_some() {
+            self.warn_of_damage(unit.linked().offset);
+        }
+        let place = unit
+            .lines()
+            .and_then(|lines| lines.place(unit.linked(), address));
         let Some(body) = unit.functions().at(address) else {
             return Some(vec![SourceFrame {
                 place: place?,
@@ -79,9 +128,13 @@ impl Dwarf {
                 function,
                 start_address: call.low_address,
                 place,
+                inlined: true,
             });
+            if frames.len() == limit {
+                return Some(frames);
+            }
             place = Place {
-                file: call.file.and_then(|file| lines?.path(unit, file)),
+                file: call.file.and_then(|file| unit.path(file)),
                 line: call.line,
                 column: call.column,
                 discriminator: call.discriminator,
@@ -92,6 +145,7 @@ impl Dwarf {
             function,
             start_address: body.low_address,
             place,
+            inlined: false,
         });
         Some(frames)
     }
@@ -118,19 +172,15 @@ impl Dwarf {
         let sections = &self.units.sections;
         let mut found = Vec::new();
         let starts = std::iter::successors(Some(0), |&offset| sections.unit_end(offset));
+        let starts = starts.take_while(|&offset| offset < sections.info.len());
         for offset in starts.filter(|offset| !self.listed_units.contains(offset)) {
-            let ranges = Unit::read_ranges(sections, offset).unwrap_or_default();
+            let Some(ranges) = Unit::read_ranges(sections, offset) else {
+                self.warn_of_damage(offset);
+                continue;
+            };
             found.extend(ranges.into_iter().map(|range| (range, offset)));
         }
         Intervals::new(found)
-    }
-
-    fn units_of(&self, _unit: &Unit) -> Option<&Units> {
-        Some(&self.units)
-    }
-
-    fn shared(&self) -> Option<&Units> {
-        None
     }
 }
 

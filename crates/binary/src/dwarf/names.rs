@@ -24,13 +24,11 @@ impl Dwarf {
         let mut file = None;
         let language = entry.unit.root.language;
         let declaration = self.follow(entry, |unit, name, value| match name {
-            gimli::DW_AT_name if function.name.is_none() => {
-                function.name = self.string(unit, value)
-            }
+            gimli::DW_AT_name if function.name.is_none() => function.name = unit.string(value),
             gimli::DW_AT_linkage_name | gimli::DW_AT_MIPS_linkage_name
                 if function.linkage_name.is_none() =>
             {
-                function.linkage_name = self.string(unit, value);
+                function.linkage_name = unit.string(value);
             }
             gimli::DW_AT_decl_line if function.line == 0 => {
                 function.line = value.number().unwrap_or(0) as u32
@@ -40,9 +38,10 @@ impl Dwarf {
             }
             _ => {}
         });
-        function.file = file.and_then(|(unit, file)| unit.lines()?.path(&unit, file as u32));
+        function.file = file.and_then(|(unit, file)| unit.path(file as u32));
+        function.is_mangled = language.is_some_and(has_scopes);
         // Compilers give no linkage name to what other files cannot call.
-        if function.linkage_name.is_none() && language.is_some_and(has_scopes) {
+        if function.linkage_name.is_none() && function.is_mangled {
             function.scope = self.scope(declaration);
         }
         function
@@ -86,7 +85,7 @@ impl Dwarf {
             let mut own_name = None;
             entry = self.follow(Entry { offset, ..entry }, |unit, name, value| {
                 if name == gimli::DW_AT_name && own_name.is_none() {
-                    own_name = self.string(unit, value);
+                    own_name = unit.string(value);
                 }
             });
             let unnamed = match tag {
@@ -99,6 +98,7 @@ impl Dwarf {
     }
 
     fn entry(&self, from: &Arc<Unit>, reference: Value) -> Option<Entry> {
+        let shared = self.units.sections.shared.as_deref();
         let (units, offset) = match reference {
             Value::UnitReference(offset) => {
                 return Some(Entry {
@@ -106,8 +106,14 @@ impl Dwarf {
                     offset,
                 });
             }
-            Value::FileReference(offset) => (self.units_of(from)?, offset),
-            Value::SharedReference(offset) => (self.shared()?, offset),
+            Value::FileReference(offset) => {
+                let mut files = [Some(&self.units), shared].into_iter().flatten();
+                (
+                    files.find(|units| Arc::ptr_eq(&units.sections, &from.sections))?,
+                    offset,
+                )
+            }
+            Value::SharedReference(offset) => (shared?, offset),
             _ => return None,
         };
         let unit = units.holding(offset)?;
@@ -115,13 +121,6 @@ impl Dwarf {
             offset: offset - unit.offset,
             unit,
         })
-    }
-
-    fn string(&self, unit: &Unit, value: Value) -> Option<String> {
-        match value {
-            Value::SharedStringOffset(offset) => self.shared()?.sections.strings.string(offset),
-            _ => unit.string(value),
-        }
     }
 }
 

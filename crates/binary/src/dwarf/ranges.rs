@@ -30,7 +30,8 @@ impl<'a> Extent<'a> {
     }
 
     pub fn for_each(&self, unit: &Unit, visit: impl FnMut(Range<u64>)) {
-        let kept = |range: &Range<u64>| !range.is_empty() && unit.sections.is_linked(range.start);
+        let kept =
+            |range: &Range<u64>| !range.is_empty() && unit.linked().sections.is_linked(range.start);
         match self.list {
             Some(list) => read_list(unit, list)
                 .into_iter()
@@ -54,9 +55,13 @@ fn read_list(unit: &Unit, list: Value) -> Option<Vec<Range<u64>>> {
     let (sections, encoding) = (&unit.sections, unit.header.encoding);
     let base = unit.root.range_lists_base;
     match list {
-        Value::Number(offset) if encoding.version < 5 => {
-            sections.ranges.parse(offset, |bytes| pairs(unit, bytes))
-        }
+        Value::Number(offset) if encoding.version < 5 => unit
+            .linked()
+            .sections
+            .ranges
+            .parse(offset.checked_add(unit.ranges_base())?, |bytes| {
+                pairs(unit, bytes)
+            }),
         Value::Number(offset) => sections
             .range_lists
             .parse(offset, |bytes| entries(unit, bytes)),

@@ -3,7 +3,7 @@
 use super::abbrev::Abbreviations;
 use super::unit::Unit;
 use super::value::Encoding;
-use crate::file::{Contents, ObjectFile};
+use crate::file::{Contents, Format, ObjectFile};
 use rustc_hash::FxHashMap;
 use std::sync::{Arc, Mutex};
 
@@ -21,21 +21,41 @@ pub(super) struct Sections {
     pub addresses: Contents,
     pub ranges: Contents,
     pub range_lists: Contents,
+    /// The file into which dwz moved what several binaries have in common.
+    pub shared: Option<Box<Units>>,
     /// Many units may use one table, as those of Go and dwz do.
     tables: Mutex<FxHashMap<(u64, Encoding), Arc<Abbreviations>>>,
 }
 
 impl Sections {
-    /// `suffix` is `.dwo` for split DWARF.
-    pub fn new(file: &ObjectFile, suffix: &str) -> Self {
+    pub fn new(file: &ObjectFile, shared: Option<Units>) -> Self {
+        Self {
+            shared: shared.map(Box::new),
+            ..Self::with_suffix(file, "")
+        }
+    }
+
+    /// The sections of a `.dwo` or `.dwp` file.
+    pub fn split(file: &ObjectFile) -> Self {
+        Self::with_suffix(file, ".dwo")
+    }
+
+    fn with_suffix(file: &ObjectFile, suffix: &str) -> Self {
+        let needs_linking = file.relocatable && file.format == Format::Elf && suffix.is_empty();
+        let read = |section| match needs_linking {
+            true => Some(Contents::from_bytes(
+                file.relocated(section)?,
+                file.big_endian,
+            )),
+            false => file.contents(section).ok(),
+        };
         let load = |name: &str| {
             let section = file.debug_section(&format!("{name}{suffix}"));
-            section
-                .and_then(|section| file.contents(section).ok())
-                .unwrap_or_else(Contents::empty)
+            section.and_then(read).unwrap_or_else(Contents::empty)
         };
         let code = file.sections.iter().filter(|section| section.code);
         Self {
+            shared: None,
             big_endian: file.big_endian,
             code_start: code.map(|section| section.address).min().unwrap_or(0),
             info: load("info"),
@@ -49,6 +69,14 @@ impl Sections {
             ranges: load("ranges"),
             range_lists: load("rnglists"),
             tables: Mutex::default(),
+        }
+    }
+
+    pub fn endian(&self) -> gimli::RunTimeEndian {
+        if self.big_endian {
+            gimli::RunTimeEndian::Big
+        } else {
+            gimli::RunTimeEndian::Little
         }
     }
 

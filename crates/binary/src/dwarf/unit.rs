@@ -22,6 +22,8 @@ pub(super) struct Unit {
     abbreviations: Arc<Abbreviations>,
     lines: OnceLock<Option<Lines>>,
     functions: OnceLock<Functions>,
+    /// For a split unit, its part in the binary, which has the addresses and the lines.
+    skeleton: Option<Arc<Unit>>,
 }
 
 #[derive(Clone, Copy)]
@@ -29,6 +31,7 @@ pub(super) struct Header {
     pub encoding: Encoding,
     pub abbreviations: u64,
     pub size: usize,
+    split_id: Option<u64>,
 }
 
 /// What the root entry says about the whole unit.
@@ -41,6 +44,19 @@ pub(super) struct Root {
     pub string_offsets_base: u64,
     pub addresses_base: u64,
     pub range_lists_base: u64,
+    /// The `.dwo` file of a skeleton, and the number that the two share.
+    pub split_file: Option<String>,
+    pub split_id: Option<u64>,
+    /// Where the ranges of a skeleton's split unit start, before DWARF 5.
+    split_ranges_base: u64,
+}
+
+/// Where a split unit's share of each section starts in a package.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Bases {
+    pub abbreviations: u64,
+    pub string_offsets: u64,
+    pub range_lists: u64,
 }
 
 impl Header {
@@ -48,6 +64,7 @@ impl Header {
         let available = bytes.rest.len();
         let (_, offset_size) = bytes.dwarf_length()?;
         let version = bytes.uint(2)? as u16;
+        let mut split_id = None;
         let (address_size, abbreviations);
         if version < 5 {
             abbreviations = bytes.uint(offset_size)?;
@@ -57,7 +74,9 @@ impl Header {
             address_size = bytes.u8()?;
             abbreviations = bytes.uint(offset_size)?;
             match kind {
-                gimli::DW_UT_skeleton | gimli::DW_UT_split_compile => _ = bytes.uint(8)?,
+                gimli::DW_UT_skeleton | gimli::DW_UT_split_compile => {
+                    split_id = Some(bytes.uint(8)?)
+                }
                 gimli::DW_UT_type | gimli::DW_UT_split_type => {
                     _ = bytes.bytes(8 + u64::from(offset_size))?
                 }
@@ -73,6 +92,7 @@ impl Header {
             encoding,
             abbreviations,
             size: available - bytes.rest.len(),
+            split_id,
         })
     }
 
@@ -89,12 +109,48 @@ impl Header {
 
 impl Unit {
     pub fn read(sections: &Arc<Sections>, offset: u64) -> Option<Self> {
+        Self::load(sections, offset, 0)?.with_root()
+    }
+
+    /// The unit at `offset`, if it is the one that `skeleton` stands for.
+    pub fn read_split(
+        sections: &Arc<Sections>,
+        offset: u64,
+        bases: Bases,
+        skeleton: &Arc<Unit>,
+    ) -> Option<Self> {
+        let mut unit = Self::load(sections, offset, bases.abbreviations)?;
+        let Encoding {
+            version,
+            offset_size,
+            ..
+        } = unit.header.encoding;
+        // In DWARF 5 these bases go unstated, and lie just after each table's header.
+        let length_size = if offset_size == 4 { 4 } else { 12 };
+        let (strings_header, ranges_header) = if version < 5 {
+            (0, 0)
+        } else {
+            (length_size + 4, length_size + 8)
+        };
+        unit.root = Root {
+            string_offsets_base: bases.string_offsets + strings_header,
+            range_lists_base: bases.range_lists + ranges_header,
+            split_id: None,
+            ..skeleton.root.clone()
+        };
+        unit.skeleton = Some(skeleton.clone());
+        unit.with_root()
+            .filter(|unit| unit.root.split_id == skeleton.root.split_id)
+    }
+
+    fn load(sections: &Arc<Sections>, offset: u64, abbreviations_base: u64) -> Option<Self> {
         let header = Header::read(sections, offset)?;
         let bytes = sections
             .info
             .copy(offset, table_size(&sections.info, offset)?)?;
-        let abbreviations = sections.abbreviations(header.abbreviations, header.encoding)?;
-        Self::new(sections, offset, header, bytes, abbreviations)
+        let abbreviations = header.abbreviations.checked_add(abbreviations_base)?;
+        let abbreviations = sections.abbreviations(abbreviations, header.encoding)?;
+        Some(Self::new(sections, offset, header, bytes, abbreviations))
     }
 
     /// The addresses of the unit at `offset`, from its root alone, at a fraction of the cost.
@@ -113,6 +169,7 @@ impl Unit {
                 bytes.rest.to_vec(),
                 abbreviations.clone(),
             )
+            .with_bases()
         })?;
         let mut extent = Extent::default();
         unit.attributes(header.size as u64, |name, value| extent.note(name, value))?;
@@ -127,8 +184,8 @@ impl Unit {
         header: Header,
         bytes: Vec<u8>,
         abbreviations: Arc<Abbreviations>,
-    ) -> Option<Self> {
-        let mut unit = Self {
+    ) -> Self {
+        Self {
             sections: sections.clone(),
             offset,
             header,
@@ -137,40 +194,72 @@ impl Unit {
             abbreviations,
             lines: OnceLock::new(),
             functions: OnceLock::new(),
-        };
-        // Twice, because a base may follow the attributes that are relative to it.
-        unit.root = unit.read_bases()?;
-        unit.root = unit.read_root()?;
-        Some(unit)
+            skeleton: None,
+        }
     }
 
-    fn read_bases(&self) -> Option<Root> {
-        let mut root = self.root.clone();
+    /// Reads the root's bases, which may follow the attributes that are relative to them.
+    fn with_bases(mut self) -> Option<Self> {
+        let (mut root, mut low) = (self.root.clone(), None);
         self.attributes(self.header.size as u64, |name, value| match (name, value) {
             (gimli::DW_AT_str_offsets_base, Value::Number(base)) => root.string_offsets_base = base,
             (gimli::DW_AT_addr_base | gimli::DW_AT_GNU_addr_base, Value::Number(base)) => {
                 root.addresses_base = base
             }
             (gimli::DW_AT_rnglists_base, Value::Number(base)) => root.range_lists_base = base,
+            (gimli::DW_AT_GNU_ranges_base, Value::Number(base)) => root.split_ranges_base = base,
+            (gimli::DW_AT_low_pc, Value::Address(address)) => root.base_address = address,
+            (gimli::DW_AT_low_pc, Value::AddressIndex(index)) => {
+                low = Some(Value::AddressIndex(index))
+            }
             _ => {}
         })?;
-        Some(root)
+        self.root = root;
+        if let Some(low) = low.and_then(|low| self.address(low)) {
+            self.root.base_address = low;
+        }
+        Some(self)
     }
 
-    fn read_root(&self) -> Option<Root> {
-        let mut root = self.root.clone();
-        self.attributes(self.header.size as u64, |name, value| match name {
-            gimli::DW_AT_comp_dir => root.directory = self.string(value),
+    fn with_root(self) -> Option<Self> {
+        let unit = self.with_bases()?;
+        let mut root = Root {
+            split_id: unit.header.split_id,
+            ..unit.root.clone()
+        };
+        unit.attributes(unit.header.size as u64, |name, value| match name {
+            gimli::DW_AT_comp_dir => root.directory = unit.string(value),
             gimli::DW_AT_language => root.language = value.number().map(|code| DwLang(code as u16)),
             gimli::DW_AT_stmt_list => root.line_table = value.number(),
-            gimli::DW_AT_low_pc => root.base_address = self.address(value).unwrap_or(0),
+            gimli::DW_AT_dwo_name | gimli::DW_AT_GNU_dwo_name => {
+                root.split_file = unit.string(value)
+            }
+            gimli::DW_AT_GNU_dwo_id => root.split_id = value.number(),
             _ => {}
         })?;
-        Some(root)
+        Some(Self { root, ..unit })
+    }
+
+    /// The part of this unit that the linker saw.
+    pub fn linked(&self) -> &Unit {
+        self.skeleton.as_deref().unwrap_or(self)
+    }
+
+    /// What this unit's offsets into `.debug_ranges` are relative to.
+    pub fn ranges_base(&self) -> u64 {
+        self.skeleton
+            .as_ref()
+            .map_or(0, |skeleton| skeleton.root.split_ranges_base)
     }
 
     pub fn lines(&self) -> Option<&Lines> {
-        self.lines.get_or_init(|| Lines::read(self)).as_ref()
+        let unit = self.linked();
+        unit.lines.get_or_init(|| Lines::read(unit)).as_ref()
+    }
+
+    /// The path of the source file with this number.
+    pub fn path(&self, file: u32) -> Option<Arc<str>> {
+        self.lines()?.path(self.linked(), file)
     }
 
     pub fn functions(&self) -> &Functions {
@@ -199,6 +288,9 @@ impl Unit {
             Value::String(bytes) => Some(text_of(bytes)),
             Value::StringOffset(offset) => sections.strings.string(offset),
             Value::LineStringOffset(offset) => sections.line_strings.string(offset),
+            Value::SharedStringOffset(offset) => {
+                sections.shared.as_ref()?.sections.strings.string(offset)
+            }
             Value::StringIndex(index) => {
                 let size = self.header.encoding.offset_size;
                 let slot = slot(self.root.string_offsets_base, index, size)?;
@@ -215,6 +307,7 @@ impl Unit {
         match value {
             Value::Address(address) => Some(address),
             Value::AddressIndex(index) => self
+                .linked()
                 .sections
                 .addresses
                 .uint(slot(self.root.addresses_base, index, size)?, size),

@@ -1,6 +1,8 @@
 //! ELF's headers and symbol tables.
 
-use super::{Architecture, Compression, Contents, ObjectFile, Section, Segment, Source, text_of};
+use super::{
+    Architecture, Compression, Contents, Format, ObjectFile, Section, Segment, Source, text_of,
+};
 use crate::Error;
 use crate::cursor::Cursor;
 use crate::symbols::{Binding, Home, Symbol, SymbolKind, SymbolTable, Table};
@@ -29,6 +31,8 @@ fn parse_as<Elf: FileHeader<Endian = Endianness>>(source: Source) -> Result<Obje
 
     let mut file = ObjectFile {
         source,
+        format: Format::Elf,
+        tables: Default::default(),
         architecture: match header.e_machine(endian) {
             elf::EM_X86_64 => Architecture::X86_64,
             elf::EM_386 => Architecture::I386,
@@ -66,11 +70,26 @@ fn parse_as<Elf: FileHeader<Endian = Endianness>>(source: Source) -> Result<Obje
             _ => {}
         }
     }
+    if file.relocatable {
+        move_apart(&mut file.sections);
+    }
     file.build_id = notes.into_iter().find_map(|(offset, size)| {
         let notes = file.source.read(offset, size.min(MAX_NOTES)).ok()?;
         build_id(Cursor::new(&notes, file.big_endian))
     });
     Ok(file)
+}
+
+fn move_apart(sections: &mut [Section]) {
+    const GAP: u64 = 0x1000;
+    let mut next = GAP;
+    for section in sections
+        .iter_mut()
+        .filter(|section| section.allocated && section.address == 0)
+    {
+        (section.address, section.shift) = (next, next);
+        next = (next.saturating_add(section.size) | (GAP - 1)).saturating_add(1);
+    }
 }
 
 fn section<H: SectionHeader>(raw: &H, name: String, endian: H::Endian) -> Section {
@@ -86,6 +105,8 @@ fn section<H: SectionHeader>(raw: &H, name: String, endian: H::Endian) -> Sectio
         code: flags.contains(elf::SHF_EXECINSTR),
         thread_local: flags.contains(elf::SHF_TLS),
         compressed: flags.contains(elf::SHF_COMPRESSED) || name.starts_with(".zdebug_"),
+        shift: 0,
+        grouped: flags.contains(elf::SHF_GROUP),
         kind: kind.0,
         link: raw.sh_link(endian),
         info: raw.sh_info(endian),
@@ -140,21 +161,58 @@ pub(super) fn compression(
     parse().ok_or_else(|| Error::corrupt(format!("{} has an unknown compression", section.name)))
 }
 
-pub(super) fn symbols(file: &ObjectFile, table: Table) -> Result<SymbolTable, Error> {
+pub(super) fn symbol_section(file: &ObjectFile, table: Table) -> Option<&Section> {
     let kind = match table {
         Table::Full => elf::SHT_SYMTAB,
         Table::Dynamic => elf::SHT_DYNSYM,
     };
-    let Some(section) = file.sections.iter().find(|section| section.kind == kind.0) else {
+    file.sections.iter().find(|section| section.kind == kind.0)
+}
+
+pub(super) fn symbols(file: &ObjectFile, table: Table) -> Result<SymbolTable, Error> {
+    let Some(section) = symbol_section(file, table) else {
         return Ok(SymbolTable::new(Vec::new(), Contents::empty()));
     };
     let names = file.sections.get(section.link as usize);
     let names = names.ok_or_else(|| Error::corrupt("the symbol table has no names"))?;
-    let symbols = match file.is_64 {
+    let mut symbols = match file.is_64 {
         true => read_symbols::<elf::Sym64<Endianness>>(file, section)?,
         false => read_symbols::<elf::Sym32<Endianness>>(file, section)?,
     };
+    read_long_section_numbers(file, section, &mut symbols)?;
+    for symbol in symbols.iter_mut().filter(|_| file.relocatable) {
+        let shift = file
+            .home_section(symbol.home)
+            .map_or(0, |section| section.shift);
+        symbol.address = symbol.address.wrapping_add(shift);
+    }
     Ok(SymbolTable::new(symbols, file.contents(names)?))
+}
+
+/// A file with 65,280 sections or more has a second table for the numbers that do not fit.
+fn read_long_section_numbers(
+    file: &ObjectFile,
+    table: &Section,
+    symbols: &mut [Symbol],
+) -> Result<(), Error> {
+    let extension = file
+        .sections
+        .iter()
+        .find(|section| section.kind == elf::SHT_SYMTAB_SHNDX.0);
+    let Some(extension) = extension.filter(|_| table.kind == elf::SHT_SYMTAB.0) else {
+        return Ok(());
+    };
+    let bytes = file.bytes(extension)?;
+    let mut numbers = Cursor::new(&bytes, file.big_endian);
+    for (symbol, number) in symbols
+        .iter_mut()
+        .zip(std::iter::from_fn(|| numbers.uint(4)))
+    {
+        if number != 0 {
+            symbol.home = Home::Section(number as u32);
+        }
+    }
+    Ok(())
 }
 
 fn read_symbols<S: Sym<Endian = Endianness>>(

@@ -1,16 +1,22 @@
 //! An object file's headers, in one form for every format.
 
+mod container;
 mod contents;
 mod elf;
+mod linking;
+mod macho;
 mod source;
 
+pub(crate) use container::dsym_files;
+pub use container::{Container, Member};
 pub(crate) use contents::{Contents, text_of};
+pub use linking::{Stub, Version};
 pub(crate) use source::Source;
 
 use crate::Error;
-use crate::symbols::{SymbolTable, Table};
+use crate::symbols::{Home, SymbolTable, Table};
 use contents::Compression;
-use std::fs::File;
+
 use std::path::Path;
 
 /// The instruction set of a file.
@@ -24,6 +30,37 @@ pub enum Architecture {
     Aarch64,
     /// One that we can symbolize but not disassemble.
     Other,
+}
+
+impl Architecture {
+    /// Recognizes the names that Linux and Apple use.
+    pub fn from_name(name: &str) -> Option<Self> {
+        match name {
+            "x86_64" | "x86_64h" | "x86-64" => Some(Self::X86_64),
+            "i386" | "x86" => Some(Self::I386),
+            "aarch64" | "arm64" | "arm64e" => Some(Self::Aarch64),
+            _ => None,
+        }
+    }
+
+    /// The name that Apple's tools use.
+    pub fn apple_name(self) -> &'static str {
+        match self {
+            Self::X86_64 => "x86_64",
+            Self::I386 => "i386",
+            Self::Aarch64 => "arm64",
+            Self::Other => "unknown",
+        }
+    }
+}
+
+/// The format of a file.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Format {
+    /// Linux's.
+    Elf,
+    /// macOS's.
+    MachO,
 }
 
 /// A part of the file that the loader maps.
@@ -68,15 +105,29 @@ pub struct Section {
     pub code: bool,
     /// Whether each thread has a copy of it.
     pub thread_local: bool,
+    /// What we added to its stated address. In an ELF file that is not yet linked all sections
+    /// are at 0, so we move them apart, and their symbols with them.
+    pub shift: u64,
     pub(crate) compressed: bool,
-    /// ELF's `sh_type`, `sh_link` and `sh_info`.
+    /// Whether the linker keeps only one of its copies.
+    pub(crate) grouped: bool,
+    /// ELF's `sh_type`, `sh_link` and `sh_info`, or Mach-O's type and two reserved fields.
     pub(crate) kind: u32,
     pub(crate) link: u32,
-    /// For relocations, the number of the section that they apply to.
-    pub info: u32,
+    pub(crate) info: u32,
 }
 
 impl Section {
+    /// Whether this is the section that ELF calls `name`.
+    pub fn is_named(&self, name: &str) -> bool {
+        /// Mach-O cuts a name to 16 bytes, two of which are underscores.
+        const MACHO_LIMIT: usize = 14;
+        let stem = name
+            .strip_prefix('.')
+            .map(|stem| stem.get(..MACHO_LIMIT).unwrap_or(stem));
+        self.name == name || stem.is_some() && self.name.strip_prefix("__") == stem
+    }
+
     /// Whether `address` lies in this section once the file is loaded.
     pub fn holds(&self, address: u64) -> bool {
         self.allocated && address.wrapping_sub(self.address) < self.size
@@ -86,6 +137,9 @@ impl Section {
 /// An open file and its headers.
 pub struct ObjectFile {
     pub(crate) source: Source,
+    tables: macho::Tables,
+    /// The format.
+    pub format: Format,
     /// The instruction set.
     pub architecture: Architecture,
     /// Whether addresses have 64 bits.
@@ -98,7 +152,7 @@ pub struct ObjectFile {
     pub entry: u64,
     /// Whether the file asks for a dynamic loader.
     pub has_interpreter: bool,
-    /// ELF's build id.
+    /// ELF's build id, or Mach-O's UUID.
     pub build_id: Option<Vec<u8>>,
     /// The parts that the loader maps.
     pub segments: Vec<Segment>,
@@ -109,21 +163,45 @@ pub struct ObjectFile {
 impl ObjectFile {
     /// Reads the headers of the file at `path`.
     pub fn open(path: &Path) -> Result<Self, Error> {
-        Self::parse(open_source(path)?)
+        Container::open(path)?.choose(None)
     }
 
     pub(crate) fn parse(source: Source) -> Result<Self, Error> {
         match source.read(0, 4).as_deref() {
             Ok(b"\x7fELF") => elf::parse(source),
+            Ok([0xcf, 0xfa, 0xed, 0xfe] | [0xfe, 0xed, 0xfa, 0xcf]) => macho::parse(source, true),
+            Ok([0xce, 0xfa, 0xed, 0xfe] | [0xfe, 0xed, 0xfa, 0xce]) => macho::parse(source, false),
             _ => Err(Error::UnknownFormat),
         }
     }
 
-    /// The first section of this name whose bytes are in the file.
+    /// The size of an address in bytes.
+    pub fn address_size(&self) -> u8 {
+        if self.is_64 { 8 } else { 4 }
+    }
+
+    /// The first section of this name whose bytes are in the file. `.name` also finds Mach-O's `__name`.
     pub fn section(&self, name: &str) -> Option<&Section> {
         self.sections
             .iter()
-            .find(|section| section.stored && section.name == name)
+            .find(|section| section.stored && section.is_named(name))
+    }
+
+    /// The section that a symbol is defined in.
+    pub fn home_section(&self, home: Home) -> Option<&Section> {
+        let Home::Section(number) = home else {
+            return None;
+        };
+        self.sections.get(number as usize)
+    }
+
+    /// Our address for one that a user states, which differs only where sections are [shifted](Section::shift).
+    pub fn locate(&self, stated: u64) -> u64 {
+        let moved = self.sections.iter().filter(|section| section.shift > 0);
+        let mut candidates = moved.map(|section| (section, stated.wrapping_add(section.shift)));
+        candidates
+            .find(|(section, address)| section.holds(*address))
+            .map_or(stated, |(_, address)| address)
     }
 
     /// A section's bytes, decompressed.
@@ -134,6 +212,13 @@ impl ObjectFile {
         let contents = self.contents(section)?;
         let bytes = contents.copy(0, contents.len());
         bytes.ok_or_else(|| Error::corrupt(format!("cannot decompress {}", section.name)))
+    }
+
+    /// Part of a section's bytes, as they are stored.
+    pub fn part_of(&self, section: &Section, offset: u64, len: u64) -> Result<Vec<u8>, Error> {
+        self.source
+            .part(section.offset, section.size)?
+            .read(offset, len)
     }
 
     /// Up to `len` bytes that are loaded at `address`: fewer where the segment ends.
@@ -150,9 +235,17 @@ impl ObjectFile {
         })
     }
 
+    /// Whether the file has this symbol table.
+    pub fn has_symbols(&self, table: Table) -> bool {
+        self.format == Format::MachO || elf::symbol_section(self, table).is_some()
+    }
+
     /// One of the file's symbol tables, which is empty if the file lacks it.
     pub fn symbols(&self, table: Table) -> Result<SymbolTable, Error> {
-        elf::symbols(self, table)
+        match self.format {
+            Format::Elf => elf::symbols(self, table),
+            Format::MachO => macho::symbols(self, table),
+        }
     }
 
     pub(crate) fn contents(&self, section: &Section) -> Result<Contents, Error> {
@@ -170,17 +263,13 @@ impl ObjectFile {
 
     /// The DWARF section `.debug_NAME`, however this file spells it.
     pub(crate) fn debug_section(&self, name: &str) -> Option<&Section> {
-        self.sections.iter().find(|section| {
-            let mut prefixes = [".debug_", ".zdebug_"].into_iter();
-            section.stored && prefixes.any(|prefix| section.name.strip_prefix(prefix) == Some(name))
-        })
+        let names = [format!(".debug_{name}"), format!(".zdebug_{name}")];
+        let named =
+            |section: &&Section| section.stored && names.iter().any(|name| section.is_named(name));
+        // Before linking, each type unit may have a section of this name to itself.
+        self.sections
+            .iter()
+            .filter(named)
+            .min_by_key(|section| section.grouped)
     }
-}
-
-/// Opens `path` unless it is a pipe or a device, whose opening could block.
-fn open_source(path: &Path) -> Result<Source, Error> {
-    if !path.metadata()?.is_file() {
-        return Err(std::io::Error::other("not an ordinary file").into());
-    }
-    Source::from_file(File::open(path)?)
 }

@@ -1,0 +1,155 @@
+//! Fetches debug files by build id from debuginfod servers, into the cache that elfutils uses.
+
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::time::Duration;
+use std::{env, fs};
+
+/// The default of elfutils.
+const TIMEOUT: Duration = Duration::from_secs(90);
+/// A download may take this many timeouts in all.
+const TIMEOUTS_PER_DOWNLOAD: u32 = 10;
+const NOT_FOUND: u16 = 404;
+
+/// The servers to ask, and where their answers are kept.
+#[derive(Clone, Debug)]
+pub struct Debuginfod {
+    urls: Vec<String>,
+    cache: PathBuf,
+    timeout: Duration,
+}
+
+impl Debuginfod {
+    /// Follows `DEBUGINFOD_URLS`, `DEBUGINFOD_CACHE_PATH` and `DEBUGINFOD_TIMEOUT`.
+    pub fn from_environment() -> Option<Self> {
+        let urls: Vec<_> = env::var("DEBUGINFOD_URLS")
+            .ok()?
+            .split_whitespace()
+            .map(str::to_owned)
+            .collect();
+        let path = |name| {
+            env::var_os(name)
+                .filter(|path| !path.is_empty())
+                .map(PathBuf::from)
+        };
+        let caches = || path("XDG_CACHE_HOME").or_else(|| Some(path("HOME")?.join(".cache")));
+        let cache =
+            path("DEBUGINFOD_CACHE_PATH").or_else(|| Some(caches()?.join("debuginfod_client")))?;
+        let seconds = env::var("DEBUGINFOD_TIMEOUT")
+            .ok()
+            .and_then(|text| text.parse::<u32>().ok());
+        let timeout = seconds
+            .filter(|&seconds| seconds > 0)
+            .map_or(TIMEOUT, |seconds| Duration::from_secs(seconds.into()));
+        (!urls.is_empty()).then_some(Self {
+            urls,
+            cache,
+            timeout,
+        })
+    }
+
+    /// The path of the debug file with this build id, which `is_right` must confirm.
+    pub(crate) fn fetch(
+        &self,
+        id: &str,
+        is_right: impl Fn(&Path) -> bool,
+        warn: impl Fn(String),
+    ) -> Option<PathBuf> {
+        let path = self.cache.join(id).join("debuginfo");
+        let download = |server: &String| {
+            let url = format!("{}/buildid/{id}/debuginfo", server.trim_end_matches('/'));
+            self.download(&url, &path, &is_right)
+                .unwrap_or_else(|error| {
+                    warn(format!(
+                        "cannot fetch a debug file from {}: {error}",
+                        without_credentials(server)
+                    ));
+                    false
+                })
+        };
+        // An entry that is not a URL is one of elfutils' signature policies.
+        let mut servers = self.urls.iter().filter(|url| url.contains("://"));
+        (is_right(&path) || servers.any(download)).then_some(path)
+    }
+
+    /// Returns whether the server had the file. It enters the cache only whole and confirmed.
+    fn download(
+        &self,
+        url: &str,
+        path: &Path,
+        is_right: impl Fn(&Path) -> bool,
+    ) -> io::Result<bool> {
+        fs::create_dir_all(&self.cache)?;
+        let mut partial = tempfile::NamedTempFile::new_in(&self.cache)?;
+        let found = match url.strip_prefix("file://") {
+            Some(local) => fs::copy(local, partial.path()).is_ok(),
+            None if url.starts_with("https:") => self.get_with_curl(url, partial.path())?,
+            None => self
+                .get(url)?
+                .map(|mut body| io::copy(&mut body, &mut partial))
+                .transpose()?
+                .is_some(),
+        };
+        if found {
+            if !is_right(partial.path()) {
+                return Err(io::Error::other(
+                    "it sent a file with another build id, or no object file",
+                ));
+            }
+            fs::create_dir_all(path.parent().unwrap_or(&self.cache))?;
+            partial.persist(path)?;
+        }
+        Ok(found)
+    }
+
+    fn get(&self, url: &str) -> io::Result<Option<impl Read>> {
+        let request = ureq::get(url)
+            .config()
+            .timeout_connect(Some(self.timeout))
+            .timeout_recv_response(Some(self.timeout))
+            .timeout_global(Some(self.timeout * TIMEOUTS_PER_DOWNLOAD));
+        match request.build().call() {
+            Ok(response) => Ok(Some(response.into_body().into_reader())),
+            Err(ureq::Error::StatusCode(NOT_FOUND)) => Ok(None),
+            Err(error) => Err(io::Error::other(error)),
+        }
+    }
+
+    /// TLS is left to curl, which knows the system's certificates and gets its security updates.
+    fn get_with_curl(&self, url: &str, to: &Path) -> io::Result<bool> {
+        let seconds = self.timeout.as_secs().to_string();
+        let ran = Command::new("curl")
+            .args([
+                "--silent",
+                "--show-error",
+                "--fail",
+                "--location",
+                "--write-out",
+                "%{http_code}",
+            ])
+            .args([
+                "--connect-timeout",
+                &seconds,
+                "--speed-time",
+                &seconds,
+                "--url",
+                url,
+                "--output",
+            ])
+            .arg(to)
+            .stdin(Stdio::null())
+            .output()
+            .map_err(|error| io::Error::other(format!("https needs curl: {error}")))?;
+        if ran.status.success() || ran.stdout == NOT_FOUND.to_string().as_bytes() {
+            return Ok(ran.status.success());
+        }
+        Err(io::Error::other(
+            String::from_utf8_lossy(&ran.stderr).trim(),
+        ))
+    }
+}
+
+fn without_credentials(url: &str) -> &str {
+    url.rsplit_once('@').map_or(url, |(_, host)| host)
+}

@@ -1,0 +1,39 @@
+//! The text of a source file that debug information names.
+
+use crate::text::printable;
+use std::fs;
+
+/// No one writes more than this by hand, and the path comes from an untrusted file.
+const MAX_SIZE: u64 = 64 << 20;
+
+pub struct SourceFile {
+    lines: Vec<String>,
+}
+
+impl SourceFile {
+    /// `None` unless `path` is an ordinary file that we may read.
+    pub fn read(path: &str) -> Option<Self> {
+        // Files that the kernel makes up claim to be empty, and reading some of them blocks.
+        fs::metadata(path)
+            .ok()
+            .filter(|file| file.is_file() && (1..MAX_SIZE).contains(&file.len()))?;
+        let bytes = fs::read(path).ok()?;
+        Some(Self {
+            lines: String::from_utf8_lossy(&bytes)
+                .lines()
+                .map(str::to_owned)
+                .collect(),
+        })
+    }
+
+    /// The line with this number, counted from 1. It is safe to print, and keeps its tabs.
+    pub fn line(&self, number: u32) -> Option<String> {
+        let line = self.lines.get(number.checked_sub(1)? as usize)?;
+        Some(
+            line.split('\t')
+                .map(printable)
+                .collect::<Vec<_>>()
+                .join("\t"),
+        )
+    }
+}
