@@ -130,10 +130,19 @@ impl<'a> Labels<'a> {
         };
         for (index, symbol) in table.symbols.iter().enumerate() {
             let section = match (symbol.kind, symbol.home) {
-                (SymbolKind::File | SymbolKind::Section | SymbolKind::ThreadLocal, _) => continue,
+                (SymbolKind::File | SymbolKind::ThreadLocal, _) => continue,
                 (_, Home::Undefined | Home::Common | Home::Absolute) => continue,
                 (_, home) => holder.home_section(home),
             };
+            let mut name = table.name(symbol);
+            if symbol.kind == SymbolKind::Section {
+                // Other sections start with a symbol of their own.
+                let unnamed =
+                    section.filter(|section| [".plt", ".got"].contains(&section.name.as_str()));
+                name = unnamed
+                    .map(|section| section.name.clone())
+                    .unwrap_or_default();
+            }
             // A debug file may number its sections otherwise.
             let same = |section: &crate::file::Section| {
                 self.file
@@ -145,7 +154,6 @@ impl<'a> Labels<'a> {
                 Home::Section(number) if std::ptr::eq(holder, self.file) => Some(number),
                 _ => section.and_then(same).map(|number| number as u32),
             };
-            let mut name = table.name(symbol);
             if table.is_mapping_symbol(symbol, holder) {
                 self.data_marks
                     .push((symbol.address, name.starts_with("$d")));
@@ -182,6 +190,18 @@ impl<'a> Labels<'a> {
             .iter()
             .find(|label| label.section == Some(section))
             .or(aliases.first())
+    }
+
+    /// The innermost label whose stated size covers `address`.
+    pub fn holding(&self, address: u64) -> Option<&Label> {
+        let nearest = self
+            .within(0..address.saturating_add(1))
+            .iter()
+            .rfind(|label| label.size > 0)?
+            .address;
+        self.within(nearest..nearest.saturating_add(1))
+            .iter()
+            .find(|label| address - nearest < label.size)
     }
 
     /// Whether Arm's mapping symbols say that `address` holds data.

@@ -3,12 +3,15 @@
 //! Four of them stand in for the system's tools, and take those tools' flags and not ours.
 
 mod addr2line;
+pub mod annotate;
 mod common;
 mod links;
 mod llvm_symbolizer;
 mod nm;
 mod objdump;
+mod recorded;
 mod source_file;
+mod symbolize;
 
 use std::ffi::OsString;
 use std::path::Path;
@@ -35,6 +38,8 @@ pub enum Command {
     /// Disassembles code and lists sections, as GNU objdump does.
     Objdump(Arguments),
     Links(links::Args),
+    Symbolize(symbolize::Args),
+    Annotate(annotate::Args),
 }
 
 /// A tool's arguments, which it parses itself.
@@ -54,6 +59,8 @@ impl Command {
             Self::Nm(tool) => nm::run(tool.arguments),
             Self::Objdump(tool) => objdump::run(tool.arguments),
             Self::Links(args) => links::run(&args),
+            Self::Symbolize(args) => symbolize::run(&args),
+            Self::Annotate(args) => annotate::run(args),
         }
     }
 }

@@ -104,3 +104,15 @@ fn versions_of_dynamic_symbols() {
         check(&Scratch::new(), "", &format!("{line} {LIBC}"));
     }
 }
+
+#[test]
+fn cpp_names_are_demangled_as_gnu_does() {
+    let scratch = Scratch::new();
+    check(
+        &scratch,
+        "",
+        "nm -DCp /usr/lib/x86_64-linux-gnu/libstdc++.so.6",
+    );
+    scratch.run("g++ -std=c++17 -O0 -c @many_inlines.cpp -o a.o");
+    check(&scratch, "", "nm -Cp a.o");
+}

@@ -27,11 +27,8 @@ impl Scratch {
 
     /// Runs lines that are separated by `;`, and returns what the last printed.
     pub fn run(&self, lines: &str) -> String {
-        lines
-            .split(';')
-            .map(|line| stdout_of(&mut self.line(line)))
-            .last()
-            .unwrap()
+        let outputs = lines.split(';').map(|line| stdout_of(&mut self.line(line)));
+        outputs.reduce(|_, later| later).unwrap()
     }
 
     /// Runs a line with `input` as its stdin.

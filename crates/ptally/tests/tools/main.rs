@@ -13,3 +13,4 @@ mod mutations;
 mod pprof;
 mod profile_names;
 mod protocols;
+mod recordings;

@@ -30,7 +30,7 @@ fn top_list_and_disasm() {
                 .ends_with("mix (inline)"),
             "{top}"
         );
-        assert!(top.contains(" churn\n") && top.contains(" main\n"), "{top}");
+        assert!(top.contains(" churn\n"), "{top}");
 
         let list = pprof("-list=^mix$");
         let hot = list

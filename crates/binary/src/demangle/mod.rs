@@ -1,6 +1,8 @@
 //! Turns C++ and Rust linkage names into what their authors wrote.
 
-use cpp_demangle::{BorrowedSymbol, DemangleOptions};
+mod cpp;
+
+use cpp::Detail;
 use std::borrow::Cow;
 use std::fmt::{self, Write};
 
@@ -28,7 +30,7 @@ const CLONE_SUFFIXES: [&str; 14] = [
 /// The name with its parameters, as binutils print it. Other names are returned as they are.
 pub fn full(name: &str) -> Cow<'_, str> {
     let (plain, version) = name.split_at(name.find('@').unwrap_or(name.len()));
-    match rust(plain).or_else(|| cpp(plain, DemangleOptions::new())) {
+    match rust(plain).or_else(|| cpp::demangle(plain, Detail::Signature)) {
         Some(demangled) => Cow::Owned(demangled + version),
         None => Cow::Borrowed(name),
     }
@@ -37,11 +39,8 @@ pub fn full(name: &str) -> Cow<'_, str> {
 /// The name for a profile: no parameters, return type, hash, version or clone suffix.
 pub fn short(name: &str) -> String {
     let plain = without_suffixes(name);
-    let options = DemangleOptions::new().no_params().no_return_type();
-    // Rust's older scheme has dots of its own, and a C++ name has none before a suffix.
-    let before_dot = plain.split('.').next().unwrap_or(plain);
     rust(plain)
-        .or_else(|| cpp(before_dot, options))
+        .or_else(|| cpp::demangle(plain, Detail::NameOnly))
         .unwrap_or_else(|| plain.to_owned())
 }
 
@@ -78,18 +77,6 @@ fn rust(name: &str) -> Option<String> {
     Some(text.0)
 }
 
-fn cpp(name: &str, options: DemangleOptions) -> Option<String> {
-    if !name.starts_with("_Z") {
-        return None;
-    }
-    let mut text = Bounded(String::with_capacity(2 * name.len()));
-    BorrowedSymbol::new(name.as_bytes())
-        .ok()?
-        .structured_demangle(&mut text, &options)
-        .ok()?;
-    Some(text.0)
-}
-
 struct Bounded(String);
 
 impl Write for Bounded {
@@ -118,6 +105,8 @@ mod tests {
             ("main.main.func1.2", "main.main.func1.2"),
             ("_ZNK5shape6Circle4areaEv.cold", "shape::Circle::area"),
             ("_Z3maxIiET_S0_S0_", "max<int>"),
+            ("_ZZ3runiENKUlcE0_clEc", "run::{lambda#2}::operator()"),
+            ("_ZN1A4callIFviEJEEEvv", "A::call<void (int)>"),
             (
                 "_ZN4core3fmt5write17h0123456789abcdefE.llvm.42",
                 "core::fmt::write",

@@ -1,0 +1,42 @@
+//! The Itanium C++ ABI's names, printed as GNU's tools print them.
+//!
+//! A name is parsed into a [`tree::Tree`], which is then printed. The two steps cannot be one,
+//! because a name refers back to its earlier parts, and what those mean depends on where they
+//! are used. The `cpp_demangle` crate is not used because it drops and misplaces the parameters
+//! of variadic templates, which modern C++ is full of.
+
+mod expressions;
+mod names;
+mod parser;
+mod print;
+mod tree;
+mod types;
+
+/// How much of a function's signature to print.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Detail {
+    Signature,
+    NameOnly,
+}
+
+pub(super) fn demangle(name: &str, detail: Detail) -> Option<String> {
+    let mangled = name.strip_prefix("_Z")?;
+    let parse = |old_scopes| parser::Parser::new(mangled, old_scopes).whole();
+    let (tree, root, mut suffix) = parse(false).or_else(|| parse(true))?;
+    let mut text = print::print(&tree, root, detail)?;
+    // Each suffix is a word and any numbers after it, as in `.isra.0`.
+    while detail == Detail::Signature && !suffix.is_empty() {
+        let starts_word = |&(at, _): &(usize, &str)| {
+            at > 0 && !suffix[at + 1..].starts_with(|c: char| c.is_ascii_digit())
+        };
+        let (clone, rest) = suffix.split_at(
+            suffix
+                .match_indices('.')
+                .find(starts_word)
+                .map_or(suffix.len(), |(at, _)| at),
+        );
+        text.extend([" [clone ", clone, "]"]);
+        suffix = rest;
+    }
+    Some(text)
+}

@@ -1,0 +1,267 @@
+//! One function's source lines and instructions, each with its samples or bytes.
+
+mod instructions;
+mod tally;
+
+use super::recorded;
+use super::source_file::SourceFile;
+use crate::text::printable;
+use crate::units;
+use anyhow::bail;
+use clap::builder::PossibleValuesParser;
+use ptally_store::{Filter, Metric, Recording, StackTable};
+use std::collections::{BTreeMap, BTreeSet};
+use std::io::{self, Write};
+use std::path::PathBuf;
+use std::process::ExitCode;
+use tally::{Figures, Tally};
+
+/// Unless a metric is asked for, each of these that the function has is shown.
+const USUAL_METRICS: [Metric; 4] = [
+    Metric::Cpu,
+    Metric::Allocated,
+    Metric::Syscalls,
+    Metric::Faults,
+];
+/// A listing longer than this shows only the rows with figures, and `CONTEXT` rows around each.
+const SHORT_LISTING: usize = 40;
+const CONTEXT: usize = 4;
+
+/// Shows a function's source lines and instructions, each with its samples or bytes.
+#[derive(clap::Args)]
+#[command(
+    after_help = "Examples:\n  ptally annotate server.ptally parse_request\n  ptally annotate server.ptally Cache::insert --metric peak --debug-dir build/"
+)]
+pub struct Args {
+    /// The recording.
+    #[arg(value_name = "F.ptally")]
+    recording: PathBuf,
+    /// The name as reports show it, or a part of it that no other function has.
+    function: String,
+    /// The figure to show. By default: cpu, allocated, syscalls and faults, where there are any.
+    #[arg(long, value_parser = PossibleValuesParser::new(Metric::ALL.map(Metric::name)))]
+    metric: Option<String>,
+    /// Only this process, by name or pid.
+    #[arg(long)]
+    process: Option<String>,
+    /// A folder with binaries that are no longer at their recorded paths. May be repeated.
+    #[arg(long, value_name = "DIR")]
+    debug_dir: Vec<PathBuf>,
+}
+
+pub fn run(args: Args) -> anyhow::Result<ExitCode> {
+    let request = Request {
+        function: &args.function,
+        metric: Metric::ALL
+            .into_iter()
+            .find(|metric| Some(metric.name()) == args.metric.as_deref()),
+        filter: &Filter {
+            process: args.process,
+            ..Filter::default()
+        },
+        debug_dirs: &args.debug_dir,
+    };
+    let mut out = super::common::output();
+    annotate(&mut out, &Recording::open(&args.recording)?, &request)?;
+    out.flush()?;
+    Ok(ExitCode::SUCCESS)
+}
+
+/// What to annotate.
+pub struct Request<'a> {
+    pub function: &'a str,
+    pub metric: Option<Metric>,
+    pub filter: &'a Filter,
+    /// Where to look for binaries that are no longer at their recorded paths.
+    pub debug_dirs: &'a [PathBuf],
+}
+
+/// A source line or an instruction.
+struct Row {
+    figures: Figures,
+    text: String,
+}
+
+pub fn annotate(
+    out: &mut impl Write,
+    recording: &Recording,
+    request: &Request,
+) -> anyhow::Result<()> {
+    let stacks = recording.stack_table()?;
+    let function = resolve(&stacks, request.function)?;
+    let mut tallies = Vec::new();
+    for metric in request
+        .metric
+        .map_or(USUAL_METRICS.to_vec(), |metric| vec![metric])
+    {
+        let samples = match recording.profile(metric, request.filter) {
+            Err(ptally_store::Error::Absent(_)) if request.metric.is_none() => {
+                recording.select(request.filter.process.as_deref())?;
+                continue;
+            }
+            samples => samples?,
+        };
+        tallies.extend(Tally::new(metric, function, &samples, &stacks));
+    }
+    if tallies.is_empty() {
+        bail!("{function} has no figures of this kind\nhelp: choose another metric or process");
+    }
+
+    let search = recorded::search(request.debug_dirs)?;
+    let mappings = recording.mappings()?;
+    for (index, tally) in tallies.iter().enumerate() {
+        write!(out, "{}", if index > 0 { "\n" } else { "" })?;
+        write_heading(out, function, tally)?;
+        for (file, lines) in &tally.lines {
+            write_rows(out, tally.metric, file, &source_rows(file, lines))?;
+        }
+        for mapping in &mappings {
+            let Some(addresses) = tally.addresses.get(&mapping.id) else {
+                continue;
+            };
+            match instructions::rows(mapping, &search, function, addresses) {
+                Ok(rows) => write_rows(out, tally.metric, &mapping.name, &rows)?,
+                Err(why) => writeln!(
+                    out,
+                    "\nNo instructions of {}: {why}.",
+                    printable(&mapping.name)
+                )?,
+            }
+        }
+    }
+    Ok(())
+}
+
+/// The recorded function of this name, or the only one whose name contains it.
+fn resolve<'a>(stacks: &'a StackTable, wanted: &str) -> anyhow::Result<&'a str> {
+    const NAMES_SHOWN: usize = 8;
+    let names = stacks.frames.iter().flat_map(|frame| frame.names());
+    let matching: BTreeSet<_> = names.filter(|name| name.contains(wanted)).collect();
+    match (matching.get(wanted), matching.first()) {
+        (Some(name), _) => Ok(name),
+        (_, Some(name)) if matching.len() == 1 => Ok(name),
+        (_, None) => bail!(
+            "no recorded stack has a function named {wanted}\nhelp: `ptally report` shows the stacks"
+        ),
+        _ => {
+            let some: Vec<_> = matching.iter().take(NAMES_SHOWN).copied().collect();
+            bail!(
+                "{} functions match {wanted}\nhelp: name one, such as {}",
+                matching.len(),
+                some.join(", ")
+            )
+        }
+    }
+}
+
+fn amount(metric: Metric, value: i64) -> String {
+    let value = value.max(0).unsigned_abs();
+    match (metric, metric.event()) {
+        (Metric::SyscallTime, _) => units::duration(std::time::Duration::from_nanos(value)),
+        (_, "heap") => units::size(value),
+        _ => units::count(value),
+    }
+}
+
+fn write_heading(out: &mut impl Write, function: &str, tally: &Tally) -> io::Result<()> {
+    let unit = if tally.metric == Metric::Cpu {
+        "CPU samples"
+    } else {
+        tally.metric.name()
+    };
+    let (own, total) = (
+        amount(tally.metric, tally.whole.own),
+        amount(tally.metric, tally.whole.total.value),
+    );
+    let error = match tally.whole.total.standard_error() {
+        0 => String::new(),
+        error => format!(
+            " ± {}, estimated from samples",
+            amount(tally.metric, error.cast_signed())
+        ),
+    };
+    let share = 100.0 * tally.whole.total.value as f64 / tally.everything as f64;
+    writeln!(
+        out,
+        "{}, {unit}: {own} in itself, {total}{error} with what it calls ({share:.1}% of all)",
+        printable(function)
+    )
+}
+
+fn source_rows(path: &str, lines: &BTreeMap<u32, Figures>) -> Vec<Row> {
+    let source = SourceFile::read(path);
+    let around =
+        |&line: &u32| line.saturating_sub(CONTEXT as u32)..=line.saturating_add(CONTEXT as u32);
+    let shown: BTreeSet<_> = lines.keys().flat_map(around).collect();
+    let mut rows = Vec::new();
+    let mut last = None;
+    for line in shown {
+        let figures = lines.get(&line).copied();
+        let text = source.as_ref().and_then(|source| source.line(line));
+        let Some(text) = text.or_else(|| figures.map(|_| "(the source is not here)".to_owned()))
+        else {
+            continue;
+        };
+        if last.replace(line).is_some_and(|last| last + 1 < line) && source.is_some() {
+            rows.push(Row::gap());
+        }
+        rows.push(Row {
+            figures: figures.unwrap_or_default(),
+            text: format!("{line:6}  {text}"),
+        });
+    }
+    rows
+}
+
+impl Row {
+    fn gap() -> Self {
+        Self {
+            figures: Figures::default(),
+            text: "   ...".into(),
+        }
+    }
+}
+
+/// Cuts the stretches without figures out of a long listing.
+fn shortened(rows: Vec<Row>) -> Vec<Row> {
+    if rows.len() <= SHORT_LISTING {
+        return rows;
+    }
+    let near =
+        |index: usize| &rows[index.saturating_sub(CONTEXT)..rows.len().min(index + CONTEXT + 1)];
+    let kept: Vec<_> = (0..rows.len())
+        .map(|index| near(index).iter().any(|row| row.figures.total.value != 0))
+        .collect();
+    let row = |(index, row): (usize, Row)| match kept[index] {
+        true => Some(row),
+        false => (index == 0 || kept[index - 1]).then(Row::gap),
+    };
+    rows.into_iter().enumerate().filter_map(row).collect()
+}
+
+fn write_rows(out: &mut impl Write, metric: Metric, title: &str, rows: &[Row]) -> io::Result<()> {
+    writeln!(
+        out,
+        "\n{:>10} {:>10}  {}",
+        "self",
+        "total",
+        printable(title)
+    )?;
+    let cell = |value| {
+        if value == 0 {
+            ".".to_owned()
+        } else {
+            amount(metric, value)
+        }
+    };
+    for Row { figures, text } in rows {
+        writeln!(
+            out,
+            "{:>10} {:>10}  {}",
+            cell(figures.own),
+            cell(figures.total.value),
+            text.trim_end()
+        )?;
+    }
+    Ok(())
+}

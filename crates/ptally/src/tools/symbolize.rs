@@ -1,0 +1,177 @@
+//! `ptally symbolize`: names a recording's frames again, from debug files found since.
+
+use super::common::Warner;
+use super::recorded;
+use crate::text::printable;
+use anyhow::{Context, ensure};
+use ptally_binary::{DebugSearch, Module};
+use ptally_store::{Batch, Frame, FrameKind, Mapping, Recording, Symbol, Writer};
+use std::collections::HashMap;
+use std::fs::File;
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+/// Names a recording's frames again, from debug files that are matched by build id.
+#[derive(clap::Args)]
+#[command(
+    after_help = "Examples:\n  ptally symbolize server.ptally --debug-dir build/\n  ptally symbolize server.ptally --debug-dir symbols/ -o named.ptally"
+)]
+pub struct Args {
+    /// The recording. It is replaced only once the new one is whole.
+    #[arg(value_name = "F.ptally")]
+    recording: PathBuf,
+    /// A folder of debug files or unstripped binaries, under any names. May be repeated.
+    #[arg(long, value_name = "DIR")]
+    debug_dir: Vec<PathBuf>,
+    /// Write a new recording, and leave the old one as it is.
+    #[arg(short, long, value_name = "FILE")]
+    output: Option<PathBuf>,
+}
+
+pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
+    Recording::open(&args.recording)?;
+    let destination = match &args.output {
+        Some(path) => {
+            ensure!(
+                path.symlink_metadata().is_err(),
+                "{} exists\nhelp: choose another name",
+                path.display()
+            );
+            std::path::absolute(path)?
+        }
+        None => in_place(&args.recording)?,
+    };
+    let search = recorded::search(&args.debug_dir)?;
+
+    let cannot_write = || {
+        format!(
+            "cannot write {}\nhelp: give -o a path that you may write to",
+            destination.display()
+        )
+    };
+    let mut copy = tempfile::NamedTempFile::new_in(destination.with_file_name(""))
+        .with_context(cannot_write)?;
+    let mut original = File::open(&args.recording)?;
+    io::copy(&mut original, &mut copy).with_context(cannot_write)?;
+    let (frames, summary) = rename_frames(&Recording::open(copy.path())?, &search)?;
+    if args.output.is_some() || !frames.is_empty() {
+        Writer::reopen(copy.path())?
+            .write(&Batch {
+                frames,
+                ..Batch::default()
+            })
+            .with_context(cannot_write)?;
+        copy.as_file()
+            .set_permissions(original.metadata()?.permissions())?;
+        copy.as_file().sync_all().with_context(cannot_write)?;
+        let kept = if args.output.is_some() {
+            copy.persist_noclobber(&destination)
+        } else {
+            copy.persist(&destination)
+        };
+        kept.map_err(|failure| failure.error)
+            .with_context(cannot_write)?;
+    }
+    io::stdout().write_all(summary.as_bytes())?;
+    Ok(ExitCode::SUCCESS)
+}
+
+/// The file to replace. One with a log beside it may be open, and would lose what is added to it.
+fn in_place(recording: &Path) -> anyhow::Result<PathBuf> {
+    let path = recording.canonicalize()?;
+    let mut log = path.clone().into_os_string();
+    log.push("-wal");
+    ensure!(
+        !Path::new(&log).exists(),
+        "{} is still being written, or its recorder was killed\nhelp: give -o to symbolize a copy",
+        recording.display()
+    );
+    Ok(path)
+}
+
+/// The frames that gain by it, and a line about each module.
+fn rename_frames(
+    recording: &Recording,
+    search: &DebugSearch,
+) -> anyhow::Result<(Vec<Frame>, String)> {
+    let mut by_mapping: HashMap<_, Vec<_>> = HashMap::new();
+    for frame in recording
+        .stack_table()?
+        .frames
+        .into_iter()
+        .filter(|frame| frame.kind == FrameKind::Native)
+    {
+        by_mapping.entry(frame.mapping).or_default().push(frame);
+    }
+    let mut changed = Vec::new();
+    let mut summary = format!(
+        "{:>8} {:>8} {:>10} {:>8}  module\n",
+        "frames", "named", "with lines", "changed"
+    );
+    for mapping in recording.mappings()? {
+        let Some(mut frames) = by_mapping.remove(&Some(mapping.id)) else {
+            continue;
+        };
+        let before = changed.len();
+        if let Some(module) = recorded::module(&mapping, search) {
+            for frame in &mut frames {
+                if improve(frame, &module) {
+                    changed.push(frame.clone());
+                }
+            }
+            Warner::default().warn(&module, Path::new(&mapping.name));
+        }
+        summary += &describe(&mapping, &frames, changed.len() - before);
+    }
+    Ok((changed, summary))
+}
+
+fn has_lines(symbols: &[Symbol]) -> bool {
+    symbols.iter().any(|symbol| symbol.line.is_some())
+}
+
+/// Changes `frame` only to say more: today's files may be poorer than those at recording time.
+fn improve(frame: &mut Frame, module: &Module) -> bool {
+    let found = module.symbolize(frame.rel_pc).into_iter();
+    let symbols: Vec<_> = found
+        .filter_map(|found| {
+            Some(Symbol {
+                name: found.name?,
+                file: found.file,
+                line: found.line,
+            })
+        })
+        .collect();
+    let worth = |symbols: &[Symbol]| (has_lines(symbols), symbols.len());
+    let Some(outermost) = symbols
+        .last()
+        .filter(|_| worth(&symbols) > worth(&frame.symbols))
+    else {
+        return false;
+    };
+    frame.name.clone_from(&outermost.name);
+    frame.symbols = symbols;
+    true
+}
+
+fn describe(mapping: &Mapping, frames: &[Frame], changed: usize) -> String {
+    let named = frames
+        .iter()
+        .filter(|frame| !frame.symbols.is_empty())
+        .count();
+    let with_lines = frames
+        .iter()
+        .filter(|frame| has_lines(&frame.symbols))
+        .count();
+    let lack = match (with_lines, mapping.build_id.as_str()) {
+        (0, "") => " (has no build id to match)".to_owned(),
+        (0, id) => format!(" (found no debug file with build id {id})"),
+        _ => String::new(),
+    };
+    let module = printable(&format!("{}{lack}", mapping.name)).into_owned();
+    format!(
+        "{:8} {named:8} {with_lines:10} {changed:8}  {module}\n",
+        frames.len()
+    )
+}
