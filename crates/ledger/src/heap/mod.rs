@@ -10,7 +10,7 @@ mod tally;
 pub(crate) use packed::{PackedBlock, Use};
 
 use crate::claims::{OwnerInfo, Rank};
-use crate::{Claims, Counter, How, LiveSet, Process, path};
+use crate::{Claims, Counter, How, LiveSet, Process, SampledBlock, path};
 use census::{Counts, Vtables};
 use live_set::Matcher;
 use std::ops::Range;
@@ -27,6 +27,8 @@ pub struct Heap<'a> {
     tally: Tally<'a>,
     live_set: LiveSet<'a>,
     forked: bool,
+    /// The samples with their true sizes, where the allocator did not tell the recorder those.
+    resized_samples: Option<Vec<SampledBlock>>,
     matcher: Option<Matcher<'a>>,
     vtables: Option<Vtables>,
     current: Allocator,
@@ -81,6 +83,7 @@ impl<'a> Heap<'a> {
             tally: Tally::new(process.resident(), earlier),
             live_set,
             forked: recorded.forked,
+            resized_samples: None,
             matcher: match live_set {
                 LiveSet::Exact(blocks) => Some(Matcher::new(blocks)),
                 _ => None,
@@ -178,6 +181,18 @@ impl<'a> Heap<'a> {
     /// The resident bytes reported as free so far.
     pub fn resident_free_bytes(&self) -> u64 {
         self.current.totals.free_resident
+    }
+
+    /// Corrects the sampled blocks' usable sizes, for an allocator whose `malloc_usable_size` leaves
+    /// out its rounding. `end_of` gives the end of the block that holds an address.
+    pub fn resize_samples(&mut self, end_of: impl Fn(u64) -> Option<u64>) {
+        if let LiveSet::Sampled { blocks, .. } = self.live_set {
+            let samples = self.resized_samples.get_or_insert_with(|| blocks.to_vec());
+            for SampledBlock { block, .. } in samples {
+                block.usable =
+                    end_of(block.address).map_or(block.usable, |end| end - block.address);
+            }
+        }
     }
 
     /// Reports the allocator's own counter.

@@ -78,6 +78,15 @@ impl SampleSums {
 impl Heap<'_> {
     /// Adds the heap's rows and side figures, and hands back the claims.
     pub(crate) fn finish(mut self, rows: &mut Rows, explanation: &mut Explanation) -> Claims {
+        let resized = self.resized_samples.take();
+        let mut heap: Heap = self;
+        if let (LiveSet::Sampled { blocks, .. }, Some(resized)) = (&mut heap.live_set, &resized) {
+            *blocks = resized;
+        }
+        heap.conclude(rows, explanation)
+    }
+
+    fn conclude(mut self, rows: &mut Rows, explanation: &mut Explanation) -> Claims {
         let mut splits = vec![Split::default(); self.finished.len()];
         for page in self
             .tally

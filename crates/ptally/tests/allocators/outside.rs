@@ -162,7 +162,8 @@ fn options_that_change_an_allocators_layout() {
             Allocator::jemalloc(),
             ("MALLOC_CONF", "retain:false,narenas:1,tcache_max:1048576"),
         ),
-        (Allocator::tcmalloc(), ("TCMALLOC_SKIP_SBRK", "true")),
+        (Allocator::jemalloc(), ("MALLOC_CONF", "hpa:true")),
+(Allocator::tcmalloc(), ("TCMALLOC_SKIP_SBRK", "true")),
         (
             Allocator::mimalloc(),
             ("MIMALLOC_RESERVE_OS_MEMORY", "1GiB"),

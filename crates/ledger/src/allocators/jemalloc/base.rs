@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 /// Base blocks are aligned to a huge page, and are a whole number of them.
-const HUGE_PAGE: u64 = 2 << 20;
+pub(super) const HUGE_PAGE: u64 = 2 << 20;
 /// jemalloc's page size is chosen when it is built, and may be larger than the kernel's.
 const PAGE_SHIFTS: [u32; 3] = [12, 14, 16];
 /// How many entries of a supposed leaf are tried, since a few may be changing.

@@ -7,6 +7,8 @@ use std::ops::Range;
 
 const ARENA_MASK: u64 = 0xfff;
 const IS_SLAB: u64 = 1 << 12;
+/// From 5.3: the pages come from the huge page allocator (`hpa:true`).
+const IS_FROM_HPA: u64 = 1 << 14;
 const BITMAP_OFFSET: u64 = 64;
 /// The words of a bitmap with 4 KiB pages. They are read together with their record.
 const NEAR_WORDS: usize = 8;
@@ -95,6 +97,8 @@ fn field(word: u64, bits: Range<u32>) -> u64 {
 pub(super) struct Extent {
     pub pages: Range<u64>,
     pub arena: u64,
+/// Whether it lies in a huge page that jemalloc owns whole, and whose free parts have no records.
+pub in_huge_page: bool,
     pub contents: Contents,
 }
 
@@ -107,6 +111,8 @@ pub(super) enum Contents {
     },
     /// One block, which starts at a random cache line of the first page.
     Large(Range<u64>),
+/// A small block that jemalloc's profiler sampled, and so gave the pages of a large one.
+Promoted { block: Range<u64>, counted_as: u64 },
     /// Free pages that wait for their decay time: dirty or muzzy.
     Decaying,
     /// Free pages that were given back, or never used.
@@ -153,13 +159,21 @@ impl Extent {
                     bitmap,
                 }
             }
-            ACTIVE => Contents::Large(address..end.min(address + class_size?)),
+            ACTIVE => {
+let block = address..end.min(address + class_size?);
+let smallest_large = 4 << layout.page_shift;
+match class_size? < smallest_large {
+true => Contents::Promoted { block, counted_as: smallest_large },
+false => Contents::Large(block),
+}
+}
             RETAINED => Contents::Retained,
             _ => Contents::Decaying,
         };
         Some(Self {
             pages: start..end,
             arena: bits & ARENA_MASK,
+in_huge_page: layout.release == Release::From5_3 && bits & IS_FROM_HPA != 0,
             contents,
         })
     }

@@ -11,7 +11,7 @@ use super::{scan, slab};
 use crate::{Counter, Heap, Process, Term};
 use caches::Caches;
 use chunk::Chunk;
-use primary::{Contents, Sums};
+use primary::{ClassRegion, Contents, Sums};
 use std::ops::Range;
 
 /// A large block's own header: two links, then the address and size of its pages and its mapping.
@@ -48,6 +48,7 @@ pub(super) fn walk(process: &Process, heap: &mut Heap) {
         return;
     }
 
+    heap.resize_samples(|address| block_end(&regions, &large, address));
     let caches = Caches::read(process, &regions);
     let mut sums = Sums::default();
     for region in regions {
@@ -107,6 +108,23 @@ pub(super) fn walk(process: &Process, heap: &mut Heap) {
         ],
     });
     advise(heap, &sums);
+}
+
+/// The end of the block that holds `address`.
+fn block_end(regions: &[ClassRegion], large: &[Large], address: u64) -> Option<u64> {
+    let Some(region) = regions
+        .iter()
+        .find(|region| region.blocks.contains(&address))
+    else {
+        let Large { pages, .. } =
+            large.get(large.partition_point(|block| block.pages.end <= address))?;
+        return pages.contains(&address).then_some(pages.end);
+    };
+    let Contents::Class(class) = region.contents else {
+        return None;
+    };
+    let start = region.blocks.start;
+    Some(start + (address + 1 - start).next_multiple_of(primary::class_size(class)))
 }
 
 /// GWP-ASan, which scudo includes, puts a few blocks on pages of their own between guards. They have
