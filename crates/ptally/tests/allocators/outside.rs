@@ -163,7 +163,7 @@ fn options_that_change_an_allocators_layout() {
             ("MALLOC_CONF", "retain:false,narenas:1,tcache_max:1048576"),
         ),
         (Allocator::jemalloc(), ("MALLOC_CONF", "hpa:true")),
-(Allocator::tcmalloc(), ("TCMALLOC_SKIP_SBRK", "true")),
+        (Allocator::tcmalloc(), ("TCMALLOC_SKIP_SBRK", "true")),
         (
             Allocator::mimalloc(),
             ("MIMALLOC_RESERVE_OS_MEMORY", "1GiB"),
@@ -203,8 +203,17 @@ fn other_releases() {
 
 #[cfg(target_arch = "x86_64")]
 #[test]
-fn an_unknown_release_gives_coarser_rows_and_says_so() {
+fn mimalloc_3() {
     let library = crate::installed("libraries/lib/libmimalloc.so.3");
+    let path = library.display().to_string();
+    let flags = [&crate::MIMALLOC_ENTRY_POINTS[..], &[&path]].concat();
+    check(Allocator::new("mimalloc 3", library), &flags, &[]);
+}
+
+#[cfg(target_arch = "x86_64")]
+#[test]
+fn an_unknown_release_gives_coarser_rows_and_says_so() {
+    let library = crate::installed("unknown/lib/libmimalloc.so.3");
     let allocator = Allocator::new("mimalloc (unknown version)", library);
     let mut flags = crate::MIMALLOC_ENTRY_POINTS.to_vec();
     flags.push(allocator.library.to_str().unwrap());

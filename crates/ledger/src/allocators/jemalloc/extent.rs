@@ -97,8 +97,8 @@ fn field(word: u64, bits: Range<u32>) -> u64 {
 pub(super) struct Extent {
     pub pages: Range<u64>,
     pub arena: u64,
-/// Whether it lies in a huge page that jemalloc owns whole, and whose free parts have no records.
-pub in_huge_page: bool,
+    /// Whether it lies in a huge page that jemalloc owns whole, and whose free parts have no records.
+    pub in_huge_page: bool,
     pub contents: Contents,
 }
 
@@ -111,8 +111,8 @@ pub(super) enum Contents {
     },
     /// One block, which starts at a random cache line of the first page.
     Large(Range<u64>),
-/// A small block that jemalloc's profiler sampled, and so gave the pages of a large one.
-Promoted { block: Range<u64>, counted_as: u64 },
+    /// A small block that jemalloc's profiler sampled, and so gave the pages of a large one.
+    Promoted { block: Range<u64>, counted_as: u64 },
     /// Free pages that wait for their decay time: dirty or muzzy.
     Decaying,
     /// Free pages that were given back, or never used.
@@ -160,20 +160,23 @@ impl Extent {
                 }
             }
             ACTIVE => {
-let block = address..end.min(address + class_size?);
-let smallest_large = 4 << layout.page_shift;
-match class_size? < smallest_large {
-true => Contents::Promoted { block, counted_as: smallest_large },
-false => Contents::Large(block),
-}
-}
+                let block = address..end.min(address + class_size?);
+                let smallest_large = 4 << layout.page_shift;
+                match class_size? < smallest_large {
+                    true => Contents::Promoted {
+                        block,
+                        counted_as: smallest_large,
+                    },
+                    false => Contents::Large(block),
+                }
+            }
             RETAINED => Contents::Retained,
             _ => Contents::Decaying,
         };
         Some(Self {
             pages: start..end,
             arena: bits & ARENA_MASK,
-in_huge_page: layout.release == Release::From5_3 && bits & IS_FROM_HPA != 0,
+            in_huge_page: layout.release == Release::From5_3 && bits & IS_FROM_HPA != 0,
             contents,
         })
     }

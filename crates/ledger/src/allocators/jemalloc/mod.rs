@@ -49,7 +49,10 @@ pub(super) fn walk(process: &Process, heap: &mut Heap) {
 fn unused_in_huge_pages(extents: &[Extent]) -> Runs {
     let huge_page = |extent: &Extent| extent.pages.start / HUGE_PAGE * HUGE_PAGE;
     let mut unused = Runs::default();
-    for group in extents.chunk_by(|a, b| huge_page(a) == huge_page(b)).filter(|group| group[0].in_huge_page) {
+    for group in extents
+        .chunk_by(|a, b| huge_page(a) == huge_page(b))
+        .filter(|group| group[0].in_huge_page)
+    {
         let mut at = huge_page(&group[0]);
         for extent in group {
             unused.push(at..extent.pages.start);
@@ -66,8 +69,8 @@ struct Walk {
     slab: Slab,
     /// `stats.allocated`, by the records' counts.
     allocated: u64,
-/// The part of it that pads profiled blocks.
-promotion: u64,
+    /// The part of it that pads profiled blocks.
+    promotion: u64,
     /// Resident bytes: of extents that a purge returns, of padding, and of torn records.
     decaying: u64,
     padding: u64,
@@ -80,18 +83,20 @@ impl Walk {
             heap.span(range, &format!("jemalloc arena {arena}"));
         }
         let unused = unused_in_huge_pages(&leaf.records);
-for range in unused.within(0..u64::MAX) {
-heap.span(range.clone(), "jemalloc huge page");
-heap.free(range);
-}
-// jemalloc may have neighbours, so only a torn range within one mapping is surely its own.
+        for range in unused.within(0..u64::MAX) {
+            heap.span(range.clone(), "jemalloc huge page");
+            heap.free(range);
+        }
+        // jemalloc may have neighbours, so only a torn range within one mapping is surely its own.
         for range in leaf
             .torn
             .iter()
             .filter(|&r| process.regions_in(r.clone()).len() == 1)
         {
-            if unused.bytes_in(range.clone()) > 0 { continue; }
-self.skipped += process.resident_bytes(range.clone());
+            if unused.bytes_in(range.clone()) > 0 {
+                continue;
+            }
+            self.skipped += process.resident_bytes(range.clone());
             heap.span(range.clone(), "jemalloc");
         }
         if process.wants_blocks() {
@@ -125,13 +130,13 @@ self.skipped += process.resident_bytes(range.clone());
                 self.allocated += block.end - block.start;
             }
             Contents::Promoted { block, counted_as } => {
-heap.metadata(pages.start..block.start);
-heap.metadata(block.end..pages.end);
-self.slab.begin(block.start, block.end - block.start, 1);
-self.allocated += counted_as;
-self.promotion += counted_as - (block.end - block.start);
-}
-Contents::Decaying => {
+                heap.metadata(pages.start..block.start);
+                heap.metadata(block.end..pages.end);
+                self.slab.begin(block.start, block.end - block.start, 1);
+                self.allocated += counted_as;
+                self.promotion += counted_as - (block.end - block.start);
+            }
+            Contents::Decaying => {
                 self.decaying += process.resident_bytes(pages.clone());
                 return heap.free(pages);
             }
@@ -149,7 +154,10 @@ Contents::Decaying => {
             terms: vec![
                 Term::plus("freed blocks in thread caches, counted as in use", cached),
                 Term::plus("the thread caches' own tables", self.slab.table_bytes),
-Term::plus("small blocks that prof:true sampled, counted as large", self.promotion),
+                Term::plus(
+                    "small blocks that prof:true sampled, counted as large",
+                    self.promotion,
+                ),
             ],
         });
         heap.predict_release(self.decaying);

@@ -1,44 +1,63 @@
-//! mimalloc 2, shared or built into the program, recognised by its segments' headers.
-//!
-//! mimalloc 3 has no segments. Its arenas are claimed, but not split.
+//! mimalloc, shared or built into the program. Release 2 is recognised by its segments' headers,
+//! and release 3 by its arenas'.
 
+mod arena;
+mod page;
 mod segment;
 
 use super::scan;
-use super::slab::{self, Marks, Slab, Use};
-use crate::{Counter, Heap, Process, Term};
+use super::slab::{self, Marks};
+use crate::{Counter, Heap, Process, Runs, Term};
+use arena::{Arena, PageMap};
+use page::{Page, Pages, SLICE_SIZE};
 use rustc_hash::FxHashSet;
-use segment::{Layout, Page, Run, SEGMENT_SIZE, Segment};
+use segment::{Layout, Run, SEGMENT_SIZE, Segment};
 
-const RETRIES: usize = 2;
 /// More than any release's `mi_heap_t`, and than the thread's data that follows it.
 const HEAP_SIZE: u64 = 3200;
 const THREAD_DATA_SIZE: u64 = 1536;
 
 pub(super) fn walk(process: &Process, heap: &mut Heap) {
     let segments = find_segments(process);
-    for segment in &segments {
-        heap.span(segment.range.clone(), "mimalloc segment");
+    segments
+        .iter()
+        .for_each(|segment| heap.span(segment.range.clone(), "mimalloc segment"));
+    if let Some(layout) = Layout::vote(process, &segments) {
+        heap.identify(layout.name());
+        let mut walk = Walk {
+            process,
+            layout,
+            pages: Pages::default(),
+            collectable: 0,
+        };
+        walk.read_heaps(heap, &segments);
+        if process.wants_blocks() {
+            segments
+                .iter()
+                .for_each(|segment| walk.segment(heap, segment));
+            conclude(heap, &walk.pages, walk.collectable);
+        }
+        return;
     }
-    let Some(layout) = Layout::vote(process, &segments) else {
-        return fall_back(process, heap, !segments.is_empty());
+    let arenas = Arena::find_all(process);
+    arenas
+        .iter()
+        .for_each(|arena| heap.span(arena.range.clone(), "mimalloc arena"));
+    if let Some(map) = arenas
+        .iter()
+        .find_map(|arena| PageMap::find(process, arena))
+    {
+        heap.identify("mimalloc 3");
+        return walk_arenas(process, heap, &arenas, &map);
+    }
+    // CPython and others carry a mimalloc that they may never use.
+    let serves_malloc = || {
+        let (module, _) = process.symbol("mi_malloc")?;
+        process.symbol_in(module, "malloc")
     };
-    heap.identify(layout.name());
-    let mut walk = Walk {
-        process,
-        layout,
-        marks: Marks::default(),
-        slab: Slab::default(),
-        used: 0,
-        collectable: 0,
-        skipped: 0,
-    };
-    walk.read_heaps(heap, &segments);
-    if process.wants_blocks() {
-        segments
-            .iter()
-            .for_each(|segment| walk.segment(heap, segment));
-        walk.conclude(heap);
+    if !segments.is_empty() || !arenas.is_empty() || serves_malloc().is_some() {
+        heap.identify("mimalloc (unknown version)");
+        slab::note_unknown_version(heap, "mimalloc", "plain release builds of 2.0.9 to 3.3");
     }
 }
 
@@ -60,49 +79,71 @@ fn find_segments(process: &Process) -> Vec<Segment> {
     segments
 }
 
-/// mimalloc 3 begins an arena with the address and size of the mapping that it lies in.
-fn fall_back(process: &Process, heap: &mut Heap, has_segments: bool) {
-    const ARENA_ALIGNMENT: u64 = 4 << 20;
-    if !has_segments && process.symbol("mi_malloc").is_none() {
+/// What no page of an arena covers is free, but for the slices that hold threads' own data.
+fn walk_arenas(process: &Process, heap: &mut Heap, arenas: &[Arena], map: &PageMap) {
+    let in_arenas: Runs = arenas.iter().map(|arena| arena.range.clone()).collect();
+    for (page, _) in map
+        .pages
+        .iter()
+        .filter(|(page, _)| in_arenas.run_at(page.first_block).is_none())
+    {
+        heap.span(page.slices.clone(), "mimalloc large block");
+    }
+    for table in map
+        .tables
+        .within(0..u64::MAX)
+        .filter(|table| in_arenas.bytes_in(table.clone()) == 0)
+    {
+        heap.span(table.clone(), "mimalloc page map");
+        heap.metadata(table);
+    }
+    if !process.wants_blocks() {
         return;
     }
-    let mut has_pages = has_segments;
-    let region_starts = process
-        .regions()
+    let in_pages: Runs = map
+        .pages
         .iter()
-        .filter(|r| r.is_anonymous() && r.resident > 0)
-        .map(|r| r.start);
-    for start in scan::resident_boundaries(process, ARENA_ALIGNMENT).chain(region_starts) {
-        if let Some([base, size]) = scan::fields(process, start)
-            && base == start
-            && size >= SEGMENT_SIZE
-            && process.is_mapped(start..start.saturating_add(size))
-        {
-            heap.span(start..start + size, "mimalloc arena");
-            has_pages = true;
+        .map(|(page, _)| page.slices.clone())
+        .collect();
+    let mut pages = Pages::default();
+    let mut collectable = arenas
+        .iter()
+        .map(|arena| arena.purgeable(process, &in_pages))
+        .sum();
+    for (page, record) in &map.pages {
+        let is_empty = pages.report(process, heap, page, || arena::read_page(process, *record));
+        if is_empty && process.module_at(page.heap).is_some() {
+            collectable += process.resident_bytes(page.slices.clone());
         }
     }
-    // CPython and others carry a mimalloc that they may never use.
-    if has_pages
-        || process
-            .symbol("malloc")
-            .is_some_and(|(module, _)| process.symbol_in(module, "mi_malloc").is_some())
-    {
-        heap.identify("mimalloc (unknown version)");
-        slab::note_unknown_version(heap, "mimalloc", "release builds of 2.0.9 to 2.2");
+
+    let thread_data: FxHashSet<u64> = map
+        .pages
+        .iter()
+        .map(|(page, _)| page.heap / SLICE_SIZE)
+        .collect();
+    for arena in arenas {
+        heap.metadata(arena.range.start..arena.header_end);
+        for start in (arena.header_end..arena.range.end).step_by(SLICE_SIZE as usize) {
+            match in_pages.run_at(start) {
+                Some(_) => {}
+                None if thread_data.contains(&(start / SLICE_SIZE)) => {
+                    heap.metadata(start..start + SLICE_SIZE)
+                }
+                None => heap.free(start..start + SLICE_SIZE),
+            }
+        }
     }
+    conclude(heap, &pages, collectable);
 }
 
+/// A walk of release 2's segments.
 struct Walk<'p> {
     process: &'p Process<'p>,
     layout: Layout,
-    marks: Marks,
-    slab: Slab,
-    /// The bytes of the blocks that the pages count as used.
-    used: u64,
-    /// Resident bytes: what `mi_collect(true)` in the main thread returns, and torn pages.
+    pages: Pages,
+    /// The resident bytes that `mi_collect(true)` in the main thread returns.
     collectable: u64,
-    skipped: u64,
 }
 
 impl Walk<'_> {
@@ -125,7 +166,7 @@ impl Walk<'_> {
                     continue;
                 };
                 // Each full page puts at most one block there.
-                let most = segments.len() as u64 * (SEGMENT_SIZE >> 16);
+                let most = segments.len() as u64 * (SEGMENT_SIZE / SLICE_SIZE);
                 marks.add_list(process, process.u64(id - 8).unwrap_or(0), most);
                 let data = process
                     .u64(owner)
@@ -138,7 +179,7 @@ impl Walk<'_> {
                 }
             }
         }
-        self.marks = marks.sorted();
+        self.pages.marks = marks.sorted();
     }
 
     fn segment(&mut self, heap: &mut Heap, segment: &Segment) {
@@ -153,13 +194,17 @@ impl Walk<'_> {
                     heap.free(slices);
                 }
                 Run::Torn(slices) => {
-                    self.skipped += process.resident_bytes(slices);
+                    self.pages.skipped += process.resident_bytes(slices);
                     is_used = true;
                 }
                 Run::Page(page) => {
                     // The main thread's heap is a static variable.
                     is_main_threads |= process.module_at(page.heap).is_some();
-                    match self.page(heap, segment, &page) && !self.slab.has_live_blocks() {
+                    let reread = || match segment.run_at(process, self.layout, page.slices.start)? {
+                        Run::Page(now) => Some(now),
+                        _ => None,
+                    };
+                    match self.pages.report(process, heap, &page, reread) {
                         true => in_empty_pages += process.resident_bytes(page.slices),
                         false => is_used = true,
                     }
@@ -177,62 +222,28 @@ impl Walk<'_> {
             _ => 0,
         };
     }
+}
 
-    /// Reports the page's blocks, unless its lists keep disagreeing with its count.
-    fn page(&mut self, heap: &mut Heap, segment: &Segment, page: &Page) -> bool {
-        let (process, layout) = (self.process, self.layout);
-        let reread = |_| {
-            process.refresh();
-            match segment.run_at(process, layout, page.slices.start)? {
-                Run::Page(now) if now.slices == page.slices => Some(now),
-                _ => None,
-            }
-        };
-        let mut readings = std::iter::once(page.clone()).chain((0..RETRIES).filter_map(reread));
-        let Some(page) = readings.find(|page| self.mark_free_blocks(page).is_some()) else {
-            self.skipped += process.resident_bytes(page.slices.clone());
-            return false;
-        };
-        self.used += page.used * page.block_size;
-        self.slab.apply(&self.marks);
-        heap.metadata(page.slices.start..page.first_block);
-        self.slab.report(heap);
-        heap.free(self.slab.end()..page.slices.end);
-        true
-    }
-
-    fn mark_free_blocks(&mut self, page: &Page) -> Option<()> {
-        self.slab
-            .begin(page.first_block, page.block_size, page.capacity);
-        let [free, local] = page
-            .free_lists
-            .map(|head| self.slab.mark_list(self.process, head, Use::Free));
-        self.slab
-            .mark_list(self.process, page.remote_list, Use::Cached)?;
-        (free? + local? + page.used == page.capacity).then_some(())
-    }
-
-    fn conclude(&self, heap: &mut Heap) {
-        let cached = heap.cached_bytes();
-        // Release builds keep no total. This is what `mi_heap_visit_blocks` adds up to.
-        heap.counter(Counter {
-            name: "mimalloc's counts of used blocks".to_owned(),
-            value: Some(self.used),
-            terms: vec![Term::plus(
-                "freed by other threads and not yet collected",
-                cached,
-            )],
-        });
-        heap.predict_release(self.collectable);
-        heap.release_remedy(
-            "call mi_collect(true) after a busy phase, in each thread that allocated, or set \
+fn conclude(heap: &mut Heap, pages: &Pages, collectable: u64) {
+    let cached = heap.cached_bytes();
+    // Release builds keep no total. This is what `mi_heap_visit_blocks` adds up to.
+    heap.counter(Counter {
+        name: "mimalloc's counts of used blocks".to_owned(),
+        value: Some(pages.used),
+        terms: vec![Term::plus(
+            "freed by other threads and not yet collected",
+            cached,
+        )],
+    });
+    heap.predict_release(collectable);
+    heap.release_remedy(
+        "call mi_collect(true) after a busy phase, in each thread that allocated, or set \
              MIMALLOC_PURGE_DELAY=0 (MIMALLOC_DECOMMIT_DELAY in 2.0)",
-        );
-        heap.claims().finding(
+    );
+    heap.claims().finding(
             cached,
             "was freed by other threads than its owner, and mimalloc reuses it only when the owner allocates",
             "call mi_collect(false) from time to time in threads that allocate and then idle",
         );
-        slab::note_skipped(heap, "mimalloc", self.skipped);
-    }
+    slab::note_skipped(heap, "mimalloc", pages.skipped);
 }

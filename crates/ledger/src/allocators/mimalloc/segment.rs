@@ -1,11 +1,11 @@
 //! mimalloc 2's segments: 32 MiB, aligned, cut into slices whose records follow the header.
 
+use super::page::{LIST_FLAGS, Page, SLICE_SIZE};
 use crate::Process;
 use crate::allocators::scan;
 use std::ops::Range;
 
 pub(super) const SEGMENT_SIZE: u64 = 32 << 20;
-const SLICE_SIZE: u64 = 64 << 10;
 const SLICES: u64 = SEGMENT_SIZE / SLICE_SIZE;
 /// The header's counts follow two commit masks, at an offset that depends on the release.
 const COUNTS: Range<u64> = 160..400;
@@ -27,7 +27,7 @@ impl Layout {
         match self {
             Self::V2_0 => "mimalloc 2.0",
             Self::V2_1 => "mimalloc 2.1",
-            Self::V2_1Later => "mimalloc 2.1 or 2.2",
+            Self::V2_1Later => "mimalloc 2.1 or later",
         }
     }
 
@@ -79,38 +79,6 @@ pub(super) enum Run {
     Free(Range<u64>),
     /// Its record is corrupt or changing.
     Torn(Range<u64>),
-}
-
-/// Slices that hold equal blocks, which mimalloc calls a page.
-#[derive(Clone)]
-pub(super) struct Page {
-    pub slices: Range<u64>,
-    pub first_block: u64,
-    pub block_size: u64,
-    /// How many blocks have been put to use, and how many fit.
-    pub capacity: u64,
-    reserved: u64,
-    /// The blocks that are on neither of the owner's `free_lists`.
-    pub used: u64,
-    pub free_lists: [u64; 2],
-    /// Blocks that other threads freed, which the owner has yet to collect.
-    pub remote_list: u64,
-    pub heap: u64,
-}
-
-impl Page {
-    fn looks_sound(&self) -> bool {
-        let is_block = |&head: &u64| {
-            head == 0
-                || (self.slices.contains(&head)
-                    && head
-                        .wrapping_sub(self.first_block)
-                        .is_multiple_of(self.block_size))
-        };
-        self.reserved == (self.slices.end - self.first_block) / self.block_size
-            && self.free_lists.iter().all(is_block)
-            && (self.free_lists == [0, 0]) == (self.used == self.capacity)
-    }
 }
 
 impl Segment {
@@ -166,7 +134,6 @@ impl Segment {
     }
 
     pub fn run_at(&self, process: &Process, layout: Layout, start: u64) -> Option<Run> {
-        const LIST_FLAGS: u64 = 3;
         let record = self.records + (start - self.range.start) / SLICE_SIZE * layout.record_size();
         let words: [u64; 9] = scan::fields(process, record)?;
         let [count, sizes, free, ..] = words;
