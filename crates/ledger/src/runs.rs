@@ -59,6 +59,16 @@ impl Runs {
             .take_while(|part| !part.is_empty())
     }
 
+    /// The parts of `range` that are not in the set.
+    pub fn gaps(&self, range: Range<u64>) -> impl Iterator<Item = Range<u64>> + use<'_> {
+        let mut at = range.start;
+        let runs = self
+            .within(range.clone())
+            .chain(std::iter::once(range.end..range.end));
+        runs.map(move |run| std::mem::replace(&mut at, run.end)..run.start)
+            .filter(|gap| !gap.is_empty())
+    }
+
     fn first_ending_after(&self, address: u64) -> usize {
         self.runs.partition_point(|run| run.end <= address)
     }

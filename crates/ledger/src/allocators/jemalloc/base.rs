@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 /// Base blocks are aligned to a huge page, and are a whole number of them.
-pub(super) const HUGE_PAGE: u64 = 2 << 20;
+const HUGE_PAGE: u64 = 2 << 20;
 /// jemalloc's page size is chosen when it is built, and may be larger than the kernel's.
 const PAGE_SHIFTS: [u32; 3] = [12, 14, 16];
 /// How many entries of a supposed leaf are tried, since a few may be changing.
@@ -41,6 +41,24 @@ pub(super) fn find_blocks(process: &Process) -> Vec<BaseBlock> {
     };
     scan::resident_boundaries(process, HUGE_PAGE)
         .filter_map(read)
+        .collect()
+}
+
+/// The pages of the huge page allocator. Its records lie in the base blocks, on cache lines, and
+/// are the only ones to begin with an address outside them that is aligned to a huge page.
+pub(super) fn find_huge_pages(process: &Process, blocks: &[BaseBlock]) -> Runs {
+    const CACHE_LINE: u64 = 64;
+    let tables: Runs = blocks.iter().map(|block| block.range.clone()).collect();
+    let words = blocks
+        .iter()
+        .flat_map(|block| scan::set_words(process, block.range.clone()));
+    words
+        .filter(|&(at, word)| at.is_multiple_of(CACHE_LINE) && word.is_multiple_of(HUGE_PAGE))
+        .filter(|&(_, word)| {
+            tables.run_at(word).is_none()
+                && process.region_at(word).is_some_and(|r| r.is_anonymous())
+        })
+        .map(|(_, start)| start..start + HUGE_PAGE)
         .collect()
 }
 

@@ -10,8 +10,9 @@ mod extent;
 use super::page_map::{Leaf, joined};
 use super::slab::{self, Marks, Slab, Use};
 use crate::{Counter, Heap, Process, Runs, Term};
-use base::HUGE_PAGE;
+use base::BaseBlock;
 use extent::{Contents, Extent};
+use std::ops::Range;
 
 pub(super) fn walk(process: &Process, heap: &mut Heap) {
     let blocks = base::find_blocks(process);
@@ -40,33 +41,18 @@ pub(super) fn walk(process: &Process, heap: &mut Heap) {
         let read = |record| Extent::read(process, *layout, record);
         tree.walk(process, read, |leaf| walk.leaf(process, heap, &leaf));
     }
+    walk.claim_unrecorded_pages(process, heap, &blocks);
     if process.wants_blocks() {
         walk.conclude(heap);
     }
-}
-
-/// The parts of the huge page allocator's pages that no extent covers.
-fn unused_in_huge_pages(extents: &[Extent]) -> Runs {
-    let huge_page = |extent: &Extent| extent.pages.start / HUGE_PAGE * HUGE_PAGE;
-    let mut unused = Runs::default();
-    for group in extents
-        .chunk_by(|a, b| huge_page(a) == huge_page(b))
-        .filter(|group| group[0].in_huge_page)
-    {
-        let mut at = huge_page(&group[0]);
-        for extent in group {
-            unused.push(at..extent.pages.start);
-            at = extent.pages.end;
-        }
-        unused.push(at..huge_page(&group[0]) + HUGE_PAGE);
-    }
-    unused
 }
 
 #[derive(Default)]
 struct Walk {
     marks: Marks,
     slab: Slab,
+    used_in_huge_pages: Vec<Range<u64>>,
+    torn: Vec<Range<u64>>,
     /// `stats.allocated`, by the records' counts.
     allocated: u64,
     /// The part of it that pads profiled blocks.
@@ -82,27 +68,37 @@ impl Walk {
         for (range, arena) in joined(leaf.records.iter().map(|e| (e.pages.clone(), e.arena))) {
             heap.span(range, &format!("jemalloc arena {arena}"));
         }
-        let unused = unused_in_huge_pages(&leaf.records);
-        for range in unused.within(0..u64::MAX) {
-            heap.span(range.clone(), "jemalloc huge page");
-            heap.free(range);
-        }
-        // jemalloc may have neighbours, so only a torn range within one mapping is surely its own.
-        for range in leaf
-            .torn
-            .iter()
-            .filter(|&r| process.regions_in(r.clone()).len() == 1)
-        {
-            if unused.bytes_in(range.clone()) > 0 {
-                continue;
-            }
-            self.skipped += process.resident_bytes(range.clone());
-            heap.span(range.clone(), "jemalloc");
-        }
+        let in_huge_pages = leaf.records.iter().filter(|extent| extent.in_huge_page);
+        in_huge_pages.for_each(|extent| self.used_in_huge_pages.push(extent.pages.clone()));
+        self.torn.extend(leaf.torn.iter().cloned());
         if process.wants_blocks() {
             leaf.records
                 .iter()
                 .for_each(|extent| self.extent(process, heap, extent));
+        }
+    }
+
+    /// Claims the pages that have no record: the huge page allocator's free ones, and torn ones.
+    fn claim_unrecorded_pages(&mut self, process: &Process, heap: &mut Heap, blocks: &[BaseBlock]) {
+        let used: Runs = self.used_in_huge_pages.drain(..).collect();
+        let huge_pages = match used.bytes() {
+            0 => Runs::default(),
+            _ => base::find_huge_pages(process, blocks),
+        };
+        for range in huge_pages.within(0..u64::MAX) {
+            for unused in used.gaps(range) {
+                heap.span(unused.clone(), "jemalloc huge pages");
+                heap.free(unused);
+            }
+        }
+        // jemalloc may have neighbours, so only a torn range within one mapping is surely its own.
+        for range in &self.torn {
+            if process.regions_in(range.clone()).len() == 1
+                && huge_pages.bytes_in(range.clone()) == 0
+            {
+                self.skipped += process.resident_bytes(range.clone());
+                heap.span(range.clone(), "jemalloc");
+            }
         }
     }
 

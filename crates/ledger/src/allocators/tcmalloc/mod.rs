@@ -205,13 +205,8 @@ impl Walk<'_> {
             .iter()
             .filter(|region| known.bytes_in(region.range()) > 0)
         {
-            let mut at = region.start;
-            for next in spans
-                .within(region.range())
-                .chain(std::iter::once(region.end..region.end))
-            {
-                let (gap, size) = (at..next.start, next.start - at);
-                at = next.end;
+            for gap in spans.gaps(region.range()) {
+                let size = gap.end - gap.start;
                 let is_chunks = size >= METADATA_CHUNK && size % METADATA_CHUNK <= alignment_slack;
                 match is_chunks && known.bytes_in(gap.clone()) > 0 {
                     true => tables.push(gap),
