@@ -1,10 +1,12 @@
 //! The `ptally` command line. The only crate that prints.
 
+mod compare;
 mod failure;
 mod inspect;
 mod output;
 #[cfg(target_os = "linux")]
 mod program;
+mod progress;
 #[cfg(target_os = "linux")]
 mod record;
 mod text;
@@ -33,6 +35,8 @@ enum Command {
     Inspect(inspect::Command),
     #[command(flatten)]
     Views(views::Command),
+    #[command(flatten)]
+    Compare(compare::Command),
     #[cfg(target_os = "linux")]
     Trace(trace::Args),
     #[command(flatten)]
@@ -45,6 +49,7 @@ fn main() -> ExitCode {
         Command::Record(args) => Ok(args.run()),
         Command::Inspect(command) => command.run(),
         Command::Views(command) => command.run(),
+        Command::Compare(command) => command.run(),
         #[cfg(target_os = "linux")]
         Command::Trace(args) => Ok(args.run()),
         Command::Tools(command) => command.run(),

@@ -5,6 +5,7 @@
 #![forbid(unsafe_code)]
 
 mod error;
+mod history;
 mod ledgers;
 mod profile;
 mod query;

@@ -255,11 +255,7 @@ impl Recording {
     ) -> Result<FxHashMap<u32, Amount>, Error> {
         self.require(metric, processes)?;
         let peak = self.number(key::HEAP_PEAK)?.unwrap_or(0);
-        let until = match filter.at {
-            At::End => i64::MAX as u64,
-            At::Peak => peak,
-            At::Time(offset) => self.start()?.saturating_add(offset.as_nanos() as u64),
-        };
+        let until = self.time_of(filter.at)?;
         let mut amounts = match metric {
             Metric::Resident | Metric::Pinned => {
                 self.ledger_amounts(metric, processes, filter.at)?

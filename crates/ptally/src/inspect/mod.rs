@@ -10,9 +10,13 @@ mod recording;
 mod subject;
 mod tree;
 
+pub use file::read as read_file;
 pub use ledger_text::{Detail, write_ledger};
+pub use live::look;
+pub use recording::parse_at;
+pub use subject::{Subject, choose};
 
-use std::io::{self, BufWriter, Write};
+use std::io::Write;
 use std::process::ExitCode;
 
 /// The `version` of both commands' JSON.
@@ -26,7 +30,7 @@ pub enum Command {
 
 impl Command {
     pub fn run(self) -> anyhow::Result<ExitCode> {
-        let mut out = BufWriter::with_capacity(1 << 16, io::stdout().lock());
+        let mut out = crate::progress::stdout("reading the memory");
         match self {
             Self::Explain(args) => args.run(&mut out)?,
             Self::Map(args) => args.run(&mut out)?,
@@ -38,7 +42,7 @@ impl Command {
 
 /// How closely a process is looked at.
 #[derive(Clone, Copy, PartialEq)]
-enum Depth {
+pub enum Depth {
     /// Who owns each region.
     Map,
     /// Every block of the heap as well.

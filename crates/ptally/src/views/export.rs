@@ -44,7 +44,7 @@ enum Format {
     Folded,
 }
 
-fn metric_parser() -> impl TypedValueParser<Value = Metric> {
+pub fn metric_parser() -> impl TypedValueParser<Value = Metric> {
     let named = |name: String| {
         Metric::ALL
             .into_iter()

@@ -5,9 +5,11 @@ mod folded;
 mod report;
 mod sql;
 pub mod summary;
-mod top_stacks;
+pub mod top_stacks;
 
-use std::io::{self, BufWriter, Write};
+pub use export::metric_parser;
+
+use std::io::Write;
 use std::process::ExitCode;
 
 #[derive(clap::Subcommand)]
@@ -19,7 +21,7 @@ pub enum Command {
 
 impl Command {
     pub fn run(self) -> anyhow::Result<ExitCode> {
-        let mut out = BufWriter::with_capacity(1 << 16, io::stdout().lock());
+        let mut out = crate::progress::stdout("reading the recording");
         match self {
             Self::Report(args) => args.run(&mut out)?,
             Self::Sql(args) => args.run(&mut out)?,

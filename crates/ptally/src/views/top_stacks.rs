@@ -20,9 +20,9 @@ const PLUMBING: [&str; 7] = [
 const ONE_LINE_WIDTH: usize = 90;
 const LONGEST_NAME: usize = 100;
 
-struct Line {
-    name: String,
-    place: String,
+pub struct Line {
+    pub name: String,
+    pub place: String,
 }
 
 /// Writes the first `scope.top` of `stacks`, which are call sites and their figures, largest first.
@@ -109,7 +109,7 @@ pub fn write(
 }
 
 /// A stack's functions, leaf first. Of the plumbing at the leaf end only the outermost is kept.
-fn lines(frames: &[Frame]) -> Vec<Line> {
+pub fn lines(frames: &[Frame]) -> Vec<Line> {
     let mut lines = Vec::new();
     for frame in frames {
         if frame.symbols.is_empty() {
@@ -162,7 +162,7 @@ fn shortened(name: &str) -> String {
     short
 }
 
-fn one_line(lines: &[Line]) -> String {
+pub fn one_line(lines: &[Line]) -> String {
     let mut text = String::new();
     let mut placed = false;
     for line in lines {

@@ -1,0 +1,201 @@
+//! `ptally check`: budgets for continuous integration.
+
+use super::budget::{Budget, Gauge, Limit, Quantity, Reading};
+use super::source::Source;
+use super::{JSON_VERSION, change, signed_size};
+use crate::inspect::parse_at;
+use crate::progress::Progress;
+use crate::text::printable;
+use crate::units::size;
+use anyhow::{Result, ensure};
+use ptally_store::At;
+use serde::Serialize;
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+const OVER_BUDGET: u8 = 1;
+pub const COULD_NOT_CHECK: u8 = 2;
+
+/// Test a recording against budgets, for continuous integration
+///
+/// PATH is a row of the ledger with all below it, such as heap/live or stacks; or rss; or a total
+/// of the recorded heap: peak-heap, live (not freed at the end), allocated or mapped. A row's
+/// highest value in any ledger of any process counts, unless --at or --process narrow that.
+///
+/// Exits with 0 within budget, 1 over budget, and 2 when it could not check.
+#[derive(clap::Args)]
+#[command(after_help = "\
+Examples:
+  ptally check run.ptally --max rss=512M --max peak-heap=300M
+  ptally check run.ptally --at end --max heap/free/fragmented=20M
+  ptally check branch.ptally --baseline main.ptally --max-growth peak-heap=5%")]
+#[command(group = clap::ArgGroup::new("budgets").required(true).multiple(true))]
+pub struct Args {
+    /// A recording, the output of `explain --json`, a saved map, a pid or a name
+    #[arg(value_name = "FILE", value_hint = clap::ValueHint::FilePath)]
+    source: String,
+    /// The most that PATH may be
+    #[arg(long, value_name = "PATH=SIZE", value_parser = absolute, num_args = 1.., group = "budgets")]
+    max: Vec<Budget>,
+    /// The most that PATH may exceed the baseline's, as a size or as N%
+    #[arg(long, value_name = "PATH=SIZE", value_parser = Budget::parse, num_args = 1..)]
+    #[arg(group = "budgets", requires = "baseline")]
+    max_growth: Vec<Budget>,
+    /// What --max-growth compares with
+    #[arg(long, value_name = "FILE", requires = "max_growth", value_hint = clap::ValueHint::FilePath)]
+    baseline: Option<String>,
+    /// Only this moment: peak, end or a time since the start
+    #[arg(long, value_name = "WHEN", value_parser = parse_at)]
+    at: Option<At>,
+    /// Only this process: its name, its pid, or upid:N
+    #[arg(long)]
+    process: Option<String>,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+fn absolute(text: &str) -> Result<Budget, String> {
+    Some(Budget::parse(text)?)
+        .filter(|budget| matches!(budget.limit, Limit::Bytes(_)))
+        .ok_or_else(|| "a share needs --max-growth and --baseline".to_owned())
+}
+
+/// From best to worst: a budget that is known to be broken outweighs one that is in doubt.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "lowercase")]
+enum Verdict {
+    Within,
+    Unknown,
+    Over,
+}
+
+#[derive(Serialize)]
+struct Outcome<'a> {
+    path: &'a str,
+    verdict: Verdict,
+    value: u64,
+    /// The most that `value` may be: the baseline's figure, if any, and the budget.
+    limit: u64,
+    baseline: Option<u64>,
+    remark: String,
+}
+
+impl<'a> Outcome<'a> {
+    fn of(budget: &'a Budget, reading: Reading, baseline: Option<Reading>) -> Self {
+        let limit_over = |base: u64| match budget.limit {
+            Limit::Bytes(bytes) => base.saturating_add(bytes),
+            Limit::Percent(percent) => base.saturating_add((base as f64 * percent / 100.0) as u64),
+        };
+        let base = baseline.as_ref();
+        let limit = limit_over(base.map_or(0, |base| base.bytes));
+        let (verdict, remark) = if reading.bytes > limit_over(base.map_or(0, |base| base.at_most)) {
+            (Verdict::Over, Some(reading.remark))
+        } else if reading.bytes > limit {
+            (Verdict::Unknown, base.and_then(|base| base.doubt.clone()))
+        } else if reading.at_most > limit {
+            (Verdict::Unknown, reading.doubt)
+        } else {
+            (Verdict::Within, Some(reading.remark))
+        };
+        Self {
+            path: &budget.name,
+            verdict,
+            value: reading.bytes,
+            limit,
+            baseline: base.map(|base| base.bytes),
+            remark: remark.unwrap_or_default(),
+        }
+    }
+
+    fn line(&self, path_width: usize) -> String {
+        let word = match self.verdict {
+            Verdict::Within => "ok",
+            Verdict::Unknown => "UNKNOWN",
+            Verdict::Over => "OVER",
+        };
+        let mut line = format!("{word:<8} {:<path_width$} ", printable(self.path));
+        if self.verdict == Verdict::Unknown {
+            return format!("{line} {}", printable(&self.remark));
+        }
+        line += &format!("{:>10} of {}", size(self.value), size(self.limit));
+        if self.verdict == Verdict::Over {
+            line += &format!(", {} too much", size(self.value - self.limit));
+        }
+        if let Some(baseline) = self.baseline {
+            let grown = signed_size(change(baseline, self.value));
+            line += &format!(", {grown} on the baseline's {}", size(baseline));
+        }
+        match self.remark.trim() {
+            "" => line,
+            remark => format!("{line} ({})", printable(remark)),
+        }
+    }
+}
+
+impl Args {
+    pub fn run(self) -> Result<ExitCode> {
+        let progress = Progress::start("checking");
+        let outcomes = self.outcomes()?;
+        drop(progress);
+        let worst = outcomes.iter().map(|outcome| outcome.verdict).max();
+        let text = if self.json {
+            let json =
+                serde_json::json!({"version": JSON_VERSION, "verdict": worst, "budgets": outcomes});
+            format!("{json}\n")
+        } else {
+            let widths = outcomes.iter().map(|outcome| outcome.path.chars().count());
+            let width = widths.max().unwrap_or(0);
+            outcomes
+                .iter()
+                .map(|outcome| outcome.line(width) + "\n")
+                .collect()
+        };
+        match io::stdout().write_all(text.as_bytes()) {
+            // The verdict stands, whether or not anyone reads to the end.
+            Err(error) if error.kind() == io::ErrorKind::BrokenPipe => {}
+            written => written?,
+        }
+        Ok(match worst {
+            Some(Verdict::Within) => ExitCode::SUCCESS,
+            Some(Verdict::Over) => ExitCode::from(OVER_BUDGET),
+            Some(Verdict::Unknown) | None => ExitCode::from(COULD_NOT_CHECK),
+        })
+    }
+
+    fn outcomes(&self) -> Result<Vec<Outcome<'_>>> {
+        let process = self.process.as_deref();
+        let open = |name: &String| Source::open(name, process);
+        let (source, baseline) = (
+            open(&self.source)?,
+            self.baseline.as_ref().map(open).transpose()?,
+        );
+        let gauge_of = |source| Gauge::new(source, process, self.at);
+        let (gauge, baseline) = (
+            gauge_of(&source)?,
+            baseline.as_ref().map(gauge_of).transpose()?,
+        );
+        let absolute = self.max.iter().map(|budget| (budget, None));
+        let relative = self
+            .max_growth
+            .iter()
+            .map(|budget| (budget, baseline.as_ref()));
+        let mut outcomes = Vec::new();
+        for (budget, baseline) in absolute.chain(relative) {
+            if let Quantity::Row(row) = &budget.quantity {
+                ensure!(
+                    gauge.knows(row) || baseline.is_some_and(|baseline| baseline.knows(row)),
+                    "no ledger can have a row `{row}`\n\
+                     help: `ptally explain --all` shows the rows; there are also rss, peak-heap, live, allocated and mapped"
+                );
+            }
+            let before = baseline.map(|baseline| baseline.read(&budget.quantity));
+            outcomes.push(Outcome::of(
+                budget,
+                gauge.read(&budget.quantity)?,
+                before.transpose()?,
+            ));
+        }
+        Ok(outcomes)
+    }
+}

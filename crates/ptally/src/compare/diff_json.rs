@@ -1,0 +1,58 @@
+//! A [`Difference`] as JSON.
+
+use super::difference::{Difference, Side};
+use super::rows::RowChange;
+use super::stacks::{MatchedStacks, ProfileChange, StackChange};
+use super::{JSON_VERSION, change};
+use ptally_store::Amount;
+use serde_json::{Value, json};
+use std::io::Write;
+
+pub fn write(out: &mut dyn Write, difference: &Difference) -> anyhow::Result<()> {
+    let side = |side: &Side| {
+        let ledger = side.ledger.as_ref();
+        json!({"title": side.title, "rss": ledger.map(|ledger| ledger.rss)})
+    };
+    let row = |row: &RowChange| {
+        let [before, after] = row.resident;
+        json!({
+            "path": row.path, "before": before, "after": after, "change": change(before, after),
+            "swapped_before": row.swapped[0], "swapped_after": row.swapped[1], "how": row.how,
+        })
+    };
+    let profiles = difference.stacks.iter().flat_map(|stacks| {
+        let profiles = difference.profiles.iter();
+        profiles.map(move |changed| profile(difference, stacks, changed))
+    });
+    let whole = json!({
+        "version": JSON_VERSION,
+        "before": side(&difference.sides[0]),
+        "after": side(&difference.sides[1]),
+        "rows": Value::from_iter(difference.rows.iter().map(row)),
+        "metrics": Value::from_iter(profiles),
+        "findings": difference.findings,
+        "notes": difference.notes,
+    });
+    Ok(writeln!(out, "{whole}")?)
+}
+
+fn profile(difference: &Difference, stacks: &MatchedStacks, profile: &ProfileChange) -> Value {
+    let figures = |amounts @ [before, after]: [Amount; 2]| {
+        json!({
+            "before": before.value,
+            "after": after.value,
+            "change": after.value.saturating_sub(before.value),
+            "standard_error": difference.standard_error(profile.metric, amounts),
+        })
+    };
+    let stack = |stack: &StackChange| {
+        let mut object = figures(stack.amounts);
+        object["stack"] = stacks.path(stack).into();
+        object
+    };
+    let changed = profile.stacks.iter().filter(|stack| stack.change() != 0);
+    let mut object = figures(profile.totals);
+    object["metric"] = profile.metric.name().into();
+    object["stacks"] = changed.map(stack).collect();
+    object
+}

@@ -1,0 +1,226 @@
+//! What changed between two moments: the data behind every form of `diff`.
+
+use super::growth;
+use super::rows::{self, RowChange};
+use super::source::{Content, Source};
+use super::stacks::{MatchedStacks, ProfileChange};
+use crate::units::duration;
+use anyhow::{Context, Result, bail};
+use ptally_ledger::{Explanation, Finding};
+use ptally_store::{Amount, At, Error, Filter, Metric, Recording, key};
+use std::time::Duration;
+
+/// The metrics that are compared unless others are asked for, if both sides have them.
+const USUAL_METRICS: [Metric; 7] = [
+    Metric::Peak,
+    Metric::Live,
+    Metric::Allocated,
+    Metric::Mapped,
+    Metric::Cpu,
+    Metric::Syscalls,
+    Metric::Faults,
+];
+
+/// What to compare. Pairs here and below are before, then after.
+pub struct Request<'a> {
+    pub sources: [&'a Source; 2],
+    pub moments: [At; 2],
+    pub process: Option<&'a str>,
+    /// Empty for the usual ones.
+    pub metrics: &'a [Metric],
+}
+
+/// One of the two moments.
+pub struct Side {
+    /// The source, the moment and the process, in words.
+    pub title: String,
+    pub ledger: Option<Explanation>,
+}
+
+pub struct Difference {
+    pub sides: [Side; 2],
+    /// Empty unless both sides have a ledger.
+    pub rows: Vec<RowChange>,
+    /// The stacks of `profiles`; `None` unless both sides are recordings.
+    pub stacks: Option<MatchedStacks>,
+    pub profiles: Vec<ProfileChange>,
+    pub findings: Vec<Finding>,
+    /// What limits the comparison.
+    pub notes: Vec<String>,
+    /// Whether both moments are of one recording.
+    is_one_run: bool,
+}
+
+impl Difference {
+    pub fn of(request: &Request) -> Result<Self> {
+        let [before, after] = request.sources;
+        let is_one_run = request.is_one_run()?;
+        let mut difference = Self {
+            sides: [request.side(0)?, request.side(1)?],
+            rows: Vec::new(),
+            stacks: None,
+            profiles: Vec::new(),
+            findings: request.growth(is_one_run)?,
+            notes: Vec::new(),
+            is_one_run,
+        };
+        if let Some(ledgers) = difference.ledgers() {
+            difference.rows = rows::compare(ledgers.map(|ledger| &ledger.entries[..]));
+        }
+        match (before.recording(), after.recording()) {
+            (Some(before), Some(after)) => difference.compare_stacks(request, [before, after])?,
+            _ if request.metrics.is_empty() => {}
+            _ => bail!(
+                "--metric compares stacks, which only recordings have\nhelp: leave it out to compare the ledgers"
+            ),
+        }
+        if difference.ledgers().is_none() && difference.profiles.is_empty() {
+            bail!(
+                "{} and {} have neither ledgers nor stacks in common\nhelp: record both with the same events",
+                before.name,
+                after.name
+            );
+        }
+        difference.note_limits(request)?;
+        Ok(difference)
+    }
+
+    pub fn ledgers(&self) -> Option<[&Explanation; 2]> {
+        let [before, after] = &self.sides;
+        Some([before.ledger.as_ref()?, after.ledger.as_ref()?])
+    }
+
+    /// The standard error of the change between two amounts; 0 if both are exact.
+    pub fn standard_error(&self, metric: Metric, [before, after]: [Amount; 2]) -> u64 {
+        let variance = match metric {
+            // The earlier samples are among the later ones, so their error cancels.
+            Metric::Allocated if self.is_one_run => (after.variance - before.variance).abs(),
+            _ if self.is_one_run && before == after => 0.0,
+            _ => before.variance + after.variance,
+        };
+        Amount { variance, ..after }.standard_error()
+    }
+
+    fn compare_stacks(&mut self, request: &Request, recordings: [&Recording; 2]) -> Result<()> {
+        let is_asked_for = !request.metrics.is_empty();
+        // A peak belongs to a whole run.
+        let fits = |metric: &Metric| *metric != Metric::Peak || request.moments == [At::End; 2];
+        let metrics = match is_asked_for {
+            true => request.metrics.to_vec(),
+            false => USUAL_METRICS.into_iter().filter(fits).collect(),
+        };
+        let stacks = MatchedStacks::of(recordings)?;
+        for metric in metrics {
+            let figures = [0, 1].map(|side| {
+                let filter = Filter {
+                    process: request.process.map(str::to_owned),
+                    at: request.moments[side],
+                };
+                recordings[side].by_stack(metric, &filter)
+            });
+            match figures {
+                [Ok(before), Ok(after)] => {
+                    self.profiles.push(stacks.compare(metric, [before, after]));
+                }
+                [Err(Error::Absent(_)), Err(Error::Absent(_))] if !is_asked_for => {}
+                [Err(Error::Absent(_)), Ok(_)] | [Ok(_), Err(Error::Absent(_))]
+                    if !is_asked_for =>
+                {
+                    let note = format!("only one side has stacks for `{}`", metric.event());
+                    if !self.notes.contains(&note) {
+                        self.notes.push(note);
+                    }
+                }
+                [Err(error), _] => return Err(error).context(request.cannot_use(0)),
+                [_, Err(error)] => return Err(error).context(request.cannot_use(1)),
+            }
+        }
+        self.stacks = Some(stacks);
+        Ok(())
+    }
+
+    fn note_limits(&mut self, request: &Request) -> Result<()> {
+        let distinct = if self.is_one_run { 1 } else { 2 };
+        for (source, side) in request.sources.iter().zip(&self.sides).take(distinct) {
+            let mut note = |text: &str| self.notes.push(format!("{} {text}", source.name));
+            if side.ledger.is_none() {
+                note("has no ledger, so rows are not compared");
+            }
+            let Some(recording) = source.recording() else {
+                continue;
+            };
+            if recording.number(key::COMPLETE)? != Some(1) {
+                note("is not complete; its end is its last snapshot");
+            }
+            if recording.number(key::HEAP_DROPPED)?.unwrap_or(0) > 0 {
+                note("lost heap events; `ptally report` tells how many");
+            }
+            if !self.profiles.is_empty() && recording.select(request.process)?.len() > 1 {
+                note(
+                    "has several processes: rows are of the largest, stacks of all; --process picks one",
+                );
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Request<'_> {
+    fn cannot_use(&self, side: usize) -> String {
+        format!("cannot compare {}", self.sources[side].name)
+    }
+
+    fn is_one_run(&self) -> Result<bool> {
+        let [Some(before), Some(after)] = self.sources.map(Source::recording) else {
+            return Ok(false);
+        };
+        Ok(before.start()? == after.start()?
+            && before.number(key::START_UNIX)? == after.number(key::START_UNIX)?)
+    }
+
+    fn side(&self, side: usize) -> Result<Side> {
+        let (source, at) = (self.sources[side], self.moments[side]);
+        source.require_moment(at)?;
+        let (ledger, taken) = match &source.content {
+            Content::Ledger(ledger) => (Some((**ledger).clone()), 0),
+            Content::Recording(recording) => {
+                recording
+                    .select(self.process)
+                    .context(self.cannot_use(side))?;
+                match recording.find_ledger(self.process, at) {
+                    Ok((_, info)) => (
+                        Some(recording.explanation(info.id)?),
+                        info.ts.saturating_sub(recording.start()?),
+                    ),
+                    Err(Error::Absent(_)) => (None, 0),
+                    Err(error) => return Err(error).context(self.cannot_use(side)),
+                }
+            }
+        };
+        let mut title = match at {
+            At::End => source.name.clone(),
+            At::Peak => format!("{} at its peak", source.name),
+            At::Time(offset) => format!("{} at {}", source.name, duration(offset)),
+        };
+        if let Some(ledger) = ledger.as_ref().filter(|ledger| ledger.pid != 0) {
+            title += &format!(": {} (pid {})", ledger.name, ledger.pid);
+        }
+        if taken > 0 {
+            title += &format!(
+                ", ledger taken at {}",
+                duration(Duration::from_nanos(taken))
+            );
+        }
+        Ok(Side { title, ledger })
+    }
+
+    /// Steady growth on the later side: between the two moments, if they are of one run.
+    fn growth(&self, is_one_run: bool) -> Result<Vec<Finding>> {
+        let Some(recording) = self.sources[1].recording() else {
+            return Ok(Vec::new());
+        };
+        let [from, to] = self.moments.map(|at| recording.time_of(at));
+        let times = if is_one_run { from? } else { 0 }..=to?;
+        growth::findings(recording, &recording.select(self.process)?, times)
+    }
+}
