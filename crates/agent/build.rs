@@ -3,9 +3,11 @@
 //! The library that cargo builds embeds that object. Calling rustc directly keeps the image
 //! optimised and free of the standard library in every profile, and works from a packaged crate.
 
-use std::env;
-use std::path::PathBuf;
-use std::process::{Child, Command};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::{env, fs};
+
+const FLAVOURS: [&str; 4] = ["plain", "jemalloc", "mimalloc", "tcmalloc"];
 
 fn variable(name: &str) -> String {
     env::var(name).unwrap_or_else(|_| panic!("cargo did not set {name}"))
@@ -14,21 +16,23 @@ fn variable(name: &str) -> String {
 fn main() {
     println!("cargo::rerun-if-changed=src");
     println!("cargo::rustc-check-cfg=cfg(image)");
-    println!("cargo::rustc-check-cfg=cfg(plain, jemalloc, mimalloc, tcmalloc)");
     if variable("CARGO_CFG_TARGET_OS") != "linux" {
         return;
     }
-    let compilers = ["plain", "jemalloc", "mimalloc", "tcmalloc"].map(compile);
-    for mut compiler in compilers {
-        assert!(
-            compiler.wait().is_ok_and(|status| status.success()),
-            "cannot build the agent's image"
-        );
+    let path = |name| {
+        PathBuf::from(variable("OUT_DIR"))
+            .join(name)
+            .with_extension("so")
+    };
+    compile(&path("all"));
+    let image = fs::read(path("all")).expect("cannot read the agent's image");
+    for flavour in FLAVOURS {
+        fs::write(path(flavour), without_other_flavours(&image, flavour))
+            .expect("cannot write the agent's image");
     }
 }
 
-fn compile(flavour: &str) -> Child {
-    let folder = PathBuf::from(variable("OUT_DIR"));
+fn compile(output: &Path) {
     let mut rustc = Command::new(variable("RUSTC"));
     rustc.args([
         "src/lib.rs",
@@ -38,8 +42,6 @@ fn compile(flavour: &str) -> Child {
     rustc.args([
         "--edition=2024",
         "--cfg=image",
-        "--cfg",
-        flavour,
         "--target",
         &variable("TARGET"),
     ]);
@@ -56,11 +58,55 @@ fn compile(flavour: &str) -> Child {
         "-Clink-arg=-Wl,-z,now,-z,nodelete,-z,defs,-Bsymbolic",
         "-Clink-arg=-nostartfiles",
     ]);
-    rustc
+    rustc.args(env::var("RUSTC_LINKER").map(|linker| format!("-Clinker={linker}")));
+    let status = rustc
         .arg("-o")
-        .arg(folder.join(flavour).with_extension("so"));
-    if let Ok(linker) = env::var("RUSTC_LINKER") {
-        rustc.arg(format!("-Clinker={linker}"));
+        .arg(output)
+        .status()
+        .expect("cannot run rustc");
+    assert!(status.success(), "cannot build the agent's image");
+}
+
+/// The flavour whose allocator has an entry point called `name`.
+fn flavour_of(name: &[u8]) -> Option<&'static str> {
+    match name {
+        _ if name.ends_with(b"allocx") => Some("jemalloc"),
+        _ if name.starts_with(b"mi_") => Some("mimalloc"),
+        _ if name.starts_with(b"tc_") => Some("tcmalloc"),
+        _ => None,
     }
-    rustc.spawn().expect("cannot run rustc")
+}
+
+/// `image` with other allocators' entry points undefined, so that the loader passes over them.
+fn without_other_flavours(image: &[u8], flavour: &str) -> Vec<u8> {
+    const SHT_DYNSYM: usize = 11;
+    const SECTION_BYTES: usize = 64;
+    const SYMBOL_BYTES: usize = 24;
+    let field = |at: usize, bytes: usize| {
+        image[at..at + bytes]
+            .iter()
+            .rfold(0, |value, &byte| value << 8 | usize::from(byte))
+    };
+    let section = |index: usize| field(40, 8) + index * SECTION_BYTES;
+    let table = (0..field(60, 2))
+        .map(section)
+        .find(|&header| field(header + 4, 4) == SHT_DYNSYM)
+        .expect("the image exports nothing");
+    let (symbols, size, names) = (
+        field(table + 24, 8),
+        field(table + 32, 8),
+        field(section(field(table + 40, 4)) + 24, 8),
+    );
+    let mut result = image.to_vec();
+    for symbol in (symbols..symbols + size).step_by(SYMBOL_BYTES) {
+        let name = image[names + field(symbol, 4)..]
+            .split(|&byte| byte == 0)
+            .next()
+            .unwrap_or_default();
+        if flavour_of(name).is_some_and(|owner| owner != flavour) {
+            // Its section, address and size.
+            result[symbol + 6..symbol + SYMBOL_BYTES].fill(0);
+        }
+    }
+    result
 }

@@ -1,9 +1,7 @@
 //! Allocators' own entry points. Only the image of the matching [`crate::Flavour`] exports them.
 
-#[cfg(not(plain))]
 use super::blocks::block_hooks;
 
-#[cfg(any(jemalloc, not(image)))]
 block_hooks! {
     "mallocx"(size, _, _) => allocate(size);
     "rallocx"(block, size, _) => reallocate(block, size);
@@ -11,7 +9,6 @@ block_hooks! {
     "sdallocx"(block, _, _) => release(block);
 }
 
-#[cfg(any(mimalloc, not(image)))]
 block_hooks! {
     "mi_malloc"(size, _, _) => allocate(size);
     "mi_zalloc"(size, _, _) => allocate(size);
@@ -32,7 +29,6 @@ block_hooks! {
     "mi_free_size_aligned"(block, _, _) => release(block);
 }
 
-#[cfg(any(tcmalloc, not(image)))]
 block_hooks! {
     "tc_malloc"(size, _, _) => allocate(size);
     "tc_malloc_skip_new_handler"(size, _, _) => allocate(size);
