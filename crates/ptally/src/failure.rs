@@ -7,6 +7,9 @@ use crate::text::printable;
 use std::io::{self, Write};
 use std::process::ExitCode;
 
+/// The exit code for a failure of ptally itself while it wraps a command, as `env` has it.
+pub const OWN_FAILURE: u8 = 125;
+
 /// Prints `error` to stderr and returns `code`. A reader that closed its pipe is no failure.
 pub fn report(error: &anyhow::Error, code: u8) -> ExitCode {
     let closed_pipe = error.chain().any(|cause| {

@@ -43,8 +43,23 @@ enum Command {
     Tools(tools::Command),
 }
 
+/// Reads the command line, or exits with help or a usage error.
+fn parse() -> Cli {
+    Cli::try_parse().unwrap_or_else(|error| {
+        // These two pass on their command's exit status, which could be clap's usual 2 as well.
+        let wraps_command = std::env::args_os()
+            .nth(1)
+            .is_some_and(|name| name == "record" || name == "trace");
+        if wraps_command && error.use_stderr() {
+            let _ = error.print();
+            std::process::exit(failure::OWN_FAILURE.into());
+        }
+        error.exit()
+    })
+}
+
 fn main() -> ExitCode {
-    let outcome = tools::run_if_named().unwrap_or_else(|| match Cli::parse().command {
+    let outcome = tools::run_if_named().unwrap_or_else(|| match parse().command {
         #[cfg(target_os = "linux")]
         Command::Record(args) => Ok(args.run()),
         Command::Inspect(command) => command.run(),

@@ -1,5 +1,6 @@
 //! The command that `record` and `trace` run: finding it, failing to, and ending as it did.
 
+use crate::failure::OWN_FAILURE;
 use ptally_os::linux::ptrace;
 use std::ffi::OsStr;
 use std::os::unix::fs::PermissionsExt;
@@ -7,9 +8,6 @@ use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
 use std::process::{ExitCode, ExitStatus};
 use std::{fmt, io};
-
-/// The exit code for a failure of ptally itself, as `env` has it.
-pub const OWN_FAILURE: u8 = 125;
 
 /// The command could not be run.
 #[derive(Debug)]

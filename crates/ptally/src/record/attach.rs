@@ -2,7 +2,7 @@
 
 use super::launch::ENDING_SIGNALS;
 use super::plan::Plan;
-use crate::program::OWN_FAILURE;
+use crate::failure::OWN_FAILURE;
 use anyhow::{Context, Result};
 use ptally_os::linux::tasks;
 use ptally_os::linux::vitals::{self, Vitals};

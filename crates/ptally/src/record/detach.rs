@@ -1,7 +1,8 @@
 //! Records from the background, while the command takes over the process that the caller started.
 
 use super::plan::Plan;
-use crate::program::{NotRun, OWN_FAILURE};
+use crate::failure::OWN_FAILURE;
+use crate::program::NotRun;
 use anyhow::{Context, Result};
 use ptally_os::linux::ptrace::Exec;
 use ptally_os::linux::wrapper::{self, Relay, Role};
