@@ -93,7 +93,7 @@ fn bad_requests_get_an_error_and_leave_the_recording_alone() {
         (&["report", "/bin/sh"], "not a ptally recording"),
         (&["report", "missing"], "cannot open"),
         (&["report", RECORDING, "--process", "nobody"], "it has ls"),
-        (&["sql", RECORDING, "select nothing"], "no such column"),
+        (&["sql", RECORDING, "select colour"], "no such column"),
         (&["sql", RECORDING, "delete from process"], "readonly"),
         (
             &[

@@ -19,11 +19,12 @@ const MOST_SLOTS: usize = 1 << 24;
 const SAMPLED_RING_BYTES: u64 = 256 << 10;
 const EXACT_RING_BYTES: u64 = 2 << 20;
 
-/// The files behind a recording's agents.
+/// The files behind a recording's agents. They stay open until ptally exits, since a program
+/// may be about to load them when the recording ends.
 pub struct Link {
-    channel: Channel,
-    /// By flavour, each with its path. Empty if no agent is wanted.
-    images: Vec<(SealedFile, String)>,
+    channel: &'static Channel,
+    /// Their paths, by flavour. Empty if no agent is wanted.
+    images: Vec<String>,
 }
 
 impl Link {
@@ -41,16 +42,15 @@ impl Link {
             .clamp(FEWEST_SLOTS, MOST_SLOTS)
             .next_power_of_two();
         let mut link = Self {
-            channel: Channel::create(capacity)?,
+            channel: Box::leak(Box::new(Channel::create(capacity)?)),
             images: Vec::new(),
         };
         let header = link.header();
         if let Some(options) = options {
             for (image, descriptor) in IMAGES.iter().zip(&header.images) {
-                let file = SealedFile::holding(wire::IMAGE_NAME, image)?;
+                let file = Box::leak(Box::new(SealedFile::holding(wire::IMAGE_NAME, image)?));
                 descriptor.store(file.descriptor(), Relaxed);
-                let path = file.path();
-                link.images.push((file, path));
+                link.images.push(file.path());
             }
             header.interval.store(options.interval, Relaxed);
             header.purge_at_end.store(options.purge.into(), Relaxed);
@@ -75,9 +75,7 @@ impl Link {
 
     /// Whether `path` is that of one of the agent's images.
     pub(super) fn is_image(&self, path: &Path) -> bool {
-        self.images
-            .iter()
-            .any(|(_, image)| path == Path::new(image))
+        self.images.iter().any(|image| path == Path::new(image))
     }
 
     /// Our environment with what `program` needs to load the agent, or why it cannot.
@@ -97,10 +95,11 @@ impl Link {
         let flavour = original
             .as_ref()
             .and_then(|libraries| launch::flavour_named_in(libraries.as_bytes()));
-        let (_, image) = &self.images[flavour.unwrap_or(linked) as usize];
+        let image = &self.images[flavour.unwrap_or(linked) as usize];
         if !Path::new(&image).exists() {
             return Err(Obstacle::Unreachable);
         }
+        self.header().launching.fetch_add(1, Relaxed);
         let mut preload = OsString::from(image);
         preload.extend(
             original

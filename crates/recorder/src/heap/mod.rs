@@ -325,7 +325,7 @@ impl Heap {
 
     /// Keeps the agent's files for a moment if a program is about to load them.
     pub fn see_launches_out(&self) {
-        for _ in 0..100 {
+        for _ in 0..250 {
             if self.header().launching.load(SeqCst) == 0 {
                 break;
             }
