@@ -246,7 +246,7 @@ fn samples_share_out_the_walked_row_and_claim_nothing() {
             ("heap/live/rounding", quarter),
         ]),
     );
-    assert_eq!(explanation.stacks[0].pinned, 100 * (PAGE - 144));
+    assert_eq!(explanation.stacks[0].pinned, PAGE - 144);
     check(
         &target().explain_with(&[], &[], &sampled),
         &[("unexplained", 8 * PAGE)],

@@ -1,6 +1,7 @@
 //! Benchmarks. Each prints a Markdown table of ratios that were measured in this one run.
 
 mod heap;
+mod inspect;
 mod measure;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -11,7 +12,8 @@ use std::process::Command;
 type Benchmark = fn(&Bench) -> Result<()>;
 
 const BENCHMARKS: &[(&str, Benchmark)] = &[
-    ("heap", heap::run), // Recording the heap, beside heaptrack.
+    ("heap", heap::run),       // Recording the heap, beside heaptrack.
+    ("inspect", inspect::run), // `map` and `explain`, beside pmap.
 ];
 
 /// What a benchmark works with.

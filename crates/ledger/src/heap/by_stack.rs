@@ -7,7 +7,12 @@ use std::ops::Range;
 
 /// Shares each page's free bytes among its live blocks, in proportion to their bytes on it. A
 /// sampled block needs no knowledge of its neighbours for that, so one rule serves both modes.
-pub(super) fn measure(process: &Process, tally: &Tally, live_set: LiveSet) -> Vec<StackBytes> {
+pub(super) fn measure(
+    process: &Process,
+    tally: &Tally,
+    live_set: LiveSet,
+    fragmented: u64,
+) -> Vec<StackBytes> {
     let cells_per_page = (process.page_size() / CELL) as usize;
     let pinned_by = |(cell, piece): (usize, Range<u64>)| {
         let page = &tally.cells[cell - cell % cells_per_page..][..cells_per_page];
@@ -41,10 +46,17 @@ pub(super) fn measure(process: &Process, tally: &Tally, live_set: LiveSet) -> Ve
                 .for_each(|s| add(&s.block, s.block.usable_range(), s.weight));
         }
     }
+    // An estimate from few samples can exceed what the walk found there is to pin.
+    let estimated: f64 = stacks.values().map(|(_, pinned)| pinned).sum();
+    let scale = if estimated > fragmented as f64 {
+        fragmented as f64 / estimated
+    } else {
+        1.0
+    };
     let rounded = |(stack, (resident, pinned)): (u32, (f64, f64))| StackBytes {
         stack,
         resident: resident.round() as u64,
-        pinned: pinned.round() as u64,
+        pinned: (pinned * scale).round() as u64,
     };
     let mut stacks: Vec<_> = stacks.into_iter().map(rounded).collect();
     stacks.sort_unstable_by_key(|bytes| bytes.stack);

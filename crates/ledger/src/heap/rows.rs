@@ -41,6 +41,10 @@ impl Split {
         }
     }
 
+    fn fragmented(&self) -> u64 {
+        self.of(Column::Free) - self.releasable
+    }
+
     fn unsplit(&self) -> u64 {
         self.of(Column::Owned) - self.columns[..Column::Owned as usize].iter().sum::<u64>()
     }
@@ -114,7 +118,9 @@ impl Heap<'_> {
                 .extend(census::take(self.process, counts));
             self.relate_to_recording(explanation);
         }
-        explanation.stacks = by_stack::measure(self.process, &self.tally, self.live_set);
+        let fragmented = splits.iter().map(Split::fragmented).sum();
+        explanation.stacks =
+            by_stack::measure(self.process, &self.tally, self.live_set, fragmented);
         self.claims
     }
 
@@ -148,7 +154,7 @@ impl Heap<'_> {
             (path::CACHED, split.of(Column::Cached)),
             (path::METADATA, split.of(Column::Metadata)),
             (path::RELEASABLE, split.releasable),
-            (path::FRAGMENTED, split.of(Column::Free) - split.releasable),
+            (path::FRAGMENTED, split.fragmented()),
             (path::UNSPLIT, split.unsplit()),
         ] {
             rows.add(path, bytes, 0, How::Counted);
@@ -264,7 +270,7 @@ impl Allocator {
             );
         }
         claims.finding(
-            split.of(Column::Free) - split.releasable,
+            split.fragmented(),
             format!(
                 "is free in {name} but shares its pages with blocks in use, so no purge returns it"
             ),
