@@ -2,23 +2,27 @@
 
 use crate::{Claims, Process, Recorded, kernel_rows, path};
 
+/// The agent and its rings. They are ours also when a recorded process is seen from outside.
+const OUR_MEMFDS: &str = "/memfd:ptally-";
+
 pub(super) fn claim_profiler(process: &Process, recorded: &Recorded, claims: &mut Claims) {
     let mut ranges = recorded.profiler_ranges.clone();
-    if let Some(library) = &recorded.profiler_library {
-        let is_ours =
-            |name: &str| name == library || name.strip_suffix(" (deleted)") == Some(library);
-        let regions = process
-            .regions()
-            .iter()
-            .filter(|region| is_ours(&region.name));
-        ranges.extend(regions.map(|region| region.range()));
-        for module in process
-            .modules()
-            .iter()
-            .filter(|module| is_ours(&module.path))
-        {
-            ranges.extend(module.bss.iter().map(|bss| anonymous_pages(process, bss)));
-        }
+    let library = recorded.profiler_library.as_deref();
+    let is_ours = |name: &str| {
+        name.starts_with(OUR_MEMFDS)
+            || library.is_some_and(|library| name.trim_end_matches(" (deleted)") == library)
+    };
+    let regions = process
+        .regions()
+        .iter()
+        .filter(|region| is_ours(&region.name));
+    ranges.extend(regions.map(|region| region.range()));
+    for module in process
+        .modules()
+        .iter()
+        .filter(|module| is_ours(&module.path))
+    {
+        ranges.extend(module.bss.iter().map(|bss| anonymous_pages(process, bss)));
     }
     for range in ranges {
         claims.counted(range, path::PROFILER, "ptally");

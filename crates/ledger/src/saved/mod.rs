@@ -17,6 +17,8 @@ mod vmmap;
 
 pub use darwin::owner as macos_owner;
 
+pub use shapes::guess_owners;
+
 use crate::{Census, CensusRow, Explanation, Region, Snapshot, fold};
 use std::fmt;
 

@@ -11,7 +11,8 @@ const STACK_SIZES: std::ops::RangeInclusive<u64> = 64 << 10..=16 << 20;
 /// A larger region after a library is likely to have been merged with something else.
 const LARGEST_BSS: u64 = 256 << 10;
 
-pub(super) fn guess_owners(regions: &mut [Region]) {
+/// Marks the likely owners of `regions`, for a map whose memory cannot be read.
+pub fn guess_owners(regions: &mut [Region]) {
     let is_nameless =
         |region: &Region| region.name.is_empty() && region.owner.is_none() && region.is_anonymous();
     for index in 0..regions.len() {

@@ -124,6 +124,7 @@ fn read(pid: u32) -> io::Result<Option<LiveProcess>> {
             snapshot.notes.push(format!(
                 "only the map was used, as the memory cannot be read: {why}"
             ));
+            ptally_ledger::saved::guess_owners(&mut snapshot.regions);
             None
         }
     };

@@ -62,6 +62,11 @@ impl Run {
         );
         assert!(!self.ledger.says("reconciliation", "not accounted for"));
         assert_eq!(follow(live, &bridge["to_rss"]), self.ledger.rss());
+        assert_eq!(
+            self.ledger.under("shared"),
+            0,
+            "our own pages belong under `profiler`"
+        );
         assert_near(
             "not resident",
             self.ledger.heap("not_resident"),
