@@ -67,7 +67,7 @@ fn cell(address: usize) -> &'static AtomicU8 {
 
 #[inline(always)]
 fn tag(address: usize) -> u8 {
-    (address >> 4 ^ address >> 9) as u8 % ONE
+    (address >> 4) as u8 % ONE
 }
 
 /// False if the block at `address` is certainly not sampled.

@@ -28,7 +28,7 @@ pub struct Local {
     state: Cell<Option<&'static State>>,
 }
 
-/// All zeroes is a new state. In exact mode a [`Memo`] follows it in the same mapping.
+/// All zeroes is a new state.
 #[repr(C, align(64))]
 struct State {
     next: AtomicUsize,
@@ -50,8 +50,11 @@ struct Recorder {
     stacks_sent: u64,
     name: [u8; 16],
     walk: Walk,
+    memo: Memo,
 }
 
+/// Only a few pages of this are ever touched by a thread that is sampled.
+const STATE_BYTES: usize = size_of::<State>().next_multiple_of(4096);
 /// The tid of a state that a vfork child took on behalf of its parent's thread.
 const UNKNOWN_TID: u32 = u32::MAX;
 /// How many other threads a new one checks for having ended, at a system call each.
@@ -70,18 +73,9 @@ fn states_from(first: usize) -> impl Iterator<Item = &'static State> {
     core::iter::successors(state_at(first), |state| state_at(state.next.load(Acquire)))
 }
 
-fn state_bytes() -> usize {
-    let memo = if session::interval() == 0 {
-        size_of::<Memo>()
-    } else {
-        0
-    };
-    (size_of::<State>() + memo).next_multiple_of(4096)
-}
-
 /// The address and size of every state.
 pub fn mappings() -> impl Iterator<Item = (usize, usize)> {
-    states_from(STATES.load(Acquire)).map(|state| (state.address(), state_bytes()))
+    states_from(STATES.load(Acquire)).map(|state| (state.address(), STATE_BYTES))
 }
 
 /// Gives the thread that forked its new tid, and samples unlike its parent's.
@@ -130,13 +124,13 @@ impl State {
     }
 
     fn create(session: Session, tid: u32) -> Option<&'static Self> {
-        let state = state_at(sys::map_private(state_bytes())?)?;
+        let state = state_at(sys::map_private(STATE_BYTES)?)?;
         state.owner.store(tid.into(), Relaxed);
         let _ = STATES.fetch_update(AcqRel, Acquire, |first| {
             state.next.store(first, Relaxed);
             Some(state.address())
         });
-        session.send_own(state.address(), state_bytes());
+        session.send_own(state.address(), STATE_BYTES);
         Some(state)
     }
 }
@@ -226,30 +220,26 @@ impl Local {
             return Some((state.id.load(Relaxed), wire::NO_STACK));
         }
         compiler_fence(SeqCst);
-        // SAFETY: the state is this thread's, and `busy` keeps its signal handlers out. The memo
-        // is touched only in exact mode, where it is mapped.
-        let (recorder, mut memo) = unsafe {
-            let memo = (state.address() + size_of::<State>()) as *mut Memo;
-            (
-                &mut *state.recorder.get(),
-                (session::mode() == Mode::Exact).then(|| &mut *memo),
-            )
-        };
+        // SAFETY: the state is this thread's, and `busy` keeps its signal handlers out.
+        let recorder = unsafe { &mut *state.recorder.get() };
         let epoch = pair(
             modules::generation(),
             session.ring.header.resync.load(Relaxed),
         );
         if recorder.epoch != epoch {
-            recorder.renew(session, state, epoch, memo.as_deref_mut());
+            recorder.renew(session, state, epoch);
         }
-        let handle = caller.map_or(wire::NO_STACK, |caller| {
+        let mut handle = wire::NO_STACK;
+        if let Some(caller) = caller {
             let caller = Registers {
                 pc: arch::plain_address(caller.pc),
                 ..caller
             };
-            let known = memo.as_ref().and_then(|memo| memo.find(caller));
-            known.unwrap_or_else(|| recorder.send_stack(session, state, caller, memo))
-        });
+            handle = match recorder.memo.find(caller) {
+                Some(known) => known,
+                None => recorder.send_stack(session, state, caller),
+            };
+        }
         compiler_fence(SeqCst);
         self.busy.set(false);
         Some((state.id.load(Relaxed), handle))
@@ -258,11 +248,12 @@ impl Local {
 
 impl Recorder {
     #[cold]
-    fn renew(&mut self, session: Session, state: &State, epoch: u64, memo: Option<&mut Memo>) {
+    fn renew(&mut self, session: Session, state: &State, epoch: u64) {
         self.epoch = epoch;
         self.walk.forget();
-        if let Some(memo) = memo {
-            memo.forget();
+        self.memo.forget();
+        if session::mode() != Mode::Exact {
+            self.memo.keep_small();
         }
         if state.image.swap(session.image, Relaxed) != session.image {
             state.id.store(
@@ -290,13 +281,7 @@ impl Recorder {
 
     /// Walks the stack, sends the frames that changed since the last walk, and returns its handle.
     #[inline(never)]
-    fn send_stack(
-        &mut self,
-        session: Session,
-        state: &State,
-        caller: Registers,
-        memo: Option<&mut Memo>,
-    ) -> u32 {
+    fn send_stack(&mut self, session: Session, state: &State, caller: Registers) -> u32 {
         self.stacks_sent += 1;
         // Threads tend to get their names early, so look ever less often.
         if self.stacks_sent > 1 && self.stacks_sent.is_power_of_two() {
@@ -309,7 +294,7 @@ impl Recorder {
         let kept = walk.take(caller, |pc| {
             rule::cached(pc, generation, || modules::rule_at(session, pc))
         });
-        let handle = memo.map_or(0, |memo| memo.insert(caller, walk.proof()));
+        let handle = self.memo.insert(caller, walk.proof());
         let thread = pair(state.id.load(Relaxed), walk.is_truncated().into());
         let message = Message::new(Kind::Stack, handle.into(), kept as u64, thread);
         session.send_with(message, walk.depth() - kept, &|index| {

@@ -12,7 +12,7 @@ use std::thread;
 
 const MILLISECOND: u64 = 1_000_000;
 /// Unasked ledgers may take one part in this many of a core.
-const GROWTH_SHARE: u64 = 25;
+const GROWTH_SHARE: u64 = 50;
 /// Those of a process that is not growing take less.
 const PERIODIC_SHARE: u64 = 200;
 const SHORTEST_PERIOD: u64 = 1000 * MILLISECOND;

@@ -8,11 +8,13 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::thread::{self, JoinHandle};
+use std::time::Instant;
 
 #[derive(Default)]
 struct Progress {
     unwritten: AtomicUsize,
     file_bytes: AtomicU64,
+    last_write_nanos: AtomicU64,
 }
 
 pub(crate) struct Scribe {
@@ -70,6 +72,11 @@ impl Scribe {
         self.thread.is_finished()
     }
 
+    /// How long the last snapshot took to write.
+    pub fn last_write_nanos(&self) -> u64 {
+        self.progress.last_write_nanos.load(Relaxed)
+    }
+
     pub fn file_bytes(&self) -> u64 {
         self.progress.file_bytes.load(Relaxed)
     }
@@ -93,7 +100,11 @@ fn write_all(
     let mut symbolizer = Symbolizer::default();
     for (count, (mut batch, additions)) in (1..).zip(queue) {
         symbolizer.complete(additions, &mut batch);
+        let start = Instant::now();
         writer.write(&batch)?;
+        progress
+            .last_write_nanos
+            .store(start.elapsed().as_nanos() as u64, Relaxed);
         if count % WRITES_BETWEEN_THINNINGS == 0 {
             writer.thin(merge)?;
         }

@@ -233,7 +233,10 @@ impl Session {
 
     fn period(&self, now: u64) -> u64 {
         const USUAL: std::ops::RangeInclusive<u64> = 250_000_000..=10_000_000_000;
-        let growing = ((now - self.start) / 32).clamp(*USUAL.start(), *USUAL.end());
+        // Writing is to take about a hundredth of the time.
+        let growing = ((now - self.start) / 32)
+            .max(self.scribe.last_write_nanos() * 100)
+            .clamp(*USUAL.start(), *USUAL.end());
         self.options.every.map_or(growing, nanos)
     }
 

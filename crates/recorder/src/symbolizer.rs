@@ -30,6 +30,15 @@ const ENTRY_POINTS: [&str; 20] = [
     "__rustc::__rdl_realloc",
 ];
 
+/// libc's functions at the root of every stack.
+const THREAD_ROOTS: [&str; 5] = [
+    "__libc_start_main",
+    "__libc_start_call_main",
+    "start_thread",
+    "clone3",
+    "clone",
+];
+
 /// What the model has gained since the last snapshot.
 #[derive(Default)]
 pub(crate) struct Additions {
@@ -143,6 +152,27 @@ fn frame_row<'a>(frame: &Frame, module_at: impl Fn(usize) -> &'a ModuleFile) -> 
     }
 }
 
+fn functions_at(object: &Module, is_libc: bool, address: u64) -> Vec<ptally_binary::Frame> {
+    // Their lines tell nothing, and are often the only reason to inflate libc's debug information.
+    let aliases = if is_libc {
+        object.symbols_at(address)
+    } else {
+        Vec::new()
+    };
+    let is_named = |root: &&str| {
+        aliases
+            .iter()
+            .any(|alias| alias.name.split('@').next() == Some(root))
+    };
+    match THREAD_ROOTS.into_iter().find(is_named) {
+        Some(root) => vec![ptally_binary::Frame {
+            name: Some(root.to_owned()),
+            ..Default::default()
+        }],
+        None => object.symbolize(address),
+    }
+}
+
 /// The row for `address` of the module at `path`, without its ids.
 pub fn native_frame(object: Option<&Module>, path: &Path, address: u64) -> store::Frame {
     let by_offset = || {
@@ -152,7 +182,7 @@ pub fn native_frame(object: Option<&Module>, path: &Path, address: u64) -> store
         )
     };
     let found = object
-        .map(|object| object.symbolize(address))
+        .map(|object| functions_at(object, path.ends_with("libc.so.6"), address))
         .unwrap_or_default();
     let symbol = |frame: ptally_binary::Frame| Symbol {
         name: frame.name.unwrap_or_else(by_offset),

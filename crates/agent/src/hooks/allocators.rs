@@ -1,6 +1,6 @@
 //! Allocators' own entry points. Only the image of the matching [`crate::Flavour`] exports them.
 
-use super::blocks::block_hooks;
+use super::shortcut::block_hooks;
 
 block_hooks! {
     "mallocx"(size, _, _) => allocate(size);

@@ -27,8 +27,7 @@ pub fn allocate(size: usize, caller: Registers, real: impl FnOnce() -> usize) ->
     allocate_slowly(size, caller.pc, caller.sp, caller.fp, real)
 }
 
-/// Takes the registers one by one, which keeps them out of memory on the fast path.
-#[inline(never)]
+#[inline(always)]
 fn allocate_slowly(
     size: usize,
     pc: usize,
@@ -40,7 +39,7 @@ fn allocate_slowly(
     let due = due(local, size, pc);
     let block = local.call_allocator(real);
     if block != 0 && due {
-        record(Kind::Allocate, block, size, Registers { pc, sp, fp });
+        record(Kind::Allocate, block, size, pc, sp, fp);
     }
     block
 }
@@ -84,7 +83,8 @@ fn follow_loader(local: &Local, session: Session, caller: usize) {
 }
 
 #[inline(never)]
-fn record(kind: Kind, block: usize, size: usize, caller: Registers) {
+fn record(kind: Kind, block: usize, size: usize, pc: usize, sp: usize, fp: usize) {
+    let caller = Registers { pc, sp, fp };
     let Some(session) = session::current() else {
         return;
     };
@@ -129,23 +129,17 @@ fn forget(block: usize) -> Option<Session> {
 /// the same address.
 #[inline(always)]
 pub fn release(block: usize, real: impl FnOnce() -> usize) -> usize {
-    #[inline(never)]
-    fn release_slowly(block: usize, real: impl FnOnce() -> usize) -> usize {
-        if let Some(session) = forget(block) {
-            session.send(Message::new(
-                Kind::Free,
-                block as u64,
-                0,
-                session.image.into(),
-            ));
-        }
-        real()
+    if may_be_recorded(block)
+        && let Some(session) = forget(block)
+    {
+        session.send(Message::new(
+            Kind::Free,
+            block as u64,
+            0,
+            session.image.into(),
+        ));
     }
-    if may_be_recorded(block) {
-        release_slowly(block, real)
-    } else {
-        real()
-    }
+    real()
 }
 
 /// Calls `real`, which moves `old` to a block of `size` bytes or fails with 0, and records that.
@@ -166,7 +160,14 @@ pub fn reallocate(
     if block == 0 && size != 0 {
         reattach(local, old);
     } else {
-        record(Kind::Reallocate, if due { block } else { 0 }, size, caller);
+        record(
+            Kind::Reallocate,
+            if due { block } else { 0 },
+            size,
+            caller.pc,
+            caller.sp,
+            caller.fp,
+        );
     }
     block
 }
@@ -200,41 +201,3 @@ fn reattach(local: &Local, old: usize) {
         session.send(Message::new(Kind::Reattach, 0, 0, thread.into()));
     }
 }
-
-/// Defines a hook for each `c"name"(a, b, c) => action`, where the action is one of
-/// `allocate(size)`, `allocate_into(place, size)`, `reallocate(block, size)` and `release(block)`.
-macro_rules! block_hooks {
-    ($($name:literal $arguments:tt => $action:ident $operands:tt;)*) => {$(
-        const _: () = {
-            static NEXT: crate::next::Next = crate::next::Next::named(concat!($name, "\0"));
-            unsafe extern "C" fn hook(a: usize, b: usize, c: usize, pc: usize, sp: usize, fp: usize) -> usize {
-                let caller = crate::arch::Registers { pc, sp, fp };
-                // SAFETY: the program's own arguments go to the function it meant to call.
-                let real = move || unsafe { NEXT.call([a, b, c]) };
-                let $arguments = (a, b, c);
-                super::blocks::block_hooks!(@$action $operands caller real)
-            }
-            crate::arch::entry!($name, hook);
-        };
-    )*};
-    (@allocate($size:expr) $caller:ident $real:ident) => {
-        super::blocks::allocate($size, $caller, $real)
-    };
-    (@allocate_into($place:expr, $size:expr) $caller:ident $real:ident) => {{
-        let mut error = 0;
-        super::blocks::allocate($size, $caller, || {
-            error = $real() as u32;
-            // SAFETY: on success the allocator has stored the block's address there.
-            if error == 0 { unsafe { *($place as *const usize) } } else { 0 }
-        });
-        error as usize
-    }};
-    (@reallocate($block:expr, $size:expr) $caller:ident $real:ident) => {
-        super::blocks::reallocate($block, $size, $caller, $real)
-    };
-    (@release($block:expr) $caller:ident $real:ident) => {{
-        let _ = $caller;
-        super::blocks::release($block, $real)
-    }};
-}
-pub(super) use block_hooks;

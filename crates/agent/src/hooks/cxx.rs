@@ -50,6 +50,12 @@ impl Operator {
         }
     }
 
+    /// The operator to jump to, if it is known to call hooked functions itself.
+    #[inline(always)]
+    fn plain_route(&self) -> Option<usize> {
+        Some(self.route.load(Relaxed)).filter(|route| (STAND_IN + 1..DIRECT).contains(route))
+    }
+
     #[cold]
     fn find_route(&self) -> usize {
         crate::session::current();
@@ -100,7 +106,7 @@ impl Operator {
     /// # Safety
     /// The arguments must be the program's own.
     #[inline(always)]
-    unsafe fn release(&self, arguments: [usize; 3]) -> usize {
+    unsafe fn release(&self, arguments: [usize; 3], _: bool, _: Registers) -> usize {
         // SAFETY: the block goes back the way that `allocate` got it.
         unsafe {
             match self.route() {
@@ -117,38 +123,36 @@ impl Operator {
     }
 }
 
-macro_rules! new_operators {
-    (aligned: $aligned:literal, $($name:literal)*) => {$(
+macro_rules! operators {
+    ($method:ident($aligned:literal): $($name:literal)*) => {$(
         const _: () = {
             static OPERATOR: Operator = Operator::named(concat!($name, "\0"));
             unsafe extern "C" fn hook(a: usize, b: usize, c: usize, pc: usize, sp: usize, fp: usize) -> usize {
                 // SAFETY: these are the program's arguments.
-                unsafe { OPERATOR.allocate([a, b, c], $aligned, Registers { pc, sp, fp }) }
+                unsafe {
+                    match OPERATOR.plain_route() {
+                        Some(address) => next::call(address, [a, b, c, pc, sp, fp]),
+                        None => full_way(a, b, c, pc, sp, fp),
+                    }
+                }
+            }
+
+            #[inline(never)]
+            unsafe extern "C" fn full_way(a: usize, b: usize, c: usize, pc: usize, sp: usize, fp: usize) -> usize {
+                // SAFETY: as above.
+                unsafe { OPERATOR.$method([a, b, c], $aligned, Registers { pc, sp, fp }) }
             }
             entry!($name, hook);
         };
     )*};
 }
 
-macro_rules! delete_operators {
-    ($($name:literal)*) => {$(
-        const _: () = {
-            static OPERATOR: Operator = Operator::named(concat!($name, "\0"));
-            unsafe extern "C" fn hook(a: usize, b: usize, c: usize) -> usize {
-                // SAFETY: these are the program's arguments.
-                unsafe { OPERATOR.release([a, b, c]) }
-            }
-            entry!($name, hook);
-        };
-    )*};
-}
-
-new_operators!(aligned: false, "_Znwm" "_Znam" "_ZnwmRKSt9nothrow_t" "_ZnamRKSt9nothrow_t");
-new_operators!(aligned: true,
+operators!(allocate(false): "_Znwm" "_Znam" "_ZnwmRKSt9nothrow_t" "_ZnamRKSt9nothrow_t");
+operators!(allocate(true):
     "_ZnwmSt11align_val_t" "_ZnwmSt11align_val_tRKSt9nothrow_t"
     "_ZnamSt11align_val_t" "_ZnamSt11align_val_tRKSt9nothrow_t"
 );
-delete_operators!(
+operators!(release(false):
     "_ZdlPv" "_ZdlPvm" "_ZdlPvRKSt9nothrow_t"
     "_ZdaPv" "_ZdaPvm" "_ZdaPvRKSt9nothrow_t"
     "_ZdlPvSt11align_val_t" "_ZdlPvmSt11align_val_t" "_ZdlPvSt11align_val_tRKSt9nothrow_t"

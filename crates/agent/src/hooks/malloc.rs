@@ -1,6 +1,7 @@
 //! C's allocation functions.
 
-use super::blocks::{self, block_hooks};
+use super::blocks;
+use super::shortcut::block_hooks;
 use crate::arch::{Registers, entry};
 use crate::next::{self, Next};
 

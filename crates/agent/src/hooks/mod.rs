@@ -8,6 +8,7 @@ mod loader;
 mod malloc;
 mod mapping;
 mod process;
+mod shortcut;
 
 use crate::elf;
 use crate::wire::flags;
@@ -37,6 +38,10 @@ impl Extent {
             }
             true
         });
+    }
+
+    fn is_empty(&self) -> bool {
+        self.0[1].load(Relaxed) == 0
     }
 
     #[inline(always)]

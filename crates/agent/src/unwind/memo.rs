@@ -33,19 +33,32 @@ struct Set {
 /// A cache from stacks to their handles. All zeroes is the empty state.
 pub struct Memo {
     written: usize,
+    /// How many times the sets and the proofs in use are halved.
+    halvings: u32,
     sets: [Set; SETS],
     entries: [Entry; STACK_HANDLES],
     /// A ring of proofs, each leaf first.
     proofs: [usize; PROOF_WORDS],
 }
 
-#[inline(always)]
-fn place(start: Registers) -> (usize, u8) {
-    let hash = (start.pc ^ start.sp.rotate_left(20)).wrapping_mul(0x9e37_79b9_7f4a_7c15);
-    ((hash >> 48) % SETS, (hash >> 40) as u8)
-}
-
 impl Memo {
+    /// Keeps to a few pages, for when stacks are taken seldom and memory matters more.
+    pub fn keep_small(&mut self) {
+        self.halvings = 5;
+    }
+
+    #[inline(always)]
+    fn place(&self, start: Registers) -> (usize, u8) {
+        let hash = (start.pc ^ start.sp.rotate_left(20)).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        (((hash >> 48) % SETS) >> self.halvings, (hash >> 40) as u8)
+    }
+
+    /// The size of the ring of proofs, a power of two.
+    #[inline(always)]
+    fn room(&self) -> usize {
+        PROOF_WORDS >> self.halvings
+    }
+
     /// Drops every entry, by making its proof seem overwritten.
     pub fn forget(&mut self) {
         if self.written != 0 {
@@ -57,7 +70,7 @@ impl Memo {
     #[inline(always)]
     pub fn find(&self, start: Registers) -> Option<u32> {
         const ONES: u64 = u64::from_le_bytes([1; 8]);
-        let (set, tag) = place(start);
+        let (set, tag) = self.place(start);
         let differences = u64::from_le_bytes(self.sets[set].tags) ^ (u64::from(tag) * ONES);
         // The top bit of each zero byte, and seldom of another.
         let mut matches = differences.wrapping_sub(ONES) & !differences & ONES << 7;
@@ -73,11 +86,11 @@ impl Memo {
 
     #[inline(always)]
     fn holds(&self, entry: &Entry, start: Registers) -> bool {
-        if entry.pc != start.pc || entry.sp != start.sp || self.written - entry.start > PROOF_WORDS
+        if entry.pc != start.pc || entry.sp != start.sp || self.written - entry.start > self.room()
         {
             return false;
         }
-        let mut proof = &self.proofs[entry.start % PROOF_WORDS..][..entry.length as usize];
+        let mut proof = &self.proofs[entry.start & (self.room() - 1)..][..entry.length as usize];
         if entry.needs_fp && proof.split_off_first() != Some(&start.fp) {
             return false;
         }
@@ -90,7 +103,7 @@ impl Memo {
 
     /// Picks the handle for a stack just walked, and remembers it if it has a proof that fits.
     pub fn insert(&mut self, start: Registers, proof: Option<(&[Check], bool)>) -> u32 {
-        let (index, tag) = place(start);
+        let (index, tag) = self.place(start);
         let set = &mut self.sets[index];
         let way = set.next_victim % WAYS;
         set.next_victim += 1;
@@ -105,10 +118,11 @@ impl Memo {
 
     fn remember(&mut self, handle: usize, start: Registers, checks: &[Check], needs_fp: bool) {
         let length = checks.len() + usize::from(needs_fp);
-        if self.written % PROOF_WORDS + length > PROOF_WORDS {
-            self.written = self.written.next_multiple_of(PROOF_WORDS);
+        let room = self.room();
+        if self.written % room + length > room {
+            self.written = self.written.next_multiple_of(room);
         }
-        let mut words = &mut self.proofs[self.written % PROOF_WORDS..][..length];
+        let mut words = &mut self.proofs[self.written % room..][..length];
         if needs_fp && let Some(first) = words.split_off_first_mut() {
             *first = start.fp;
         }

@@ -27,6 +27,8 @@ pub struct Heap<'a> {
     tally: Tally<'a>,
     live_set: LiveSet<'a>,
     forked: bool,
+    /// What the program mapped itself, as far as a recording tells.
+    mapped_directly: crate::Runs,
     /// The samples with their true sizes, where the allocator did not tell the recorder those.
     resized_samples: Option<Vec<SampledBlock>>,
     matcher: Option<Matcher<'a>>,
@@ -83,6 +85,11 @@ impl<'a> Heap<'a> {
             tally: Tally::new(process.resident(), earlier),
             live_set,
             forked: recorded.forked,
+            mapped_directly: recorded
+                .mappings
+                .iter()
+                .map(|mapping| mapping.range.clone())
+                .collect(),
             resized_samples: None,
             matcher: match live_set {
                 LiveSet::Exact(blocks) => Some(Matcher::new(blocks)),
@@ -218,6 +225,12 @@ impl<'a> Heap<'a> {
     /// Where such a claim on `address` ends, for a scan to skip it.
     pub fn claimed_until(&self, address: u64) -> Option<u64> {
         self.tally.claimed_until(address)
+    }
+
+    /// Where the program's own mapping at `address` ends. No hook sees libc's mappings, so its
+    /// malloc has nothing there; an allocator built into the program may.
+    pub fn mapped_directly_until(&self, address: u64) -> Option<u64> {
+        self.mapped_directly.run_at(address).map(|run| run.end)
     }
 
     /// Whether any source has found its allocator.

@@ -1,9 +1,19 @@
 //! The live blocks of one image, by address.
+//!
+//! In exact mode this is where the recorder spends its time. Small blocks, which are most, sit in
+//! arrays indexed by address, so the recorder's memory accesses are as local as the program's
+//! own. A hash table would miss the cache on nearly every event of a large heap.
 
-use std::collections::HashMap;
-use std::hash::{BuildHasherDefault, Hasher};
+use rustc_hash::FxHashMap;
 
-#[derive(Clone, Copy)]
+/// Allocators align all but their tiniest blocks to this.
+const GRAIN: u64 = 16;
+const GRAINS_PER_STRETCH: usize = 1024;
+const STRETCH: u64 = GRAIN * GRAINS_PER_STRETCH as u64;
+/// An array costs half the bytes that it covers. For larger blocks a table is smaller.
+const LARGEST_SMALL: u64 = 512;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) struct Block {
     pub size: u64,
     /// The site's index in the image's tally.
@@ -12,31 +22,159 @@ pub(super) struct Block {
     pub added: u32,
 }
 
-pub(super) type LiveBlocks = HashMap<u64, Block, BuildHasherDefault<NearbyHasher>>;
+/// A small block, with its size plus one. All zeroes is no block.
+#[derive(Clone, Copy, Default)]
+#[repr(C, align(8))]
+struct Packed {
+    site: u32,
+    size: u16,
+    added: u16,
+}
 
-/// Keeps the blocks of one page close together in the table. Programs allocate and free
-/// neighbours in runs, so most look-ups then hit a cache line that the last one loaded.
+impl Packed {
+    #[inline(always)]
+    fn of(block: Block) -> Option<Self> {
+        let added = u16::try_from(block.added).ok()?;
+        (block.size <= LARGEST_SMALL).then(|| Self {
+            site: block.site,
+            size: block.size as u16 + 1,
+            added,
+        })
+    }
+
+    #[inline(always)]
+    fn block(self) -> Option<Block> {
+        Some(Block {
+            size: self.size.checked_sub(1)?.into(),
+            site: self.site,
+            added: self.added.into(),
+        })
+    }
+}
+
+struct Stretch {
+    count: u32,
+    grains: Box<[Packed; GRAINS_PER_STRETCH]>,
+}
+
 #[derive(Default)]
-pub(super) struct NearbyHasher(u64);
+pub(super) struct LiveBlocks {
+    /// Samples lie too far apart for arrays.
+    dense: bool,
+    /// By address divided by [`STRETCH`].
+    small: FxHashMap<u64, Stretch>,
+    others: FxHashMap<u64, Block>,
+}
 
-impl Hasher for NearbyHasher {
-    #[inline(always)]
-    fn write_u64(&mut self, address: u64) {
-        const MIXER: u64 = 0x9e37_79b9_7f4a_7c15;
-        // The standard table takes a position from the low bits and a tag from the top seven.
-        const TAG: u64 = 0x7f << 57;
-        let position = ((address >> 10).wrapping_mul(MIXER) >> 28) + (address >> 4 & 63);
-        self.0 = position | address.wrapping_mul(MIXER) & TAG;
+#[inline(always)]
+fn grain(address: u64) -> usize {
+    (address / GRAIN) as usize % GRAINS_PER_STRETCH
+}
+
+impl LiveBlocks {
+    /// For when every block is recorded.
+    pub fn dense() -> Self {
+        Self {
+            dense: true,
+            ..Self::default()
+        }
     }
 
-    fn write(&mut self, bytes: &[u8]) {
-        bytes
+    /// Returns the block of like size that was at `address`, if its free went unseen.
+    #[inline(always)]
+    pub fn insert(&mut self, address: u64, block: Block) -> Option<Block> {
+        let Some(packed) =
+            Packed::of(block).filter(|_| self.dense && address.is_multiple_of(GRAIN))
+        else {
+            return self.others.insert(address, block);
+        };
+        let stretch = match self.small.get_mut(&(address / STRETCH)) {
+            Some(stretch) => stretch,
+            None => self.add_stretch(address),
+        };
+        let old = std::mem::replace(&mut stretch.grains[grain(address)], packed).block();
+        stretch.count += u32::from(old.is_none());
+        old
+    }
+
+    #[cold]
+    fn add_stretch(&mut self, address: u64) -> &mut Stretch {
+        let empty = Stretch {
+            count: 0,
+            grains: Box::new([Packed::default(); GRAINS_PER_STRETCH]),
+        };
+        self.small.entry(address / STRETCH).or_insert(empty)
+    }
+
+    #[inline(always)]
+    pub fn remove(&mut self, &address: &u64) -> Option<Block> {
+        if address.is_multiple_of(GRAIN)
+            && let Some(stretch) = self.small.get_mut(&(address / STRETCH))
+            && let Some(block) = std::mem::take(&mut stretch.grains[grain(address)]).block()
+        {
+            stretch.count -= 1;
+            return Some(block);
+        }
+        self.others.remove(&address)
+    }
+
+    /// Frees the arrays that hold no block. Doing so at once would free and make one over and over.
+    pub fn shrink(&mut self) {
+        self.small.retain(|_, stretch| stretch.count > 0);
+    }
+
+    /// The small blocks in order of address, then the others in any order.
+    pub fn iter(&self) -> impl Iterator<Item = (u64, Block)> {
+        let mut stretches: Vec<_> = self
+            .small
             .iter()
-            .for_each(|&byte| self.write_u64(self.0.rotate_left(8) ^ u64::from(byte)));
+            .filter(|(_, stretch)| stretch.count > 0)
+            .collect();
+        stretches.sort_unstable_by_key(|&(number, _)| number);
+        let small = stretches.into_iter().flat_map(|(number, stretch)| {
+            let addresses = (0..).map(move |grain| number * STRETCH + grain * GRAIN);
+            addresses
+                .zip(stretch.grains.iter())
+                .filter_map(|(address, packed)| Some((address, packed.block()?)))
+        });
+        small.chain(
+            self.others
+                .iter()
+                .map(|(&address, &block)| (address, block)),
+        )
     }
+}
 
-    #[inline(always)]
-    fn finish(&self) -> u64 {
-        self.0
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn blocks_of_any_size_and_alignment_come_back_as_they_went_in() {
+        let block = |size, added| Block {
+            size,
+            site: 7,
+            added,
+        };
+        let all = [
+            (16, block(0, 1)),
+            (STRETCH, block(512, 9)),
+            (24, block(8, 1)),
+            (48, block(513, 0)),
+            (64, block(1, 1 << 20)),
+        ];
+        let mut live = LiveBlocks::dense();
+        all.iter()
+            .for_each(|&(address, block)| assert_eq!(live.insert(address, block), None));
+        live.shrink();
+        assert!(live.iter().count() == all.len() && live.iter().all(|found| all.contains(&found)));
+        for (address, block) in all.into_iter().rev() {
+            assert_eq!(
+                [live.remove(&address), live.remove(&address)],
+                [Some(block), None]
+            );
+        }
+        live.shrink();
+        assert!(live.small.is_empty());
     }
 }

@@ -26,7 +26,7 @@ pub(crate) struct Knowledge {
 impl Knowledge {
     /// Only copies, since events wait meanwhile. Sorting and naming are left to [`Self::recorded`].
     pub(super) fn of(image: &Image, interval: u64, model: &Model) -> Self {
-        let blocks = image.blocks.iter().map(|(&address, block)| LiveBlock {
+        let blocks = image.blocks.iter().map(|(address, block)| LiveBlock {
             address,
             requested: block.size,
             usable: block
@@ -64,7 +64,8 @@ impl Knowledge {
         let live = match self.live {
             None => LiveSet::Unknown,
             Some(_) if self.interval == 0 => {
-                self.blocks.sort_unstable_by_key(|block| block.address);
+                // Most are in order already, which the stable sort makes use of.
+                self.blocks.sort_by_key(|block| block.address);
                 LiveSet::Exact(&self.blocks)
             }
             Some(live) => {

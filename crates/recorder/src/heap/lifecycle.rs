@@ -1,5 +1,6 @@
 //! The heap source's handling of images that start and end, and of their threads and modules.
 
+use super::blocks::LiveBlocks;
 use super::image::Image;
 use super::{Heap, Pause, why_unseen};
 use crate::model::Model;
@@ -70,6 +71,9 @@ impl Heap {
         });
         model.processes.name(upid, &self.reader.bytes(0));
         let mut image = Image::new(upid, origin == Origin::Fork);
+        if self.interval == 0 {
+            image.blocks = LiveBlocks::dense();
+        }
         image.partial = message.b & flags::BUILT_IN_ALLOCATOR != 0;
         let mut unseen = image.partial.then(|| BUILT_IN.to_owned());
         if let Some(parent) = self.images.get(&forked_from) {

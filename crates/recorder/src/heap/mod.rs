@@ -273,6 +273,7 @@ impl Heap {
             .map(Box::as_mut)
             .chain(&mut self.retired)
         {
+            image.blocks.shrink();
             image
                 .tally
                 .flush(&self.tree, peak_ts.unwrap_or(ts), ts, &mut model.batch);

@@ -154,7 +154,8 @@ impl Search<'_> {
                 at = at.max(run.start);
                 while at < run.end {
                     let owned_until = (self.taken.run_at(at).map(|run| run.end))
-                        .or_else(|| heap.claimed_until(at));
+                        .or_else(|| heap.claimed_until(at))
+                        .or_else(|| heap.mapped_directly_until(at));
                     at = match owned_until.or_else(|| recognise(at..space.end)) {
                         Some(end) => end.checked_next_multiple_of(page).unwrap_or(u64::MAX),
                         None if budget == 0 => run.end,
