@@ -23,6 +23,8 @@ struct Cache {
     /// Which line each slot holds. A line's slot is its number modulo [`LINES`].
     tags: Box<[u64; LINES]>,
     bytes: Vec<u8>,
+    /// The line that last could not be read, so that a scan does not ask for each of its words.
+    unreadable: u64,
     last_fetch: Range<u64>,
     ahead: u64,
     fetches: u64,
@@ -40,6 +42,7 @@ impl<'a> Memory<'a> {
         let cache = Cache {
             tags: Box::new([NO_LINE; LINES]),
             bytes: vec![0; LINES * LINE as usize],
+            unreadable: NO_LINE,
             last_fetch: 0..0,
             ahead: 1,
             fetches: 0,
@@ -55,7 +58,9 @@ impl<'a> Memory<'a> {
     }
 
     pub(super) fn clear(&self) {
-        self.cache.borrow_mut().tags.fill(NO_LINE);
+        let mut cache = self.cache.borrow_mut();
+        cache.tags.fill(NO_LINE);
+        cache.unreadable = NO_LINE;
     }
 
     #[inline]
@@ -112,11 +117,15 @@ impl<'a> Memory<'a> {
         let cache = &mut *self.cache.borrow_mut();
         let line = address / LINE;
         if cache.tags[line as usize % LINES] != line {
+            if std::mem::replace(&mut cache.unreadable, line) == line {
+                return None;
+            }
             let (backing, run) = self.backing(address)?;
             let lines = cache.plan(line, run.start / LINE..run.end / LINE);
             // A neighbour may have been unmapped since the snapshot.
             (self.load(cache, &backing, lines))
                 .or_else(|| self.load(cache, &backing, line..line + 1))?;
+            cache.unreadable = NO_LINE;
         }
         let at = address as usize % cache.bytes.len();
         piece.copy_from_slice(&cache.bytes[at..at + piece.len()]);

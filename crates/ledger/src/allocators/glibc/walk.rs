@@ -239,7 +239,14 @@ impl Walk<'_, '_> {
     fn find_chain(&mut self, from: u64) -> u64 {
         let (end, kind) = (self.segment.chunks.end, self.segment.kind);
         let runs = self.process.resident().within(from..end - end % ALIGNMENT);
-        for start in runs.flat_map(|run| run.step_by(ALIGNMENT as usize)) {
+        let (process, page) = (self.process, self.process.page_size());
+        let pages = runs.flat_map(|run| {
+            let starts = (run.start - run.start % page..run.end).step_by(page as usize);
+            starts.map(move |start| start.max(run.start)..run.end.min(start + page))
+        });
+        // Once the process has ended, nothing can be read.
+        let readable = pages.filter(|page| process.u8(page.start).is_some());
+        for start in readable.flat_map(|page| page.step_by(ALIGNMENT as usize)) {
             if self
                 .process
                 .u64(start + SIZE_FIELD)
