@@ -95,8 +95,10 @@ fn record(kind: Kind, block: usize, size: usize, pc: usize, sp: usize, fp: usize
     let mut added = 0;
     if block != 0 {
         if let usable_size @ 1.. = USABLE_SIZE.load(Relaxed) {
+            // tcmalloc allocates in its first call of this, which must not be recorded in turn.
             // SAFETY: the allocator that defines this function has just returned the block.
-            let usable = unsafe { next::call(usable_size, [block]) };
+            let usable =
+                Local::get().call_allocator(|| unsafe { next::call(usable_size, [block]) });
             added = u32::try_from(usable.wrapping_sub(size).wrapping_add(1)).unwrap_or(0);
         }
         if session::interval() != 0 {
