@@ -104,17 +104,37 @@ pub(super) fn find(process: &Process, runs: &[(Range<u64>, u64)]) -> Vec<ClassRe
     regions
 }
 
-/// A word votes for a class if it reads as a header of that class, at the start of such a block.
+/// A word votes for a class if it reads as a header of that class at the start of such a block, and
+/// the blocks after it agree. A program's own data often passes the first test.
 fn vote_on_class(process: &Process, blocks: &Range<u64>) -> Option<u64> {
     const VOTES_TO_WIN: u32 = 8;
-    let mut votes = [0; CLASSES as usize];
-    for (at, word) in scan::set_words(process, blocks.clone()).take(WORDS_ASKED) {
-        let fits = |h: &Header| (1..CLASSES).contains(&h.class) && h.size < class_size(h.class);
-        let Some(Header { class, offset, .. }) = Header::decode(word).filter(fits) else {
-            continue;
+    const NEIGHBOURS_ASKED: u64 = 16;
+    let class_by = |(at, word): (u64, u64)| {
+        let Header {
+            class,
+            size,
+            offset,
+            ..
+        } = Header::decode(word)?;
+        let block_size = (1..CLASSES).contains(&class).then(|| class_size(class))?;
+        let start = at.checked_sub(offset)?;
+        let is_block = start.checked_sub(blocks.start)?.is_multiple_of(block_size)
+            && size + offset < block_size;
+        let neighbours =
+            (0..NEIGHBOURS_ASKED).map(|n| start + n * block_size..start + (n + 1) * block_size);
+        let mut neighbours = neighbours.take_while(|block| block.end <= blocks.end);
+        let agrees = |block: Range<u64>| {
+            process.u64(block.start).is_none()
+                || Chunk::read(process, &block, class) != Chunk::Unreadable
         };
-        let block = at.saturating_sub(offset).saturating_sub(blocks.start);
-        votes[class as usize] += u32::from(block.is_multiple_of(class_size(class)));
+        (is_block && neighbours.all(agrees)).then_some(class)
+    };
+    let mut votes = [0; CLASSES as usize];
+    for class in scan::set_words(process, blocks.clone())
+        .take(WORDS_ASKED)
+        .filter_map(class_by)
+    {
+        votes[class as usize] += 1;
         if votes[class as usize] == VOTES_TO_WIN {
             break;
         }
