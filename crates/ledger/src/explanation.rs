@@ -52,6 +52,8 @@ pub struct Explanation {
     pub hooks_saw: Option<f64>,
     /// Resident and pinned bytes by the recorder's stack id, sorted by id.
     pub stacks: Vec<StackBytes>,
+    /// The recorder's ids of the stacks that lose the most to rounding, each with those bytes.
+    pub most_rounded: Vec<(u32, u64)>,
     /// What the live bytes are.
     pub censuses: Vec<Census>,
     /// The largest ranges of the `unexplained` row.
@@ -276,6 +278,10 @@ pub struct Overlap {
     /// The two claims' labels.
     pub labels: [String; 2],
 }
+
+/// The remedy of the finding about rounding. A view that knows the stacks adds their names.
+pub const ROUNDING_REMEDY: &str =
+    "ask for sizes at or just under a size class, such as a power of two";
 
 /// Something worth acting on.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -1,8 +1,9 @@
-//! The `resident` and `pinned` bytes of each allocating stack.
+//! The `resident`, `pinned` and rounded bytes of each allocating stack.
 
 use super::tally::{CELL, Cell, Column, Tally};
 use crate::{LiveBlock, LiveSet, Process, StackBytes};
 use rustc_hash::FxHashMap;
+use std::cmp::Reverse;
 use std::ops::Range;
 
 /// Shares each page's free bytes among its live blocks, in proportion to their bytes on it. A
@@ -60,5 +61,29 @@ pub(super) fn measure(
     };
     let mut stacks: Vec<_> = stacks.into_iter().map(rounded).collect();
     stacks.sort_unstable_by_key(|bytes| bytes.stack);
+    stacks
+}
+
+/// The stacks whose live blocks are rounded up by the most bytes.
+pub(super) fn most_rounded(live_set: LiveSet) -> Vec<(u32, u64)> {
+    const STACKS_KEPT: usize = 32;
+    let mut stacks: FxHashMap<u32, f64> = FxHashMap::default();
+    let mut add = |block: &LiveBlock, weight: f64| {
+        if !block.inherited {
+            *stacks.entry(block.stack).or_default() +=
+                weight * block.usable.saturating_sub(block.requested) as f64;
+        }
+    };
+    match live_set {
+        LiveSet::Unknown => {}
+        LiveSet::Exact(blocks) => blocks.iter().for_each(|block| add(block, 1.0)),
+        LiveSet::Sampled { blocks, .. } => blocks.iter().for_each(|s| add(&s.block, s.weight)),
+    }
+    let mut stacks: Vec<_> = stacks
+        .into_iter()
+        .map(|(stack, bytes)| (stack, bytes as u64))
+        .collect();
+    stacks.sort_unstable_by_key(|&(stack, bytes)| (Reverse(bytes), stack));
+    stacks.truncate(STACKS_KEPT);
     stacks
 }

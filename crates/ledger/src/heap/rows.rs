@@ -4,9 +4,12 @@ use super::tally::{CELL, Cell, Column, reported};
 use super::{Allocator, Heap, by_stack, census};
 use crate::engine::Rows;
 use crate::{
-    Claims, Explanation, FRAGMENTATION_REMEDY, HeapSummary, How, LiveSet, Reconciliation,
-    SampledBlock, Term, path,
+    Claims, Explanation, FRAGMENTATION_REMEDY, HeapSummary, How, LiveSet, ROUNDING_REMEDY,
+    Reconciliation, SampledBlock, Term, path,
 };
+
+/// The name of the reconciliation's first term.
+const ROUNDING: &str = "rounding";
 
 /// Resident bytes by what they are.
 #[derive(Clone, Default)]
@@ -117,6 +120,7 @@ impl Heap<'_> {
                 .censuses
                 .extend(census::take(self.process, counts));
             self.relate_to_recording(explanation);
+            self.advise_on_rounding(explanation);
         }
         let fragmented = splits.iter().map(Split::fragmented).sum();
         explanation.stacks =
@@ -174,6 +178,21 @@ impl Heap<'_> {
         (sums.total() > 0.0).then(|| [sums.rounding, sums.inherited].map(|sum| sum / sums.total()))
     }
 
+    /// Some rounding is the price of any allocator, so only more than the usual is a finding.
+    fn advise_on_rounding(&mut self, explanation: &mut Explanation) {
+        const USUAL_PERCENT: u64 = 12;
+        let Some(bridge) = &explanation.reconciliation else {
+            return;
+        };
+        let rounding = bridge.to_live.iter().find(|term| term.name == ROUNDING);
+        let bytes = rounding.map_or(0, |term| term.bytes.max(0).cast_unsigned());
+        if bytes > bridge.requested.unwrap_or(0) / 100 * USUAL_PERCENT {
+            explanation.most_rounded = by_stack::most_rounded(self.live_set);
+            let text = "is rounding up to size classes, which the allocator counts as in use whether or not it is resident";
+            self.claims.finding(bytes, text, ROUNDING_REMEDY);
+        }
+    }
+
     /// Begins the reconciliation: from requested bytes to the usable bytes of live blocks.
     fn relate_to_recording(&self, explanation: &mut Explanation) {
         let sum = |part: fn(&Allocator) -> u64| {
@@ -200,7 +219,7 @@ impl Heap<'_> {
                 };
                 bridge.requested = Some(requested);
                 bridge.to_live = vec![
-                    Term::between("rounding", requested, recorded),
+                    Term::between(ROUNDING, requested, recorded),
                     Term::plus("inherited through fork", inherited),
                     Term::between("blocks the hooks did not see", recorded + inherited, live),
                 ];
@@ -212,7 +231,11 @@ impl Heap<'_> {
                 standard_error,
             } => {
                 let sums = SampleSums::new(blocks, |range| range.end - range.start);
-                let (rounding, inherited) = (sums.rounding as u64, sums.inherited as u64);
+                // One sampled block that is tiny but highly aligned can stand for far too much
+                // rounding. The walk bounds it.
+                let least_requested = requested.saturating_sub(standard_error.saturating_mul(3));
+                let rounding = (sums.rounding as u64).min(live.saturating_sub(least_requested));
+                let inherited = sums.inherited as u64;
                 let inherited = if self.forked {
                     live.saturating_sub(requested.saturating_add(rounding))
                 } else {
@@ -222,7 +245,7 @@ impl Heap<'_> {
                 bridge.requested = Some(requested);
                 bridge.standard_error = Some(standard_error);
                 bridge.to_live = vec![
-                    Term::plus("rounding", rounding),
+                    Term::plus(ROUNDING, rounding),
                     Term::plus("inherited through fork", inherited),
                     Term::between(
                         "sampling error, and blocks the hooks did not see",

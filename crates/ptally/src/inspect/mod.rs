@@ -15,6 +15,7 @@ pub use ledger_text::{Detail, write_ledger};
 pub use live::look;
 pub use recording::parse_at;
 pub use subject::{Subject, choose};
+pub use recording::name_stacks_to_change;
 
 use std::io::Write;
 use std::process::ExitCode;

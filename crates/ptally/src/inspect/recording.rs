@@ -1,13 +1,13 @@
 //! Ledgers into and out of recordings.
 
 use crate::units;
-use ptally_ledger::{Explanation, FRAGMENTATION_REMEDY};
+use ptally_ledger::{Explanation, FRAGMENTATION_REMEDY, ROUNDING_REMEDY};
 use ptally_store::{At, Batch, Ledger, LedgerInfo, Process, Reason, Recording, Value, Writer, key};
 use std::cmp::Reverse;
 use std::path::Path;
 use std::time::{Duration, SystemTime};
 
-const PINNING_STACKS_NAMED: usize = 3;
+const STACKS_NAMED: usize = 3;
 const FRAMES_NAMED: usize = 3;
 
 /// Reads `peak`, `end` or a time since the start.
@@ -26,7 +26,7 @@ pub fn read(path: &Path, process: Option<&str>, at: Option<At>) -> anyhow::Resul
     let at = at.unwrap_or_default();
     let (owner, info) = recording.find_ledger(process, at)?;
     let mut ledger = recording.explanation(info.id)?;
-    name_pinning_stacks(&recording, &mut ledger)?;
+    name_stacks_to_change(&recording, &mut ledger)?;
     ledger
         .notes
         .insert(0, describe_moment(&recording, &owner, &info, at)?);
@@ -71,29 +71,53 @@ fn describe_moment(
     })
 }
 
-/// Puts the code to change into the finding about fragmentation. The engine knows only stack ids.
-pub fn name_pinning_stacks(recording: &Recording, ledger: &mut Explanation) -> anyhow::Result<()> {
-    let Some(finding) = ledger
-        .findings
-        .iter_mut()
-        .find(|finding| finding.remedy == FRAGMENTATION_REMEDY)
-    else {
-        return Ok(());
-    };
-    // Sites are per thread, and a reader thinks in stacks.
-    let sites = recording.sites()?;
-    let mut pinned = std::collections::BTreeMap::<u32, u64>::new();
-    for stack in ledger.stacks.iter().filter(|stack| stack.pinned > 0) {
-        if let Some(site) = sites.get(&stack.stack) {
-            let sum = pinned.entry(site.callsite).or_default();
-            *sum = sum.saturating_add(stack.pinned);
+/// Puts the code to change into the findings about fragmentation and rounding. The engine knows
+/// only stack ids.
+pub fn name_stacks_to_change(
+    recording: &Recording,
+    ledger: &mut Explanation,
+) -> anyhow::Result<()> {
+    for finding in &mut ledger.findings {
+        let (remedy, shares) = match finding.remedy.as_str() {
+            FRAGMENTATION_REMEDY => (
+                "give the blocks that hold these pages a pool of their own",
+                ledger
+                    .stacks
+                    .iter()
+                    .map(|stack| (stack.stack, stack.pinned))
+                    .collect(),
+            ),
+            ROUNDING_REMEDY => (ROUNDING_REMEDY, ledger.most_rounded.clone()),
+            _ => continue,
+        };
+        let culprits = name_largest(recording, shares, finding.bytes / 20)?;
+        if !culprits.is_empty() {
+            finding.remedy = format!("{remedy}: {}", culprits.join("; "));
         }
     }
-    let mut pinned: Vec<_> = pinned.into_iter().collect();
-    pinned.sort_by_key(|&(_, bytes)| Reverse(bytes));
-    pinned.retain(|&(_, bytes)| bytes >= finding.bytes / 20);
+    Ok(())
+}
+
+/// Names the stacks with the largest `shares` of some bytes, if they have `least` or more.
+fn name_largest(
+    recording: &Recording,
+    shares: Vec<(u32, u64)>,
+    least: u64,
+) -> anyhow::Result<Vec<String>> {
+    // Sites are per thread, and a reader thinks in stacks.
+    let sites = recording.sites()?;
+    let mut stacks = std::collections::BTreeMap::<u32, u64>::new();
+    for (site, bytes) in shares {
+        if let Some(site) = sites.get(&site) {
+            let sum = stacks.entry(site.callsite).or_default();
+            *sum = sum.saturating_add(bytes);
+        }
+    }
+    let mut stacks: Vec<_> = stacks.into_iter().collect();
+    stacks.sort_by_key(|&(_, bytes)| Reverse(bytes));
+    stacks.retain(|&(_, bytes)| bytes >= least);
     let mut culprits = Vec::new();
-    for &(callsite, bytes) in pinned.iter().take(PINNING_STACKS_NAMED) {
+    for &(callsite, bytes) in stacks.iter().take(STACKS_NAMED) {
         let frames = recording.stack(callsite)?;
         let names: Vec<_> = frames
             .iter()
@@ -102,13 +126,7 @@ pub fn name_pinning_stacks(recording: &Recording, ledger: &mut Explanation) -> a
             .collect();
         culprits.push(format!("{} ({})", names.join(" < "), units::size(bytes)));
     }
-    if !culprits.is_empty() {
-        finding.remedy = format!(
-            "give the blocks that hold these pages a pool of their own: {}",
-            culprits.join("; ")
-        );
-    }
-    Ok(())
+    Ok(culprits)
 }
 
 /// Saves ledgers that were taken just now as a recording.

@@ -1,7 +1,7 @@
 //! A recording in words: its totals, its ledger, its largest stacks and its limits.
 
 use super::top_stacks;
-use crate::inspect::{Detail, write_ledger};
+use crate::inspect::{Detail, name_stacks_to_change, write_ledger};
 use crate::text::{printable, shell_word};
 use crate::units::{count, duration, size};
 use anyhow::Result;
@@ -115,9 +115,11 @@ pub fn write(out: &mut dyn Write, recording: &Recording, scope: &Scope) -> Resul
         if_present(recording.find_ledger(scope.process.as_deref(), At::End))?
     {
         writeln!(out, "\nLedger {}", moment(recording, &process, &ledger)?)?;
+        let mut explanation = recording.explanation(ledger.id)?;
+        name_stacks_to_change(recording, &mut explanation)?;
         write_ledger(
             out,
-            &recording.explanation(ledger.id)?,
+            &explanation,
             if scope.frames.is_some() {
                 Detail::Full
             } else {
