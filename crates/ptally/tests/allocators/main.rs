@@ -4,7 +4,10 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+#[cfg(target_arch = "x86_64")]
+mod guide;
 mod outside;
+mod recorded;
 mod redis;
 
 use ptally_ledger::{Explanation, HeapSummary};
@@ -146,6 +149,17 @@ fn assert_explained(what: &str, ledger: &Explanation, percent: u64) {
         ledger.rss,
         ledger.unexplained_ranges,
         ledger.notes
+    );
+}
+
+/// Fails unless the prediction is within 5%. mimalloc 2.0 may rightly return next to nothing, and
+/// the purge itself touches a few pages.
+#[track_caller]
+fn assert_release(predicted: u64, released: u64) {
+    let slack = (released / 20).max(64 << 10);
+    assert!(
+        predicted.abs_diff(released) <= slack,
+        "{predicted} were predicted, and {released} released"
     );
 }
 

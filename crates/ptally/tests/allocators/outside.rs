@@ -86,11 +86,7 @@ fn check(allocator: Allocator, flags: &[&str], options: &[(&str, &str)]) {
     program.tell(b"p");
     let released = before.anonymous.saturating_sub(program.ledger().anonymous);
     let predicted = allocator.heap_in(&before).predicted_release;
-    // mimalloc 2.0 rightly returns next to nothing here, and the call itself touches a few pages.
-    assert!(
-        predicted.abs_diff(released) <= released / 20 + (64 << 10),
-        "{predicted} for {released}"
-    );
+    crate::assert_release(predicted, released);
     let advised = before
         .findings
         .iter()
