@@ -40,6 +40,11 @@ static void load_tile_apart(int tile) {
     pixels[tile] = filled(malloc(PIXEL_BYTES), PIXEL_BYTES);
 }
 
+static void load_map(int apart) {
+    for (int tile = 0; tile < TILES; tile++)
+        (apart ? load_tile_apart : load_tile)(tile);
+}
+
 static void parse_word(int word) {
     words[word] = filled(malloc(TEXT_BYTES), TEXT_BYTES);
 }
@@ -88,8 +93,7 @@ static size_t resident_kib(void) {
 
 int main(int argc, char **argv) {
     int fixed = argc > 1 && !strcmp(argv[1], "fixed");
-    for (int tile = 0; tile < TILES; tile++)
-        (fixed ? load_tile_apart : load_tile)(tile);
+    load_map(fixed);
     index_places(fixed);
     printf("requested %zu MiB, allocator %zu MiB, RSS %zu MiB\n", (requested + (1 << 19)) >> 20,
            (allocator_counter() + (1 << 19)) >> 20, (resident_kib() + (1 << 9)) >> 10);

@@ -13,9 +13,9 @@ mod tree;
 pub use file::read as read_file;
 pub use ledger_text::{Detail, write_ledger};
 pub use live::look;
+pub use recording::name_stacks_to_change;
 pub use recording::parse_at;
 pub use subject::{Subject, choose};
-pub use recording::name_stacks_to_change;
 
 use std::io::Write;
 use std::process::ExitCode;

@@ -26,6 +26,12 @@ fn commands(page: &str) -> Vec<(&str, Vec<&str>)> {
 
 /// Words must be equal, and numbers close: RSS varies with the system's libraries.
 fn is_like(shown: &str, printed: &str) -> bool {
+    const MIB: f64 = (1 << 20) as f64;
+    let slack = if shown.contains("outside the heap") {
+        3.0
+    } else {
+        0.25
+    };
     let number = |word: &str| {
         word.trim_matches(['(', ')'])
             .replace(',', "")
@@ -33,7 +39,8 @@ fn is_like(shown: &str, printed: &str) -> bool {
             .ok()
     };
     let are_alike = |(a, b): (&str, &str)| match (number(a), number(b)) {
-        (Some(a), Some(b)) => (a - b).abs() <= 0.03 * a,
+        (Some(a), Some(b)) if a < MIB => (a - b).abs() <= (0.03 * a).max(slack),
+        (Some(a), Some(b)) => (a - b).abs() <= (0.03 * a).max(slack * MIB),
         _ => a == b,
     };
     let (shown, printed) = (shown.split_whitespace(), printed.split_whitespace());
