@@ -4,6 +4,7 @@ use crate::sys;
 use crate::wire::{self, Header, Kind, Message, Slot, state};
 use core::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 
+const PREFETCH_AHEAD: u64 = 8;
 const WAIT_MILLIS: usize = 20;
 /// A recorder that misses this many waits in a row counts as dead. Waits are counted, not
 /// timed, so that stopping and continuing the whole job does not end the recording.
@@ -58,6 +59,10 @@ impl Ring {
         let position = self.header.head.0.fetch_add(1, SeqCst);
         if self.is_routine(position) {
             self.slot(position).write(position, message);
+            // The next atomic addition waits for this store, so its line should be here by then.
+            crate::arch::prefetch_for_write(
+                core::ptr::from_ref(self.slot(position + PREFETCH_AHEAD)).addr(),
+            );
             return true;
         }
         self.send_at(position, message, 0, &|_| 0)

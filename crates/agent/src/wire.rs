@@ -277,6 +277,12 @@ impl Slot {
         self.0[0].store(pair(label, seal), Ordering::Release);
     }
 
+    /// The first word of whatever message is there, complete or not.
+    #[inline]
+    pub fn peek(&self) -> u64 {
+        self.0[1].load(Ordering::Relaxed)
+    }
+
     /// The message written for `position`, unless it is incomplete or damaged.
     #[inline]
     pub fn read(&self, position: u64) -> Option<Message> {

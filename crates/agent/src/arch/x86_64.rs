@@ -66,6 +66,13 @@ pub unsafe fn syscall(number: usize, [a, b, c, d, e, f]: [usize; 6]) -> isize {
     result
 }
 
+/// Starts fetching a cache line that is soon to be written.
+#[inline(always)]
+pub fn prefetch_for_write(address: usize) {
+    // SAFETY: a hint, which neither reads nor faults.
+    unsafe { asm!("prefetchw [{}]", in(reg) address, options(nomem, nostack, preserves_flags)) };
+}
+
 /// The address of this thread's `ptally_thread_local`.
 #[inline(always)]
 pub fn thread_local() -> usize {

@@ -118,6 +118,14 @@ impl LiveBlocks {
         self.others.remove(&address)
     }
 
+    /// Brings the places for `addresses` into the cache. Loaded together, they wait for memory
+    /// once instead of once each.
+    pub fn warm(&self, addresses: impl Iterator<Item = u64>) {
+        let site_at =
+            |address| Some(self.small.get(&(address / STRETCH))?.grains[grain(address)].site);
+        std::hint::black_box(addresses.filter_map(site_at).fold(0, u32::wrapping_add));
+    }
+
     /// Frees the arrays that hold no block. Doing so at once would free and make one over and over.
     pub fn shrink(&mut self) {
         self.small.retain(|_, stretch| stretch.count > 0);

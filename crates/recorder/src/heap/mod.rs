@@ -66,6 +66,8 @@ pub(crate) struct Heap {
     /// When the messages at hand were read. They carry no time of their own.
     now: u64,
     abandoned: bool,
+    /// The image that last freed a block, and most likely the next one too.
+    busy_image: u32,
 }
 
 /// The pages that a call covers if it is given `bytes` at `address`; none if it must fail.
@@ -96,6 +98,7 @@ impl Heap {
             peaks_written: 0,
             now: 0,
             abandoned: false,
+            busy_image: 0,
         }
     }
 
@@ -115,9 +118,7 @@ impl Heap {
         loop {
             self.now = vitals::now();
             let end = head.min(self.reader.tail() + self.reader.stride());
-            while let Some(message) = self.reader.next(end) {
-                self.handle(message, model);
-            }
+            while self.reader.tail() < end && self.handle_some(end, model) {}
             let stuck =
                 self.reader.tail() < end && !self.reader.give_up_hole(head, self.now, final_pass);
             self.reader.release();
@@ -127,11 +128,29 @@ impl Heap {
         }
     }
 
+    /// Handles a few messages before `end`. Returns false if it met an incomplete one.
+    fn handle_some(&mut self, end: u64, model: &mut Model) -> bool {
+        const AT_ONCE: u64 = 64;
+        let end = end.min(self.reader.tail() + AT_ONCE);
+        if let Some(image) = self
+            .images
+            .get(&self.busy_image)
+            .filter(|_| self.interval == 0)
+        {
+            image.blocks.warm(self.reader.coming_addresses(end));
+        }
+        while let Some(message) = self.reader.next(end) {
+            self.handle(message, model);
+        }
+        self.reader.tail() >= end
+    }
+
     /// Gives `None` for a message about an image that is unknown or not recorded.
     #[inline(always)]
     fn handle(&mut self, message: Message, model: &mut Model) -> Option<()> {
         match message.kind {
             Kind::Free => {
+                self.busy_image = message.c as u32;
                 let image = self.images.get_mut(&(message.c as u32))?;
                 let block = image.blocks.remove(&message.a)?;
                 image.count_free(message.a, block, self.interval, &mut self.tree);

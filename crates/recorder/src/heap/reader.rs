@@ -56,6 +56,12 @@ impl Reader {
         self.slots[position as usize & (self.slots.len() - 1)].read(position)
     }
 
+    /// The addresses that the messages up to `end` are likely to be about.
+    pub fn coming_addresses(&self, end: u64) -> impl Iterator<Item = u64> {
+        (self.tail..end)
+            .map(|position| self.slots[position as usize & (self.slots.len() - 1)].peek())
+    }
+
     /// The next complete message that starts before `end`.
     #[inline(always)]
     pub fn next(&mut self, end: u64) -> Option<Message> {
