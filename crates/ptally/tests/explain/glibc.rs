@@ -168,24 +168,8 @@ fn huge_pages() {
 #[cfg(target_arch = "x86_64")]
 #[test]
 fn other_releases() {
-    let cache =
-        || std::path::PathBuf::from(std::env::var_os("HOME").unwrap()).join(".cache/ptally-tools");
-    let tools = std::env::var_os("PTALLY_TOOLS").map_or_else(cache, Into::into);
     for version in ["2.17", "2.28", "2.34", "2.39"] {
-        let root = tools.join(format!("glibc/{version}/x86_64-conda-linux-gnu/sysroot"));
-        assert!(
-            root.exists(),
-            "glibc {version} is missing; scripts/tools/glibc installs it"
-        );
-        let root = root.display();
-        let flags = [
-            format!("--sysroot={root}"),
-            format!("-B{root}/usr/lib64"),
-            format!("-L{root}/usr/lib64"),
-            format!(
-                "-Wl,-rpath={root}/lib64,--disable-new-dtags,-dynamic-linker={root}/lib64/ld-linux-x86-64.so.2"
-            ),
-        ];
+        let flags = crate::support::glibc_flags(version);
         for args in [&["2", "20000"][..], &["1", "100000", "fast"]] {
             println!("glibc {version} {args:?}");
             let target = Target::start("known_heap.c", &flags.each_ref().map(String::as_str), args);

@@ -115,3 +115,46 @@ fn scribbling_on_the_buffer_loses_events_and_they_are_counted() {
     assert!(seen + dropped >= 9000, "{seen} seen, {dropped} dropped");
     assert_eq!(report(&scratch).contains("events were lost"), dropped > 0);
 }
+
+/// Set `PTALLY_KILLS=200` for a thorough run.
+#[test]
+fn kills_at_random_moments_harm_no_program_and_spoil_no_recording() {
+    let rounds: u64 = std::env::var("PTALLY_KILLS").map_or(6, |count| count.parse().unwrap());
+    let scratch = with_program("processes");
+    for (round, victim) in (0..rounds).flat_map(|round| [(round, "recorder"), (round, "program")]) {
+        let mut command = recorder(
+            &scratch,
+            "-q --exact -e heap --every 2ms",
+            &["./processes", "toil"],
+        );
+        let _ = std::fs::remove_file(scratch.path(RECORDING));
+        let mut running = Running::start(command.stderr(Stdio::piped()));
+        let program = running.line();
+        eventually("the recording has begun", || {
+            shows(&scratch, "select count(*) from metadata")
+        });
+        std::thread::sleep(std::time::Duration::from_micros(round * 7919 % 50_000));
+        if victim == "recorder" {
+            signal("KILL", &running.pid());
+            proceed(&mut running);
+            assert_eq!(running.line(), "intact");
+        } else {
+            signal("KILL", &program);
+        }
+        // The pipe closes only when every process of the run is gone.
+        let mut complaints = String::new();
+        running
+            .child
+            .stderr
+            .take()
+            .unwrap()
+            .read_to_string(&mut complaints)
+            .unwrap();
+        assert_eq!(
+            (running.child.wait().unwrap().signal(), complaints.as_str()),
+            (Some(9), "")
+        );
+        assert_eq!(sql(&scratch, "pragma integrity_check"), "ok");
+        report(&scratch);
+    }
+}

@@ -5,6 +5,8 @@ mod support;
 
 mod blocks;
 mod harm;
+#[cfg(target_arch = "x86_64")]
+mod portability;
 mod processes;
 mod reading;
 mod sampling;

@@ -131,3 +131,33 @@ impl Drop for Running {
         let _ = self.child.wait();
     }
 }
+
+/// Where `scripts/tools/NAME` installed its programs. The test fails if it has not.
+pub fn tool(name: &str) -> PathBuf {
+    let cache = || Path::new(&std::env::var_os("HOME").unwrap()).join(".cache/ptally-tools");
+    let folder = std::env::var_os("PTALLY_TOOLS")
+        .map_or_else(cache, PathBuf::from)
+        .join(name);
+    assert!(
+        folder.exists(),
+        "{} is missing; scripts/setup installs it",
+        folder.display()
+    );
+    folder
+}
+
+/// The compiler flags that build a program for another release of glibc, and run it on that.
+pub fn glibc_flags(version: &str) -> [String; 4] {
+    let root = tool("glibc")
+        .join(version)
+        .join("x86_64-conda-linux-gnu/sysroot");
+    let root = root.display();
+    [
+        format!("--sysroot={root}"),
+        format!("-B{root}/usr/lib64"),
+        format!("-L{root}/usr/lib64"),
+        format!(
+            "-Wl,-rpath={root}/lib64,--disable-new-dtags,-dynamic-linker={root}/lib64/ld-linux-x86-64.so.2"
+        ),
+    ]
+}

@@ -11,6 +11,9 @@
 #include <ucontext.h>
 #include <unistd.h>
 
+/* Before 2.26 glibc has none, but the agent does. */
+void *reallocarray(void *, size_t, size_t) __attribute__((weak));
+
 static volatile size_t too_much = (size_t)1 << 62;
 
 static void every_function(void) {

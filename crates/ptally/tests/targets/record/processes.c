@@ -87,6 +87,28 @@ static void busy(void) {
     meet("done");
 }
 
+static void *rewrite_blocks(void *stop) {
+    for (unsigned i = 0; !__atomic_load_n((int *)stop, __ATOMIC_RELAXED); i++) {
+        char *block = realloc(memset(malloc(64), i % 100, 64), 64 + i % 900);
+        CHECK(block[63] == (char)(i % 100));
+        free(block);
+    }
+    return NULL;
+}
+
+static void toil(void) {
+    static int stop;
+    pthread_t threads[2];
+    for (int i = 0; i < 2; i++)
+        CHECK(pthread_create(&threads[i], NULL, rewrite_blocks, &stop) == 0);
+    printf("%d", getpid());
+    meet("");
+    __atomic_store_n(&stop, 1, __ATOMIC_RELAXED);
+    for (int i = 0; i < 2; i++)
+        pthread_join(threads[i], NULL);
+    puts("intact");
+}
+
 static void scribble(void) {
     char line[512];
     unsigned long start = 0, end = 0;
@@ -147,6 +169,7 @@ int main(int argc, char **argv) {
     SCENARIO(outlive_parent)
     SCENARIO(drop_privileges)
     SCENARIO(busy)
+    SCENARIO(toil)
     SCENARIO(scribble)
     SCENARIO(count_signals)
     SCENARIO(sixteen_threads)
