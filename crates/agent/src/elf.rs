@@ -130,9 +130,19 @@ impl Loaded {
         unsafe { CStr::from_ptr(self.name).to_bytes() }
     }
 
-    /// From the first loaded byte to the last.
-    pub fn extent(&self) -> Range<usize> {
-        let spans = self.headers(PT_LOAD).map(|header| self.span(header));
+    /// From the first byte of code to the last. The whole module would not do: the kernel leaves
+    /// gaps between the loader's segments, and small libraries get mapped there.
+    pub fn code(&self) -> Range<usize> {
+        const EXECUTABLE: u32 = 1;
+        self.extent(EXECUTABLE)
+    }
+
+    /// The span of the segments that have all of `flags`.
+    pub fn extent(&self, flags: u32) -> Range<usize> {
+        let spans = self
+            .headers(PT_LOAD)
+            .filter(|header| header.flags & flags == flags)
+            .map(|header| self.span(header));
         spans
             .reduce(|a, b| a.start.min(b.start)..a.end.max(b.end))
             .unwrap_or(0..0)

@@ -1,12 +1,13 @@
 //! Follows the loader's list of modules, and tells the recorder of each before any stack uses it.
 
+use crate::arch::SIGNAL_RETURN;
 use crate::elf::{self, Link, Loaded};
 use crate::next::Next;
 use crate::ring::packed;
 use crate::session::Session;
 use crate::sys;
 use crate::unwind::dwarf;
-use crate::unwind::rule::Rule;
+use crate::unwind::rule::{Base, Rule};
 use crate::wire::{Kind, Message};
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use core::sync::atomic::{AtomicU32, AtomicU64};
@@ -49,6 +50,13 @@ pub fn announce_all(session: Session) {
         LOADS.store(module.loads, Relaxed);
         UNLOADS.store(module.unloads, Relaxed);
         announce(session, module);
+        if module
+            .code()
+            .contains(&(announce_all as *const () as usize))
+        {
+            let whole = module.extent(0);
+            session.send_own(whole.start, whole.len());
+        }
         true
     });
 }
@@ -91,22 +99,36 @@ pub fn rule_at(session: Session, pc: usize) -> Rule {
         };
         // SAFETY: `found` is at least as large as glibc's structure.
         if unsafe { FIND_OBJECT.call([pc - 1, (&raw mut found).expose_provenance()]) } as i32 != 0 {
-            return Rule::GUESS;
+            return rule_outside_modules(pc);
         }
         // SAFETY: the module has a frame on this thread's stack, so it stays loaded.
         let module = found
             .link
             .and_then(|link| unsafe { Loaded::at(found.start, link) });
-        if let Some(module) = module.filter(|module| module.extent().contains(&(pc - 1))) {
+        if let Some(module) = module.filter(|module| module.code().contains(&(pc - 1))) {
             return rule_in(&module);
         }
     }
     let mut holder = None;
     elf::each_loaded(|module| {
-        holder = module.extent().contains(&(pc - 1)).then_some(*module);
+        holder = module.code().contains(&(pc - 1)).then_some(*module);
         holder.is_none()
     });
-    holder.as_ref().map_or(Rule::GUESS, rule_in)
+    holder
+        .as_ref()
+        .map_or_else(|| rule_outside_modules(pc), rule_in)
+}
+
+/// Generated code, or an emulator's page for returning from signal handlers.
+fn rule_outside_modules(pc: usize) -> Rule {
+    // SAFETY: the kernel has just read these eight bytes.
+    let returns_from_signal =
+        sys::is_readable(pc) && unsafe { *(pc as *const [u8; 8]) } == SIGNAL_RETURN;
+    if returns_from_signal {
+        Rule::plain(Base::SignalContext)
+    } else {
+        Rule::GUESS
+    }
 }
 
 /// A hash of what the module is and where, with the present generation in its low bits.
@@ -156,7 +178,7 @@ fn send(session: Session, module: &Loaded) -> u64 {
         .build_id()
         .filter(|id| id.len() <= 32)
         .unwrap_or_default();
-    let extent = module.extent();
+    let extent = module.code();
     let message = Message::new(
         Kind::Module,
         extent.start as u64,

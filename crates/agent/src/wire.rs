@@ -146,7 +146,7 @@ numbered! {
         Image,
         /// A thread is new or renamed. `a`: tid. `b`: image. `c`: thread. Payload: its name.
         Thread,
-        /// A module spans `a..b`. `c`: image. Payload: load bias, build id's length, 4 words of
+        /// A module's code spans `a..b`. `c`: image. Payload: load bias, build id's length, 4 words of
         /// build id, path.
         Module,
         /// The agent uses `a..b` for itself. `c`: image.

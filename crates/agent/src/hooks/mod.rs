@@ -31,7 +31,7 @@ impl Extent {
     /// Becomes the module that holds `address`.
     fn set(&self, address: usize) {
         elf::each_loaded(|module| {
-            let extent = module.extent();
+            let extent = module.code();
             if extent.contains(&address) {
                 self.0[0].store(extent.start, Relaxed);
                 self.0[1].store(extent.end, Relaxed);

@@ -173,7 +173,6 @@ impl Image {
     }
 
     pub fn set_agent(&mut self, range: Range<u64>) {
-        self.own_ranges.push(range.clone());
         self.agent = range;
     }
 
