@@ -94,7 +94,8 @@ fn start_thread(session: Session) {
             call::TIMER_SETTIME,
             [timer as usize, 0, schedule.as_ptr() as usize],
         );
-        if let key @ ..NO_KEY = TIMER_KEY.load(Relaxed) {
+        let key = TIMER_KEY.load(Relaxed);
+        if key != NO_KEY {
             // A null value would get no destructor.
             SET_SPECIFIC.call([key as usize, timer as usize + 1]);
         }
@@ -114,11 +115,12 @@ fn install_handler() {
     /// SA_SIGINFO, SA_RESTORER, SA_ONSTACK and SA_RESTART, as glibc has them.
     const FLAGS: usize = 0x1c00_0004;
     let ours = on_signal as *const () as usize;
+    // With all signals blocked, no handler of the program's runs inside ours, unsampled.
     let action = [
         ours,
         FLAGS,
         arch::return_from_signal as *const () as usize,
-        0,
+        usize::MAX,
     ];
     let mut old = [0_usize; 4];
     // SAFETY: both arrays have the layout of the kernel's `sigaction`.

@@ -10,6 +10,7 @@ pub mod linux;
 #[cfg(any(target_os = "macos", test))]
 pub mod macos;
 mod registers;
+pub mod sampling;
 
 pub use code_mapping::CodeMapping;
 pub use registers::Registers;

@@ -1,6 +1,7 @@
 //! The `ptally` command line. The only crate that prints.
 
 mod compare;
+mod doctor;
 mod failure;
 mod inspect;
 mod output;
@@ -41,6 +42,7 @@ enum Command {
     Trace(trace::Args),
     #[command(flatten)]
     Tools(tools::Command),
+    Doctor(doctor::Args),
 }
 
 /// Reads the command line, or exits with help or a usage error.
@@ -67,6 +69,7 @@ fn main() -> ExitCode {
         Command::Compare(command) => command.run(),
         #[cfg(target_os = "linux")]
         Command::Trace(args) => Ok(args.run()),
+        Command::Doctor(args) => args.run(),
         Command::Tools(command) => command.run(),
     });
     outcome.unwrap_or_else(|error| failure::report(&error, 1))

@@ -5,6 +5,7 @@
 //! recorded program wait.
 #![forbid(unsafe_code)]
 
+pub mod cpu;
 #[cfg(target_os = "linux")]
 pub mod heap;
 #[cfg(target_os = "linux")]

@@ -25,6 +25,12 @@ pub struct ModuleFile {
     pub object: Option<Arc<Module>>,
 }
 
+/// Whether `path` is the name that the agent has in a process's map.
+pub fn names_agent(path: &Path) -> bool {
+    let name = path.as_os_str().as_encoded_bytes().strip_prefix(b"/memfd:");
+    name.is_some_and(|name| name.starts_with(ptally_agent::wire::IMAGE_NAME.as_bytes()))
+}
+
 #[derive(Clone, PartialEq, Eq, Hash)]
 enum Key {
     BuildId(Vec<u8>),
@@ -96,6 +102,21 @@ impl Modules {
         }
         let id = self.push(name, build_id.to_vec(), read());
         self.ids.insert(key, id);
+        id
+    }
+
+    /// Finds or adds a module that another [`Modules`] has opened.
+    pub fn adopt(&mut self, file: ModuleFile) -> ModuleId {
+        let key = match &file.object {
+            Some(_) if !file.build_id.is_empty() => Some(Key::BuildId(file.build_id.clone())),
+            _ => None,
+        };
+        if let Some(&id) = key.as_ref().and_then(|key| self.ids.get(key)) {
+            return id;
+        }
+        let id = ModuleId(self.files.len() as u32);
+        self.files.push(file);
+        self.ids.extend(key.map(|key| (key, id)));
         id
     }
 

@@ -11,13 +11,15 @@ const THREADS_TOLD_APART: usize = 512;
 /// Two witnesses of one image report it within this many nanoseconds.
 const SAME_EVENT: u64 = 5_000_000_000;
 
-/// Who reports a new image. Both may report the same one, in either order.
+/// Who reports a new image. Several may report the same one, in either order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Witness {
     /// The agent, or ptally itself on its behalf.
     Agent,
-    /// The kernel, through perf events or ptrace.
+    /// The kernel, through a CPU sampler.
     Kernel,
+    /// The tracer of system calls.
+    Tracer,
 }
 
 /// How an image came to be.
@@ -51,7 +53,7 @@ pub struct Image {
     /// Its modules as the kernel reports them. Emptied some time after the image ends.
     pub space: AddressSpace,
     origin: Origin,
-    witnessed: [bool; 2],
+    witnessed: [bool; 3],
     /// Rows by tid; past [`THREADS_TOLD_APART`], by name.
     threads: FxHashMap<u32, Thread>,
     pooled: FxHashMap<String, u32>,
@@ -113,6 +115,31 @@ impl Processes {
         upid
     }
 
+    /// Like [`Processes::begin`], for a witness that knows only the kernel's short name for the
+    /// program. A new image gets its arguments if it still runs that program, and else that name.
+    pub fn begin_named(&mut self, birth: Birth, short_name: &str) -> u32 {
+        let (new, upid) = (self.images.len() as u32, self.begin(birth));
+        if upid == new && birth.origin == Origin::Exec {
+            self.name(upid, short_name.as_bytes());
+            #[cfg(target_os = "linux")]
+            {
+                use ptally_os::linux::{tasks, vitals};
+                let arguments = vitals::command_line(birth.pid);
+                if short_name.is_empty()
+                    || tasks::name(birth.pid).is_some_and(|now| now == short_name)
+                {
+                    self.name(upid, &arguments);
+                }
+            }
+        }
+        upid
+    }
+
+    /// What the recording says of each image.
+    pub fn rows(&self) -> impl Iterator<Item = &Process> {
+        self.images.iter().map(|image| &image.row)
+    }
+
     fn add(&mut self, birth: Birth) -> u32 {
         let upid = self.images.len() as u32;
         let previous = self
@@ -140,7 +167,7 @@ impl Processes {
             row,
             space: AddressSpace::default(),
             origin: birth.origin,
-            witnessed: [false; 2],
+            witnessed: [false; 3],
             threads,
             pooled,
         });

@@ -1,5 +1,6 @@
 //! One recording: its sources, its snapshots and its ledgers.
 
+use crate::cpu;
 use crate::heap::{self, Heap, Link};
 use crate::ledgers::{self, History, Ledgers, Request};
 use crate::model::Model;
@@ -155,6 +156,12 @@ impl Session {
     /// Adds a source of events.
     pub fn add_source(&mut self, source: Box<dyn Source>) {
         self.sources.push(source);
+    }
+
+    /// Has the agents of programs that start from now on sample their threads' CPU time.
+    pub fn use_cpu_timers(&mut self, period: Duration) {
+        self.heap.header().cpu_period.store(nanos(period), Relaxed);
+        cpu::Engine::Timers.declare(period, &mut self.model);
     }
 
     /// Lets another thread end the session's sleep.
@@ -404,6 +411,13 @@ impl Session {
             self.look_at(upid, now);
         }
         self.heap.close(&mut self.model);
+        if self.heap.header().cpu_period.load(Relaxed) != 0 {
+            cpu::declare_lost(
+                &mut self.model,
+                self.heap.header().lost_ticks.load(Relaxed).into(),
+            );
+        }
+        cpu::name_jit_frames(&mut self.model);
         self.model
             .batch
             .metadata

@@ -1,6 +1,6 @@
 //! Frames and call sites, each stored once for the whole recording.
 
-use crate::modules::ModuleId;
+use crate::modules::{ModuleId, Modules, names_agent};
 use rustc_hash::FxHashMap;
 use std::sync::Arc;
 
@@ -25,6 +25,13 @@ pub enum Frame {
     Kernel(Arc<str>),
     /// Stands at the root for callers that could not be found.
     Truncated,
+}
+
+impl Frame {
+    /// Whether this is the code of ptally's agent, which stacks leave out.
+    pub fn is_agents(&self, modules: &Modules) -> bool {
+        matches!(self, Self::Native { module, .. } if names_agent(&modules.get(*module).path))
+    }
 }
 
 /// A frame's place in [`Stacks::frames`].

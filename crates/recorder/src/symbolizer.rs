@@ -65,6 +65,8 @@ impl Symbolizer {
                 .push(mapping_row(self.modules.len() as u32, &module));
             self.modules.push(module);
         }
+        // Rows that rename frames must come after the rows that they replace.
+        let mut renamed = std::mem::take(&mut batch.frames);
         for frame in &additions.frames {
             let row = store::Frame {
                 id: self.is_entry_point.len() as u32,
@@ -74,6 +76,7 @@ impl Symbolizer {
                 .push(ENTRY_POINTS.contains(&row.name.as_str()));
             batch.frames.push(row);
         }
+        batch.frames.append(&mut renamed);
         for callsite in additions.callsites {
             let id = self.callsites.len() as u32;
             let parent = callsite

@@ -29,6 +29,16 @@ pub mod key {
     pub const HEAP_EVENTS: &str = "heap_events";
     /// How many were lost.
     pub const HEAP_DROPPED: &str = "heap_dropped";
+    /// What took the CPU samples: `perf`, `timers`, `ptrace` or `mach`.
+    pub const CPU_ENGINE: &str = "cpu_engine";
+    /// The nanoseconds of CPU time that one sample stands for.
+    pub const CPU_PERIOD: &str = "cpu_period_ns";
+    /// All the CPU time used, sampled or not. Timers cannot tell it.
+    pub const CPU_TIME: &str = "cpu_time_ns";
+    /// The part of it spent in the kernel, if that could not be sampled.
+    pub const CPU_KERNEL_UNSAMPLED: &str = "cpu_kernel_unsampled_ns";
+    /// How many samples were lost.
+    pub const CPU_LOST: &str = "cpu_lost";
 }
 
 /// A value in the `metadata` table.

@@ -9,7 +9,7 @@ fn words(text: &str) -> Vec<String> {
     text.split(' ').map(str::to_owned).collect()
 }
 
-fn workloads(bench: &Bench) -> Result<Vec<(&'static str, Vec<String>)>> {
+pub fn workloads(bench: &Bench) -> Result<Vec<(&'static str, Vec<String>)>> {
     for source in ["churn.c", "index.cpp"] {
         bench.compile(source)?;
     }

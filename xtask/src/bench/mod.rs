@@ -1,8 +1,10 @@
 //! Benchmarks. Each prints a Markdown table of ratios that were measured in this one run.
 
+mod cpu;
 mod heap;
 mod inspect;
 mod measure;
+mod trace;
 
 use anyhow::{Context, Result, bail, ensure};
 use std::ffi::OsStr;
@@ -14,6 +16,8 @@ type Benchmark = fn(&Bench) -> Result<()>;
 const BENCHMARKS: &[(&str, Benchmark)] = &[
     ("heap", heap::run),       // Recording the heap, beside heaptrack.
     ("inspect", inspect::run), // `map` and `explain`, beside pmap.
+    ("cpu", cpu::run),         // Sampling CPU time, beside perf.
+    ("trace", trace::run),     // Tracing system calls, beside strace.
 ];
 
 /// What a benchmark works with.

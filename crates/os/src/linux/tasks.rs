@@ -41,6 +41,14 @@ fn last_status_number(tid: u32, key: &str) -> Option<u32> {
         .ok()
 }
 
+/// When the process `pid` started, in nanoseconds since boot, rounded down.
+pub fn start_time(pid: u32) -> Option<u64> {
+    const START_TIME: usize = 22;
+    /// procfs counts in hundredths of a second, whatever the kernel's own tick.
+    const NANOS_PER_TICK: u64 = 10_000_000;
+    Some(Stat::read(pid).ok()?.number(START_TIME)? * NANOS_PER_TICK)
+}
+
 /// Explains why seizing `pid` failed with `error`: the cause, then a `help:` line.
 pub fn why_untraceable(pid: u32, error: &io::Error) -> String {
     const VIRTUAL_SIZE: usize = 23;

@@ -6,7 +6,7 @@ use std::os::unix::fs::FileExt;
 
 /// Nanoseconds since boot, the time of every recording.
 pub fn now() -> u64 {
-    read_clock(libc::CLOCK_BOOTTIME)
+    crate::sampling::now()
 }
 
 /// The CPU time of the calling thread, in nanoseconds.

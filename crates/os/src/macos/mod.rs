@@ -6,7 +6,11 @@ mod libproc;
 #[cfg(target_os = "macos")]
 mod live_process;
 mod regions;
+#[cfg(target_os = "macos")]
+mod suspend;
 mod tags;
 
 #[cfg(target_os = "macos")]
 pub use live_process::{LiveProcess, open, processes};
+#[cfg(target_os = "macos")]
+pub use suspend::Suspender;

@@ -2,11 +2,12 @@
 
 use super::launch::ENDING_SIGNALS;
 use super::plan::Plan;
+use super::sources::Subject;
 use crate::failure::OWN_FAILURE;
 use anyhow::{Context, Result};
 use ptally_os::linux::tasks;
 use ptally_os::linux::vitals::{self, Vitals};
-use ptally_os::linux::wrapper::{Relay, Relayed};
+use ptally_os::linux::wrapper::{self, Relay, Relayed};
 use ptally_recorder::Session;
 use std::process::ExitCode;
 use std::sync::Arc;
@@ -26,6 +27,9 @@ pub fn record(plan: &Plan, pid: u32) -> Result<ExitCode> {
         .and_then(|(link, _)| plan.start(link))
         .map_err(|error| plan.abandon(error))?;
     let upid = session.follow(pid, &vitals::command_line(pid), None);
+    wrapper::take_all_descriptors();
+    plan.add_sources(&mut session, pid, Subject::Running)
+        .map_err(|error| plan.abandon(error))?;
     session.take_ledger(upid);
     if !plan.args.quiet && plan.options.duration.is_none() {
         eprintln!("Recording pid {pid} until it ends or Ctrl-C.");

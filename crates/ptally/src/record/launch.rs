@@ -66,11 +66,11 @@ fn stand_between(mut relay: Relay, pid: u32, waker: Waker, plan: &Plan) -> Resul
         over: Arc::default(),
     };
     let (over, wait, purge) = (Arc::clone(&ending.over), plan.args.wait, plan.args.purge);
-    let mut running = true;
+    let (custody, mut running) = (plan.custody.clone(), true);
     let work = move || {
         loop {
             let alone = loop {
-                match wrapper::reap() {
+                match custody.reap() {
                     Reaped::Child(ended, status) if ended == pid && running => {
                         running = tell.send(status).is_err()
                     }

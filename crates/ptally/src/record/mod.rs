@@ -5,6 +5,7 @@ mod detach;
 mod heapprofd;
 mod launch;
 mod plan;
+mod sources;
 
 use crate::units::{parse_duration, parse_size};
 use crate::views::summary;
@@ -27,7 +28,8 @@ Examples:
   ptally record -- ./server --port 80          cheap enough to leave on
   ptally record --exact -e heap -- make -j8    every block of every process
   ptally record --purge -- ./job               what would the allocator give back?
-  ptally record -p 4182 --duration 1m          ledgers over time, from outside")]
+  ptally record -e syscalls -- ./job           which stacks make which system calls
+  ptally record -p 4182 --duration 1m          CPU and ledgers over time, from outside")]
 pub struct Args {
     /// Where to write the recording [default: a fresh name in this folder]
     #[arg(short, long, value_name = "FILE")]
@@ -48,6 +50,15 @@ pub struct Args {
     /// Record every block instead of a sample
     #[arg(long)]
     exact: bool,
+
+    /// CPU samples for each second that a thread runs
+    #[arg(long, value_name = "N", default_value_t = 999)]
+    #[arg(value_parser = clap::value_parser!(u32).range(1..=20_000))]
+    hz: u32,
+
+    /// How to sample CPU time [default: perf, or timers where that is denied]
+    #[arg(long, value_name = "ENGINE")]
+    cpu_engine: Option<CpuEngine>,
 
     /// Time between snapshots, all of which are then kept [default: 250ms, growing]
     #[arg(long, value_name = "TIME", value_parser = positive_time)]
@@ -99,12 +110,28 @@ pub struct Args {
 enum Event {
     /// Allocations and direct mappings, with their stacks
     Heap,
+    /// Samples of where each thread spends its CPU time
+    Cpu,
+    /// Counts, time and errors of system calls; this uses ptrace, and slows every call
+    Syscalls,
+}
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum CpuEngine {
+    /// The kernel's perf events; any program
+    Perf,
+    /// A timer in each thread; glibc programs that ptally starts
+    Timers,
+    /// Stop each busy thread for a moment; any program, at a higher cost
+    Ptrace,
 }
 
 impl Event {
     fn name(self) -> &'static str {
         match self {
             Self::Heap => "heap",
+            Self::Cpu => "cpu",
+            Self::Syscalls => "syscalls",
         }
     }
 }

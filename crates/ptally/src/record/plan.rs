@@ -1,11 +1,13 @@
 //! Turns `record`'s flags into a session.
 
 use super::heapprofd::Config;
-use super::{Args, Event};
+use super::sources::Subject;
+use super::{Args, CpuEngine, Event};
 use crate::text::{printable, shell_word};
 use anyhow::{Context, Result, bail};
 use ptally_os::linux::wrapper;
 use ptally_recorder::heap::{self, Link};
+use ptally_recorder::syscalls::Custody;
 use ptally_recorder::{Options, Session};
 use ptally_store::{Error, Writer};
 use std::ffi::OsString;
@@ -20,6 +22,8 @@ pub struct Plan<'a> {
     /// The command's file; empty for `-p`.
     pub program: PathBuf,
     pub options: Options,
+    /// Collects our children, by way of the tracer if there is one.
+    pub custody: Custody,
 }
 
 /// The environment that gives the command the agent, or why it cannot have it.
@@ -45,10 +49,15 @@ impl<'a> Plan<'a> {
                 "the heap of a running process cannot be recorded, since -p injects nothing\n\
                  help: `ptally explain {pid}` shows its heap now; for stacks, start it with `ptally record -- COMMAND`"
             ),
-            ([], Some(_)) => vec![],
-            ([], None) => vec![Event::Heap],
+            ([], Some(_)) => vec![Event::Cpu],
+            ([], None) => vec![Event::Heap, Event::Cpu],
             (events, _) => events.to_vec(),
         };
+        if args.cpu_engine == Some(CpuEngine::Ptrace) && events.contains(&Event::Syscalls) {
+            bail!(
+                "a thread can have only one tracer\nhelp: leave out `syscalls`, or --cpu-engine ptrace"
+            );
+        }
         if args.purge && !events.contains(&Event::Heap) {
             bail!("--purge needs the heap's hooks\nhelp: add `heap` to -e");
         }
@@ -100,18 +109,17 @@ impl<'a> Plan<'a> {
             args,
             program,
             options,
+            custody: Custody::default(),
         })
     }
 
     /// Makes the files that agents need, and the command's environment if it is to have one.
     pub fn link(&self) -> Result<(Link, Injection)> {
-        let link = wrapper::with_size_limit_as_error(|| Link::create(self.options.heap.as_ref()))
+        let agent = (self.options.heap.clone())
+            .or_else(|| self.needs_timers().then(heap::Options::nothing));
+        let link = wrapper::with_size_limit_as_error(|| Link::create(agent.as_ref()))
             .context("cannot make the memory that is shared with the program\nhelp: check `ulimit -f`, `-n` and `-v`")?;
-        let injection = self
-            .options
-            .heap
-            .is_some()
-            .then(|| link.environment_for(&self.program));
+        let injection = agent.map(|_| link.environment_for(&self.program));
         Ok((link, injection))
     }
 
@@ -123,7 +131,11 @@ impl<'a> Plan<'a> {
         pid: u32,
     ) -> Result<Session> {
         let mut session = self.start(link)?;
-        if !matches!(injection, Some(Ok(_))) {
+        let subject = match injection {
+            Some(Ok(_)) => Subject::WithAgent,
+            _ => Subject::WithoutAgent,
+        };
+        if subject == Subject::WithoutAgent {
             let arguments = self
                 .args
                 .command
@@ -133,6 +145,7 @@ impl<'a> Plan<'a> {
                 .join(&0);
             session.follow(pid, &arguments, injection.clone().and_then(Result::err));
         }
+        self.add_sources(&mut session, pid, subject)?;
         Ok(session)
     }
 

@@ -93,6 +93,7 @@ fn step(tracer: &mut Tracer<View>) -> Result<bool> {
     let progress = tracer
         .step()
         .context("cannot go on tracing\nhelp: this needs Linux 5.3 or later")?;
+    tracer.observer.write_ended();
     if progress == Progress::Idle || tracer.observer.is_due_to_flush() {
         tracer.each_open_call(View::still_waiting);
         tracer.observer.flush();

@@ -22,10 +22,12 @@ struct Entry {
     inlined: bool,
 }
 
+const RECENT_STACKS: usize = 1024;
+
 pub struct StackText {
     json: bool,
     frames: FxHashMap<Frame, String>,
-    stack: String,
+    recent: FxHashMap<CallsiteId, String>,
 }
 
 impl StackText {
@@ -33,25 +35,28 @@ impl StackText {
         Self {
             json,
             frames: FxHashMap::default(),
-            stack: String::new(),
+            recent: FxHashMap::default(),
         }
     }
 
     /// The stack `leaf`, leaf first: as lines, or as a JSON array.
     pub fn of(&mut self, taken: &CallStacks, leaf: CallsiteId) -> &str {
-        let render = if self.json { Entry::json } else { Entry::text };
-        self.stack.clear();
-        self.stack.extend(self.json.then_some('['));
-        for frame in taken.stacks.leaf_first(leaf) {
-            let text = || entries(frame, &taken.modules).iter().map(render).collect();
-            self.stack
-                .push_str(self.frames.entry(frame.clone()).or_insert_with(text));
+        if self.recent.len() > RECENT_STACKS {
+            self.recent.clear();
         }
-        if self.json {
-            self.stack.pop();
-            self.stack.push(']');
-        }
-        &self.stack
+        self.recent.entry(leaf).or_insert_with(|| {
+            let render = if self.json { Entry::json } else { Entry::text };
+            let mut stack = String::new();
+            for frame in taken.stacks.leaf_first(leaf) {
+                let text = || entries(frame, &taken.modules).iter().map(render).collect();
+                stack.push_str(self.frames.entry(frame.clone()).or_insert_with(text));
+            }
+            if self.json {
+                format!("[{}]", stack.trim_end_matches(','))
+            } else {
+                stack
+            }
+        })
     }
 }
 

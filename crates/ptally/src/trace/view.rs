@@ -42,6 +42,8 @@ pub struct View {
     stack_text: StackText,
     summary: Option<Summary>,
     out: Box<dyn Write>,
+    /// A call that has ended and is yet to be written, with its result.
+    ended: Option<(Thread, Finished<Shown>, String)>,
     /// One entry, put together first so that it reaches stderr in one piece.
     entry: Vec<u8>,
     flushed: Instant,
@@ -65,6 +67,7 @@ impl View {
             stack_text: StackText::new(args.json),
             summary: args.summary.then(Summary::default),
             out: Box::new(io::stderr()),
+            ended: None,
             entry: Vec::new(),
             flushed: Instant::now(),
             failure: None,
@@ -111,6 +114,7 @@ impl View {
 
     /// Writes the summary, if one was asked for, and reports a failure to write.
     pub fn close(mut self) -> Result<()> {
+        self.write_ended();
         if let Some(summary) = self.summary.take() {
             self.write(|view| {
                 let stacks = view
@@ -163,10 +167,19 @@ impl View {
         }
     }
 
-    fn show(&mut self, thread: Thread, mut call: Finished<Shown>) {
-        let result = self
-            .decoder(thread, &call.call)
-            .outputs(&mut call.pending.arguments, call.outcome);
+    fn keep(&mut self, thread: Thread, mut call: Finished<Shown>) {
+        let decoder = self.decoder(thread, &call.call);
+        let result = decoder.outputs(&mut call.pending.arguments, call.outcome);
+        self.write_ended();
+        self.ended = Some((thread, call, result));
+    }
+
+    /// Writes the call that ended last. Symbolizing and writing wait until its thread runs again,
+    /// and so take none of that thread's time.
+    pub fn write_ended(&mut self) {
+        let Some((thread, call, result)) = self.ended.take() else {
+            return;
+        };
         self.write(|view| {
             let stack = view.stacks.as_ref().zip(call.pending.stack);
             let stack = stack.map(|(stacks, leaf)| view.stack_text.of(stacks, leaf));
@@ -214,7 +227,7 @@ impl Observer for View {
         match (pending, &mut self.summary) {
             (None, _) => {}
             (Some(shown), Some(summary)) => summary.count(&call, shown.stack, outcome, duration),
-            (Some(pending), None) => self.show(
+            (Some(pending), None) => self.keep(
                 thread,
                 Finished {
                     call,
@@ -227,6 +240,7 @@ impl Observer for View {
     }
 
     fn happened(&mut self, thread: Thread, event: Event) {
+        self.write_ended();
         if let Some(stacks) = &mut self.stacks {
             stacks.happened(thread, event);
         }

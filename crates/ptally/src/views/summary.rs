@@ -99,6 +99,9 @@ pub fn write(out: &mut dyn Write, recording: &Recording, scope: &Scope) -> Resul
         };
         write_heap(out, recording, peak_ts, [peak, live, allocated])?;
     }
+    if let Some(samples) = total(Metric::Cpu) {
+        write_cpu(out, recording, samples, scope)?;
+    }
     if let Some(largest) = processes
         .iter()
         .filter(|process| process.peak_rss > 0)
@@ -206,6 +209,38 @@ fn write_heap(
             size(interval)
         )?),
     }
+}
+
+fn write_cpu(
+    out: &mut dyn Write,
+    recording: &Recording,
+    samples: Amount,
+    scope: &Scope,
+) -> Result<()> {
+    let (Some(period), Some(engine)) = (
+        recording.number(key::CPU_PERIOD)?,
+        recording.text(key::CPU_ENGINE)?,
+    ) else {
+        return Ok(());
+    };
+    let samples = samples.value.max(0) as u64;
+    let time = between(0, samples.saturating_mul(period));
+    writeln!(
+        out,
+        "  CPU time    {time:>10}  in {} samples, taken with {}",
+        count(samples),
+        printable(&engine)
+    )?;
+    // Only the whole recording has this figure.
+    if let (Some(in_kernel), None) = (recording.number(key::CPU_KERNEL_UNSAMPLED)?, &scope.process)
+    {
+        let time = between(0, in_kernel);
+        writeln!(
+            out,
+            "  in kernel   {time:>10}  more, which this user may not sample; `ptally doctor` has the fix"
+        )?;
+    }
+    Ok(())
 }
 
 /// When a ledger was taken, and how old it was when its process ended.

@@ -13,14 +13,17 @@ pub(crate) use knowledge::Knowledge;
 pub use link::{Link, why_unseen};
 pub use ptally_agent::wire::Obstacle;
 
+use crate::cpu;
 use crate::model::Model;
+use crate::stacks::Frame;
+use crate::unwind::End;
 use blocks::Block;
 use image::{Image, Thread};
 use lifecycle::Unrecorded;
 use mappings::Mapped;
 use ptally_agent::wire::{Header, Kind, Message, state};
 use ptally_os::linux::vitals;
-use ptally_store::{Reason, Value, key};
+use ptally_store::{PerfSample, Reason, Value, key};
 use reader::Reader;
 use rustc_hash::FxHashMap;
 use std::ops::Range;
@@ -39,6 +42,16 @@ pub struct Options {
     pub purge: bool,
     /// Patterns, with `*`, for the names of the programs to record. With none, all are.
     pub programs: Vec<String>,
+}
+
+impl Options {
+    /// For an agent that is there for its CPU timers alone: no allocation is ever sampled.
+    pub fn nothing() -> Self {
+        Self {
+            interval: u64::MAX,
+            ..Self::default()
+        }
+    }
 }
 
 /// A process that waits for its ledger.
@@ -213,6 +226,24 @@ impl Heap {
         let flag = message.c >> 32 != 0;
         match message.kind {
             Kind::Stack => thread.define_stack(message, &self.reader.payload, image, model),
+            Kind::Tick => {
+                let mut callsite = thread.place(message.extra, image, model).callsite;
+                if let Some(leaf) = (message.a != 0)
+                    .then(|| image.frame(message.a.wrapping_add(1), model))
+                    .flatten()
+                {
+                    callsite = model.stacks.callsite(Some(callsite), leaf);
+                }
+                let truncated = model.stacks.leaf_first(callsite).last() == Some(&Frame::Truncated);
+                let sample = PerfSample {
+                    ts: message.b,
+                    utid: thread.utid,
+                    callsite: callsite.0,
+                    unwind_error: End::NoRule.error().filter(|_| truncated).map(str::to_owned),
+                    ..PerfSample::default()
+                };
+                cpu::store_sample(model, image.upid, sample, (message.c >> 32) as u32);
+            }
             Kind::Reattach => {
                 let (address, block) = thread.detached.pop()?;
                 image.blocks.insert(address, block?);
@@ -273,6 +304,7 @@ impl Heap {
     }
 
     pub fn knowledge(&self, upid: u32, model: &Model) -> Option<Knowledge> {
+        self.options.as_ref()?;
         Some(Knowledge::of(self.image_of(upid)?, self.interval, model))
     }
 

@@ -8,7 +8,7 @@ use super::tracer::{Event, Thread};
 use crate::modules::Modules;
 use crate::space::{AddressSpace, NOW};
 use crate::stacks::{CallsiteId, Stacks};
-use crate::unwind::{Code, LiveStack, Start, Unwinder, note_mapping};
+use crate::unwind::{Code, LiveStack, Start, Unwinder, Walk, note_mapping};
 use ptally_os::CodeMapping;
 use ptally_os::linux::tasks;
 use rustc_hash::FxHashMap;
@@ -31,6 +31,8 @@ pub const MAPPING_CALLS: [&str; 9] = [
     "vfork",
 ];
 
+const RECENT_STACKS: usize = 4096;
+
 /// Takes the stacks of system calls. It must be told of every call and event of the tracer.
 #[derive(Default)]
 pub struct CallStacks {
@@ -39,6 +41,9 @@ pub struct CallStacks {
     /// The stacks taken so far.
     pub stacks: Stacks,
     unwinder: Unwinder,
+    window: Vec<u8>,
+    /// Finds a whole stack in one step, where `stacks` takes two for each frame.
+    recent: FxHashMap<Walk, CallsiteId>,
     /// By pid. Processes that share their memory share an entry; `None` has yet to be read.
     layouts: FxHashMap<u32, Rc<RefCell<Option<Layout>>>>,
 }
@@ -65,11 +70,21 @@ impl CallStacks {
             modules: &self.modules,
             time: NOW,
         };
-        let mut memory = LiveStack::new(|address, buffer: &mut [u8]| tracee.read(address, buffer));
+        let read = |address, buffer: &mut [u8]| tracee.read(address, buffer);
+        let mut memory = LiveStack::new(read, &mut self.window);
         let walk = self
             .unwinder
             .unwind(&registers, Start::InCall, &mut memory, code);
-        self.stacks.intern(walk.frames(code))
+        if let Some(&known) = self.recent.get(walk) {
+            return known;
+        }
+        if self.recent.len() == RECENT_STACKS {
+            self.recent.clear();
+        }
+        *self
+            .recent
+            .entry(walk.clone())
+            .or_insert(self.stacks.intern(walk.frames()))
     }
 
     /// Follows a call that begins. Take its stack first.

@@ -3,14 +3,18 @@
 mod call;
 mod call_stacks;
 mod constants;
+mod custody;
 mod decode;
 mod selection;
 mod signatures;
+mod source;
 mod tracer;
 
 pub use call::{Call, Errno, Outcome};
 pub use call_stacks::{CallStacks, MAPPING_CALLS};
 pub use constants::signal_name;
+pub use custody::Custody;
 pub use decode::{Arguments, Decoder, Style, signal_details};
 pub use selection::Selection;
+pub use source::Syscalls;
 pub use tracer::{Event, Finished, Observer, Progress, TICK, Thread, Tracer};

@@ -158,6 +158,7 @@ impl<O: Observer> Tracer<O> {
     }
 
     fn new(follow: Follow, before_exec: bool, observer: O) -> io::Result<Self> {
+        ptrace::mute_stops();
         Ok(Self {
             observer,
             threads: FxHashMap::default(),

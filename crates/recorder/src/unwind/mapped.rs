@@ -4,7 +4,6 @@ use crate::modules::{self, ModuleId, Modules};
 use crate::space::{AddressSpace, Mapping};
 use ptally_binary::Module;
 use ptally_os::CodeMapping;
-use ptally_os::linux::tasks;
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
@@ -44,9 +43,10 @@ fn module_of(
     link: Option<PathBuf>,
 ) -> Option<ModuleId> {
     let name = mapping.path.as_os_str().as_bytes();
+    #[cfg(target_os = "linux")]
     if name == b"[vdso]" && mapping.range.start > u64::from(u32::MAX) {
         return Some(modules.without_file(&mapping.path, &[], || {
-            Module::from_bytes(tasks::vdso()?).ok()
+            Module::from_bytes(ptally_os::linux::tasks::vdso()?).ok()
         }));
     }
     if mapping.inode == 0 || !mapping.executable {
@@ -63,7 +63,19 @@ fn module_of(
             file.ino() == mapping.inode || (renumbered && path == mapping.path)
         })
     };
-    let places = modules::places(tid, path, mapping.range.start).filter(is_the_file);
+    // The agent's file has no name, but we hold it open.
+    let ours = modules::names_agent(path)
+        .then(|| std::fs::read_dir("/proc/self/fd").ok())
+        .flatten();
+    let ours = ours
+        .into_iter()
+        .flatten()
+        .flatten()
+        .map(|entry| entry.path());
+    let ours = ours.filter(|link| link.read_link().is_ok_and(|target| target == mapping.path));
+    let places = ours
+        .chain(modules::places(tid, path, mapping.range.start))
+        .filter(is_the_file);
     let module = modules.open(path, None, link.into_iter().chain(places));
     let is_shared_memory = [&b"/memfd:"[..], b"/dev/", b"/SYSV"]
         .iter()

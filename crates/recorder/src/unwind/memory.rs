@@ -24,27 +24,31 @@ impl Memory for CopiedStack<'_> {
     }
 }
 
-/// The stack of a stopped thread, fetched a few pages at a time: most stacks take one read.
-pub struct LiveStack<Read> {
+/// The stack of a stopped thread, fetched in bulk: most stacks take one read.
+pub struct LiveStack<'a, Read> {
     read: Read,
     start: u64,
     filled: usize,
-    window: Vec<u8>,
+    window: &'a mut Vec<u8>,
 }
 
 const PAGE_BYTES: u64 = 4096;
-const WINDOW_BYTES: usize = 3 * PAGE_BYTES as usize;
+/// Each page costs, so the first read is short; a stack that outgrows it gets long ones.
+const FIRST_READ_BYTES: usize = 3072;
+const WINDOW_BYTES: usize = 4 * PAGE_BYTES as usize;
 /// A frame's saved registers lie below its return address, which is asked for first.
 const LOOK_BACK_BYTES: u64 = 256;
 
-impl<Read: FnMut(u64, &mut [u8]) -> usize> LiveStack<Read> {
+impl<'a, Read: FnMut(u64, &mut [u8]) -> usize> LiveStack<'a, Read> {
     /// `read` fills as much of a buffer as it can from an address, and returns how much that is.
-    pub fn new(read: Read) -> Self {
+    /// `window` is room that is kept from one stack to the next.
+    pub fn new(read: Read, window: &'a mut Vec<u8>) -> Self {
+        window.resize(WINDOW_BYTES, 0);
         Self {
             read,
             start: 0,
             filled: 0,
-            window: vec![0; WINDOW_BYTES],
+            window,
         }
     }
 
@@ -54,12 +58,16 @@ impl<Read: FnMut(u64, &mut [u8]) -> usize> LiveStack<Read> {
     }
 }
 
-impl<Read: FnMut(u64, &mut [u8]) -> usize> Memory for LiveStack<Read> {
+impl<Read: FnMut(u64, &mut [u8]) -> usize> Memory for LiveStack<'_, Read> {
     fn word(&mut self, address: u64) -> Option<u64> {
         self.fetched(address).or_else(|| {
             let in_page = address % PAGE_BYTES;
             self.start = address - in_page.min(LOOK_BACK_BYTES);
-            let length = WINDOW_BYTES - (self.start % PAGE_BYTES) as usize;
+            let length = if self.filled == 0 {
+                FIRST_READ_BYTES
+            } else {
+                WINDOW_BYTES
+            };
             self.filled = (self.read)(self.start, &mut self.window[..length]);
             self.fetched(address)
         })

@@ -7,13 +7,11 @@
 mod cfi;
 mod go;
 mod guess;
-#[cfg(target_os = "linux")]
 mod mapped;
 mod memory;
 mod rule;
 mod tables;
 
-#[cfg(target_os = "linux")]
 pub use mapped::note_mapping;
 pub use memory::{CopiedStack, LiveStack, Memory};
 
@@ -62,7 +60,7 @@ pub enum Start {
 }
 
 /// Why a walk ended.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub enum End {
     /// It reached the thread's first frame.
     #[default]
@@ -88,22 +86,24 @@ impl End {
 }
 
 /// A stack.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Walk {
-    /// For each frame, leaf first, an address inside the instruction that it was running. For a
-    /// caller that is one less than the return address.
-    pub addresses: Vec<u64>,
+    /// For each frame, leaf first, its module and an address inside the instruction that it was
+    /// running: the file's own address if there is a module.
+    places: Vec<(Option<ModuleId>, u64)>,
     /// Why there are no more.
     pub end: End,
 }
 
 impl Walk {
     /// The frames, root first, beginning with a mark if the root was not reached.
-    pub fn frames(&self, code: Code) -> impl Iterator<Item = stacks::Frame> {
+    pub fn frames(&self) -> impl Iterator<Item = stacks::Frame> {
         let mark = (self.end != End::Root).then_some(stacks::Frame::Truncated);
-        let found = self.addresses.iter().rev();
         mark.into_iter()
-            .chain(found.map(move |&address| code.space.frame(address, code.time)))
+            .chain(self.places.iter().rev().map(|&place| match place {
+                (Some(module), address) => stacks::Frame::Native { module, address },
+                (None, address) => stacks::Frame::Jit { address },
+            }))
     }
 }
 
@@ -128,22 +128,22 @@ impl Frame {
 
     /// The frame that called this one, with the registers that were not restored as they are.
     fn caller(&self, return_address: u64, sp: u64) -> Self {
+        let mut caller = *self;
+        caller.return_to(return_address, sp);
+        caller
+    }
+
+    fn return_to(&mut self, return_address: u64, sp: u64) {
         /// Pointer authentication keeps a signature in the bits above these.
         const ADDRESS_BITS: u32 = match (cfg!(target_arch = "aarch64"), cfg!(target_os = "macos")) {
             (true, true) => 47,
             (true, false) => 48,
             (false, _) => 64,
         };
-        let mut registers = self.registers;
         let pc = return_address & (u64::MAX >> (64 - ADDRESS_BITS));
-        registers.set(Registers::PROGRAM_COUNTER, pc);
-        registers.set(Registers::STACK_POINTER, sp);
-        Self {
-            registers,
-            interrupted: false,
-            innermost: false,
-            knows_sp: true,
-        }
+        self.registers.set(Registers::PROGRAM_COUNTER, pc);
+        self.registers.set(Registers::STACK_POINTER, sp);
+        (self.interrupted, self.innermost, self.knows_sp) = (false, false, true);
     }
 }
 
@@ -170,36 +170,40 @@ impl Unwinder {
             innermost: true,
             knows_sp: true,
         };
-        self.walk.addresses.clear();
+        self.walk.places.clear();
         self.walk.end = loop {
-            if self.walk.addresses.len() == MAX_FRAMES {
+            if self.walk.places.len() == MAX_FRAMES {
                 break End::TooDeep;
             }
-            self.walk.addresses.push(frame.address());
-            match self.step(&frame, memory, code) {
-                Ok(caller) if caller.registers.pc() == 0 && !caller.interrupted => break End::Root,
-                Ok(caller) => frame = caller,
-                Err(end) => break end,
+            if let Err(end) = self.step(&mut frame, memory, code) {
+                break end;
+            }
+            if frame.registers.pc() == 0 && !frame.interrupted {
+                break End::Root;
             }
         };
         &self.walk
     }
 
-    fn step(&mut self, frame: &Frame, memory: &mut impl Memory, code: Code) -> Result<Frame, End> {
+    /// Notes `frame`, and turns it into its caller.
+    fn step(&mut self, frame: &mut Frame, memory: &mut impl Memory, code: Code) -> Result<(), End> {
         let Some((id, address)) = code.locate(frame.address()) else {
-            return guess::by_frame_pointer(frame, memory);
+            self.walk.places.push((None, frame.address()));
+            return guess::by_frame_pointer(frame, memory).map(|caller| *frame = caller);
         };
+        self.walk.places.push((Some(id), address));
         let rule = self.rules.entry((id, address)).or_insert_with(|| {
             code.module(id).map_or(Rule::FramePointer, |module| {
                 self.tables.entry(id).or_default().rule(module, address)
             })
         });
-        match rule {
-            Rule::Row(row) => row.apply(frame, memory),
-            Rule::SignalReturn => rule::leave_signal_frame(frame, memory),
-            Rule::FramePointer => guess::by_frame_pointer(frame, memory),
-            Rule::Unknown(function) => guess::without_table(frame, function, memory, code),
-            Rule::Root => Err(End::Root),
-        }
+        *frame = match rule {
+            Rule::Row(row) => return row.apply(frame, memory),
+            Rule::SignalReturn => rule::leave_signal_frame(frame, memory)?,
+            Rule::FramePointer => guess::by_frame_pointer(frame, memory)?,
+            Rule::Unknown(function) => guess::without_table(frame, function, memory, code)?,
+            Rule::Root => return Err(End::Root),
+        };
+        Ok(())
     }
 }

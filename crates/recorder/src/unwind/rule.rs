@@ -48,29 +48,31 @@ pub(super) enum Saved {
 }
 
 impl Row {
-    pub fn apply(&self, frame: &Frame, memory: &mut impl Memory) -> Result<Frame, End> {
+    /// Turns `frame` into its caller, in place, since a frame is large and this step is the usual one.
+    pub fn apply(&self, frame: &mut Frame, memory: &mut impl Memory) -> Result<(), End> {
         let cfa = self.cfa(frame, memory)?;
-        let mut restored = *frame;
-        restored.registers.set(Registers::STACK_POINTER, cfa);
+        let (pc, sp, was_innermost) = (frame.registers.pc(), frame.registers.sp(), frame.innermost);
+        let is_plain = self
+            .saved
+            .iter()
+            .all(|(_, saved)| matches!(saved, Saved::AtOffset(_)));
+        let before = (!is_plain).then(|| Box::new(frame.registers));
+        frame.registers.set(Registers::STACK_POINTER, cfa);
         for (register, saved) in &self.saved {
-            match saved.value(cfa, &frame.registers, memory) {
-                Some(value) => restored.registers.set(*register, value),
+            match saved.value(cfa, before.as_deref().unwrap_or(&frame.registers), memory) {
+                Some(value) => frame.registers.set(*register, value),
                 None if *register == Registers::RETURN_ADDRESS => return Err(End::NoMemory),
                 // An epilogue has popped it: the slot is below the copy, the value is in place.
                 None => {}
             }
         }
-        let return_address = restored
-            .registers
-            .get(Registers::RETURN_ADDRESS)
-            .unwrap_or(0);
-        let mut caller = restored.caller(return_address, restored.registers.sp());
-        (caller.interrupted, caller.innermost) = (self.is_signal_frame, self.is_signal_frame);
+        let return_address = frame.registers.get(Registers::RETURN_ADDRESS).unwrap_or(0);
+        frame.return_to(return_address, frame.registers.sp());
+        (frame.interrupted, frame.innermost) = (self.is_signal_frame, self.is_signal_frame);
         // A handler may run on a stack of its own. Otherwise every walk must climb.
-        let (from, to) = (frame.registers.sp(), caller.registers.sp());
-        let moved = caller.registers.pc() != frame.registers.pc();
-        if self.is_signal_frame || to > from || (frame.innermost && moved) {
-            Ok(caller)
+        let climbed = frame.registers.sp() > sp || (was_innermost && frame.registers.pc() != pc);
+        if climbed || self.is_signal_frame {
+            Ok(())
         } else {
             Err(End::NoRule)
         }

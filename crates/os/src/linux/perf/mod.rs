@@ -6,8 +6,7 @@
 mod record;
 mod ring;
 
-pub use record::{Kind, Record, Sample};
-
+use crate::sampling::{Engine, Record, Totals};
 use perf_event_open_sys::bindings as sys;
 use ring::Ring;
 use std::fs::File;
@@ -16,14 +15,20 @@ use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd};
 use std::time::Duration;
 
 /// The most stack that the kernel copies into one sample, less room for the other fields.
-const MOST_STACK_BYTES: usize = 63 * 1024;
-/// A sample takes its whole stack allowance in the buffer, used or not. Buffers hold this many.
-const SAMPLES_PER_BUFFER: usize = 32;
+pub const MOST_STACK_BYTES: usize = 63 * 1024;
+/// A sample takes its whole stack allowance in the buffer, used or not. Buffers hold at least
+/// this many.
+const SAMPLES_PER_BUFFER: usize = 16;
 /// What an ordinary user may lock for each CPU, whatever RLIMIT_MEMLOCK is.
 const SMALL_BUFFER_BYTES: usize = 512 * 1024;
-const LARGE_BUFFER_BYTES: usize = 2 * 1024 * 1024;
+const LARGE_BUFFER_BYTES: usize = 4 << 20;
+/// Buffers are locked and cleared before the program can start, so many CPUs get smaller ones.
+const ALL_BUFFERS_BYTES: usize = 32 << 20;
 /// Below this a buffer is not worth having.
 const LEAST_BUFFER_BYTES: usize = 128 * 1024;
+
+/// A new library should be opened before anyone deletes it, but mappings wake no one.
+const LONGEST_WAIT_MILLIS: i32 = 20;
 
 /// When sampling begins.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -56,13 +61,21 @@ impl Sampler {
     /// Asks for time in the kernel and for large buffers first, and settles for what is allowed.
     pub fn open(tid: u32, period: Duration, begin: Begin) -> io::Result<Self> {
         let cpus = online_cpus()?;
-        let (mut kernel, mut buffer_bytes) = (true, LARGE_BUFFER_BYTES);
+        let share = ALL_BUFFERS_BYTES / cpus.len().next_power_of_two();
+        let mut buffer_bytes = share.clamp(2 * SMALL_BUFFER_BYTES, LARGE_BUFFER_BYTES);
+        let (mut kernel, mut read_format) = (true, u64::from(sys::PERF_FORMAT_LOST));
         loop {
-            let attributes = attributes(period, begin, kernel, buffer_bytes);
+            let mut attributes = attributes(period, begin, kernel, buffer_bytes);
+            attributes.read_format = read_format;
             let open = |&cpu| open_event(attributes, tid, cpu);
             let events = match cpus.iter().map(open).collect::<io::Result<Vec<_>>>() {
                 Err(error) if kernel && error.kind() == io::ErrorKind::PermissionDenied => {
                     kernel = false;
+                    continue;
+                }
+                // Before Linux 6.0.
+                Err(error) if read_format != 0 && error.kind() == io::ErrorKind::InvalidInput => {
+                    read_format = 0;
                     continue;
                 }
                 events => events?,
@@ -104,24 +117,32 @@ impl Sampler {
         Ok(())
     }
 
+    /// How much of its stack a sample carries at most.
+    pub fn stack_bytes(&self) -> usize {
+        self.attributes.sample_stack_user as usize
+    }
+
     /// Whether time in the kernel is sampled too.
     pub fn samples_kernel(&self) -> bool {
         self.attributes.exclude_kernel() == 0
     }
+}
 
-    /// All the CPU time that the sampled threads have used, in the kernel too.
-    pub fn cpu_time(&self) -> Duration {
-        let nanos = |mut event: &File| {
-            let mut count = [0; 8];
-            event
-                .read_exact(&mut count)
-                .map_or(0, |()| u64::from_ne_bytes(count))
-        };
-        Duration::from_nanos(self.events.iter().map(nanos).sum())
+impl Engine for Sampler {
+    fn totals(&self) -> Totals {
+        let mut totals = Totals::default();
+        for mut event in &self.events {
+            let mut words = [[0; 8]; 2];
+            if event.read(words.as_flattened_mut()).is_ok() {
+                let [nanos, lost] = words.map(u64::from_ne_bytes);
+                totals.cpu_time += Duration::from_nanos(nanos);
+                totals.lost += lost;
+            }
+        }
+        totals
     }
 
-    /// Waits until a buffer needs emptying, `wake` is readable, or `timeout` has passed.
-    pub fn wait(&mut self, wake: BorrowedFd, timeout: Duration) {
+    fn wait(&mut self, stop: BorrowedFd) {
         let readable = |fd| libc::pollfd {
             fd,
             events: libc::POLLIN,
@@ -129,17 +150,11 @@ impl Sampler {
         };
         let mut polled: Vec<_> = (self.buffers.iter())
             .map(|buffer| self.events.get(buffer.watched).map_or(-1, File::as_raw_fd))
-            .chain([wake.as_raw_fd()])
+            .chain([stop.as_raw_fd()])
             .map(readable)
             .collect();
         // SAFETY: the pointer and length describe `polled`.
-        unsafe {
-            libc::poll(
-                polled.as_mut_ptr(),
-                polled.len() as _,
-                timeout.as_millis() as _,
-            )
-        };
+        unsafe { libc::poll(polled.as_mut_ptr(), polled.len() as _, LONGEST_WAIT_MILLIS) };
         // An event whose threads have all ended stays ready for ever: watch the buffer's next one.
         let cpus = self.buffers.len();
         for (buffer, polled) in self.buffers.iter_mut().zip(polled) {
@@ -149,16 +164,59 @@ impl Sampler {
         }
     }
 
-    /// Empties the buffers. Records are in order of time for each CPU, but not between CPUs.
-    pub fn drain(&mut self, mut each: impl FnMut(Record)) {
+    fn drain(&mut self, each: &mut dyn FnMut(Record)) {
         for Buffer { cpu, ring, .. } in &mut self.buffers {
             ring.drain(|bytes| {
                 record::parse(bytes, *cpu as u32)
                     .into_iter()
-                    .for_each(&mut each)
+                    .for_each(&mut *each)
             });
         }
     }
+}
+
+/// Whether perf events are likely to work. Opening a real one can take milliseconds, so this asks
+/// for a thread that cannot exist, which the kernel notices only after checking our permission.
+pub fn seems_allowed() -> bool {
+    let attributes = attributes(
+        Duration::from_millis(1),
+        Begin::AtExec,
+        false,
+        SMALL_BUFFER_BYTES,
+    );
+    open_event(attributes, i32::MAX as u32, 0)
+        .is_err_and(|error| error.raw_os_error() == Some(libc::ESRCH))
+}
+
+/// Explains why [`Sampler::open`] failed with `error`: the cause, then a `help:` line.
+pub fn why_unavailable(error: &io::Error) -> String {
+    let paranoid = super::procfs::text("/proc/sys/kernel/perf_event_paranoid").ok();
+    let paranoid = paranoid.and_then(|level| level.trim().parse::<i32>().ok());
+    let refused = matches!(error.raw_os_error(), Some(libc::EPERM | libc::ENOSYS));
+    let (cause, remedy) = match (error.kind(), paranoid) {
+        (_, None) => (
+            "this kernel has none".to_owned(),
+            "use a kernel built with CONFIG_PERF_EVENTS",
+        ),
+        (io::ErrorKind::OutOfMemory, _) => (
+            format!("their buffers cannot be locked in memory: {error}"),
+            "raise `ulimit -l`, or end other profilers",
+        ),
+        _ if refused && super::seccomp::is_confined() => (
+            "a seccomp filter forbids perf_event_open".to_owned(),
+            "start the container with --cap-add PERFMON, or allow that call in its filter",
+        ),
+        (io::ErrorKind::PermissionDenied, Some(level @ 3..)) => (
+            format!("kernel.perf_event_paranoid is {level}"),
+            "sudo sysctl kernel.perf_event_paranoid=2",
+        ),
+        (io::ErrorKind::PermissionDenied, _) => (
+            "the process is another user's, or a security module forbids them".to_owned(),
+            "run ptally as root, or give it CAP_PERFMON",
+        ),
+        _ => return error.to_string(),
+    };
+    format!("{cause}\nhelp: {remedy}")
 }
 
 fn attributes(period: Duration, begin: Begin, kernel: bool, buffer: usize) -> sys::perf_event_attr {

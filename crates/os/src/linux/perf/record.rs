@@ -1,5 +1,6 @@
 //! The records in a perf buffer, laid out as `perf_event_open(2)` describes.
 
+use crate::sampling::{Kind, Record, Sample};
 use crate::{CodeMapping, Registers};
 use perf_event_open_sys::bindings as sys;
 use std::ffi::OsStr;
@@ -29,60 +30,6 @@ fn dwarf_number(position: usize) -> u16 {
     } else {
         position as u16
     }
-}
-
-/// Something that happened to a thread.
-#[derive(Debug)]
-pub struct Record {
-    /// When, in nanoseconds since boot.
-    pub time: u64,
-    /// The thread's process.
-    pub pid: u32,
-    /// The thread.
-    pub tid: u32,
-    /// What happened.
-    pub kind: Kind,
-}
-
-/// What a [`Record`] tells.
-#[derive(Debug)]
-pub enum Kind {
-    /// The thread used one more period of CPU time.
-    Sample(Box<Sample>),
-    /// It mapped code.
-    Mapped(CodeMapping),
-    /// It runs a new program of this name.
-    Executed(String),
-    /// It took this name.
-    Named(String),
-    /// It is new.
-    Started {
-        /// The process of the thread that started it.
-        parent_pid: u32,
-        /// The thread that started it.
-        parent_tid: u32,
-    },
-    /// It has ended.
-    Ended,
-    /// This many records did not fit in the buffer.
-    Lost(u64),
-}
-
-/// A thread's state at one tick of its clock.
-#[derive(Debug)]
-pub struct Sample {
-    /// The CPU that it ran on.
-    pub cpu: u32,
-    /// The event that took the sample, or that event's first ancestor.
-    pub event: u64,
-    /// Whether it was in the kernel. The registers are then those that it entered with.
-    pub in_kernel: bool,
-    /// Its registers, unless it is a 32-bit thread or is too close to its end to have any.
-    pub registers: Option<Registers>,
-    /// Its stack, from the stack pointer up.
-    pub stack: Vec<u8>,
-    /// Whether the copy used its whole allowance, so that the stack may go on.
-    pub stack_is_cut: bool,
 }
 
 struct Fields<'a>(&'a [u8]);
@@ -172,12 +119,12 @@ fn sample(mut fields: Fields, misc: u32, cpu: u32) -> Option<Sample> {
         fields.u64()? as usize
     };
     Some(Sample {
-        cpu,
+        periods: 1,
+        cpu: Some(cpu),
         event,
         in_kernel: misc & sys::PERF_RECORD_MISC_CPUMODE_MASK == sys::PERF_RECORD_MISC_KERNEL,
         registers: (abi == u64::from(sys::PERF_SAMPLE_REGS_ABI_64)).then_some(registers),
         stack: room.get(..used)?.to_vec(),
-        stack_is_cut: used == allowance,
     })
 }
 

@@ -7,12 +7,14 @@
 mod exec;
 mod held;
 mod signals;
+mod suspend;
 mod ticker;
 mod wait;
 
 pub use exec::Exec;
 pub use held::HeldChild;
-pub use signals::{Caught, Interruptions, die_by, send_signal};
+pub use signals::{Caught, Interruptions, die_by, mute_stops, send_signal};
+pub use suspend::Suspender;
 pub use ticker::Ticker;
 pub use wait::{Stop, wait_for, wait_for_any};
 

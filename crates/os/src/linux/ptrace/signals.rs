@@ -86,6 +86,16 @@ fn is_ignored(signal: i32) -> bool {
     }
 }
 
+/// Keeps the stops of traced threads from raising SIGCHLD, which would wake whoever waits for it.
+pub fn mute_stops() {
+    // SAFETY: all zeros is a valid `sigaction`, with the default action.
+    unsafe {
+        let mut action: libc::sigaction = zeroed();
+        action.sa_flags = libc::SA_NOCLDSTOP;
+        libc::sigaction(libc::SIGCHLD, &action, null_mut());
+    }
+}
+
 /// Sends `signal` to the process `pid`, if it is still there.
 pub fn send_signal(pid: u32, signal: i32) {
     // SAFETY: `kill` takes only numbers.

@@ -1,6 +1,7 @@
 //! Waiting for traced threads, and what their wait statuses mean.
 
 use super::Tracee;
+use crate::linux::procfs::Stat;
 use std::io;
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
@@ -46,6 +47,36 @@ fn wait(which: libc::pid_t, block: bool) -> io::Result<Option<(Tracee, Stop)>> {
         -1 => Err(io::Error::last_os_error()),
         0 => Ok(None),
         tid => Ok(Some((Tracee(tid as u32), interpret(status)))),
+    }
+}
+
+/// Looks at one thread without waiting. An ended child of ours is left for its launcher to collect.
+pub(super) fn peek(tracee: Tracee) -> io::Result<Option<Stop>> {
+    let ask = |more| {
+        let flags = libc::WEXITED | libc::__WALL | libc::WNOHANG | more;
+        // SAFETY: all zeros is a valid `siginfo_t`, which the call fills in for a child.
+        unsafe {
+            let mut info: libc::siginfo_t = std::mem::zeroed();
+            match libc::waitid(libc::P_PID, tracee.0, &mut info, flags) {
+                0 => Ok((info.si_pid() != 0).then(|| (info.si_code, info.si_status()))),
+                _ => Err(io::Error::last_os_error()),
+            }
+        }
+    };
+    match ask(libc::WNOWAIT)? {
+        None => Ok(None),
+        Some((libc::CLD_TRAPPED | libc::CLD_STOPPED, code)) => {
+            Ok(Some(interpret(libc::W_STOPCODE(code))))
+        }
+        Some(_) => {
+            let parent = Stat::read(tracee.0)
+                .ok()
+                .and_then(|stat| stat.number(Stat::PARENT));
+            if parent != Some(std::process::id().into()) || !tracee.belongs_to(tracee.0) {
+                ask(0)?;
+            }
+            Err(io::Error::from_raw_os_error(libc::ECHILD))
+        }
     }
 }
 

@@ -24,12 +24,26 @@ pub enum Reaped {
 
 /// Collects one ended child without waiting. As pid 1 or a subreaper, that includes orphans.
 pub fn reap() -> Reaped {
-    let mut status = 0;
-    // SAFETY: the call only fills in `status`.
-    match unsafe { libc::waitpid(-1, &mut status, libc::WNOHANG) } {
-        -1 => Reaped::NoChildren,
-        0 => Reaped::Nothing,
-        pid => Reaped::Child(pid as u32, ExitStatus::from_raw(status)),
+    loop {
+        let (mut status, look) = (0, libc::WEXITED | libc::WNOHANG | libc::WNOWAIT);
+        // SAFETY: all zeros is a valid `siginfo_t`. The calls only fill in `info` and `status`.
+        unsafe {
+            let mut info: libc::siginfo_t = std::mem::zeroed();
+            if libc::waitid(libc::P_ALL, 0, &mut info, look) != 0 {
+                return Reaped::NoChildren;
+            }
+            match (info.si_pid(), info.si_code) {
+                (0, _) => return Reaped::Nothing,
+                // The ptrace sampler's stops show here too. It will have let go in a moment.
+                (_, libc::CLD_TRAPPED) => std::thread::sleep(std::time::Duration::from_millis(1)),
+                (pid, _)
+                    if libc::waitpid(pid, &mut status, libc::WNOHANG | libc::__WALL) == pid =>
+                {
+                    return Reaped::Child(pid as u32, ExitStatus::from_raw(status));
+                }
+                _ => {}
+            }
+        }
     }
 }
 
@@ -51,12 +65,9 @@ pub fn step_aside() {
     let open: Vec<i32> = names
         .filter_map(|entry| entry.file_name().to_str()?.parse().ok())
         .collect();
-    let mut limit = libc::rlimit {
-        rlim_cur: 0,
-        rlim_max: 0,
-    };
+    take_all_descriptors();
     // SAFETY: all of our own descriptors are close-on-exec, so none that Rust owns is closed.
-    // The other calls take numbers, or a limit that outlives them.
+    // The other calls take numbers.
     unsafe {
         for descriptor in open
             .into_iter()
@@ -70,13 +81,24 @@ pub fn step_aside() {
             libc::dup2(nothing.as_raw_fd(), libc::STDIN_FILENO);
             libc::dup2(nothing.as_raw_fd(), libc::STDOUT_FILENO);
         }
+        // A file size limit is then a failed write, and a child's status is kept for us.
+        libc::signal(libc::SIGXFSZ, libc::SIG_IGN);
+        libc::signal(libc::SIGCHLD, libc::SIG_DFL);
+    }
+}
+
+/// Raises our limit on descriptors as far as we may.
+pub fn take_all_descriptors() {
+    let mut limit = libc::rlimit {
+        rlim_cur: 0,
+        rlim_max: 0,
+    };
+    // SAFETY: the limit outlives both calls.
+    unsafe {
         if libc::getrlimit(libc::RLIMIT_NOFILE, &mut limit) == 0 {
             limit.rlim_cur = limit.rlim_max;
             libc::setrlimit(libc::RLIMIT_NOFILE, &limit);
         }
-        // A file size limit is then a failed write, and a child's status is kept for us.
-        libc::signal(libc::SIGXFSZ, libc::SIG_IGN);
-        libc::signal(libc::SIGCHLD, libc::SIG_DFL);
     }
 }
 

@@ -1,0 +1,101 @@
+//! What every way of sampling CPU time from outside a process reports.
+
+mod polling;
+
+pub(crate) use polling::copy_stack;
+pub use polling::{Polling, Suspend, ThreadTime};
+
+use crate::{CodeMapping, Registers};
+use std::os::fd::BorrowedFd;
+use std::time::Duration;
+
+/// A way to sample some processes.
+pub trait Engine: Send {
+    /// Waits until there is reason to drain, or `stop` is readable.
+    fn wait(&mut self, stop: BorrowedFd);
+
+    /// Passes on what has happened since the last call, in no particular order.
+    fn drain(&mut self, each: &mut dyn FnMut(Record));
+
+    /// The figures for the whole time so far.
+    fn totals(&self) -> Totals;
+}
+
+/// What an [`Engine`] has counted.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Totals {
+    /// All the CPU time that the sampled threads have used, whether sampled or not.
+    pub cpu_time: Duration,
+    /// The records that were lost, where the system keeps count. [`Kind::Lost`] tells of the same
+    /// ones, but only once a later record fits.
+    pub lost: u64,
+}
+
+/// The time by the clock of [`Record::time`].
+pub fn now() -> u64 {
+    #[cfg(target_os = "linux")]
+    const CLOCK: libc::clockid_t = libc::CLOCK_BOOTTIME;
+    #[cfg(not(target_os = "linux"))]
+    const CLOCK: libc::clockid_t = libc::CLOCK_MONOTONIC;
+    let mut time = libc::timespec {
+        tv_sec: 0,
+        tv_nsec: 0,
+    };
+    // SAFETY: the call writes one `timespec`.
+    unsafe { libc::clock_gettime(CLOCK, &mut time) };
+    Duration::new(time.tv_sec as u64, time.tv_nsec as u32).as_nanos() as u64
+}
+
+/// Something that happened to a thread.
+#[derive(Debug)]
+pub struct Record {
+    /// When, in nanoseconds since boot.
+    pub time: u64,
+    /// The thread's process.
+    pub pid: u32,
+    /// The thread.
+    pub tid: u32,
+    /// What happened.
+    pub kind: Kind,
+}
+
+/// What a [`Record`] tells.
+#[derive(Debug)]
+pub enum Kind {
+    /// The thread used one more period of CPU time.
+    Sample(Box<Sample>),
+    /// It mapped code.
+    Mapped(CodeMapping),
+    /// It runs a new program of this name.
+    Executed(String),
+    /// It took this name.
+    Named(String),
+    /// It is new.
+    Started {
+        /// The process of the thread that started it.
+        parent_pid: u32,
+        /// The thread that started it.
+        parent_tid: u32,
+    },
+    /// It has ended.
+    Ended,
+    /// This many records did not fit in the buffer.
+    Lost(u64),
+}
+
+/// A thread's state at one tick of its clock.
+#[derive(Debug, Default)]
+pub struct Sample {
+    /// How many periods of CPU time it stands for.
+    pub periods: u32,
+    /// The CPU that it ran on, if known.
+    pub cpu: Option<u32>,
+    /// Tells apart two events that sample one thread on one CPU.
+    pub event: u64,
+    /// Whether it was in the kernel. The registers are then those that it entered with.
+    pub in_kernel: bool,
+    /// Its registers, unless it is a 32-bit thread or is too close to its end to have any.
+    pub registers: Option<Registers>,
+    /// Its stack, from the stack pointer up.
+    pub stack: Vec<u8>,
+}

@@ -1,0 +1,172 @@
+//! The checks for Linux. Each tries the real thing, and reads settings only to explain a refusal.
+
+use super::{Check, Finding, Status};
+use crate::units::size;
+use ptally_binary::Module;
+use ptally_ledger::Target;
+use ptally_os::linux::perf::{self, Begin, Sampler};
+use ptally_os::linux::{seccomp, tasks};
+use std::fs::{self, File};
+use std::process::{Command, Stdio};
+use std::time::Duration;
+
+pub fn checks() -> Vec<Check> {
+    let check = |name, finding| Check { name, finding };
+    vec![
+        check("heap", heap()),
+        check("cpu", cpu()),
+        check("trace", trace(&[], "system calls can be traced")),
+        check(
+            "trace --seccomp",
+            trace(
+                &["--seccomp", "-e", "exit_group"],
+                "filters can be installed",
+            ),
+        ),
+        check("explain", explain()),
+        check("other processes", other_processes()),
+        check("libc symbols", libc_symbols()),
+    ]
+}
+
+fn setting(name: &str) -> Option<String> {
+    let text = fs::read_to_string(format!("/proc/sys/{}", name.replace('.', "/"))).ok()?;
+    Some(text.trim().to_owned())
+}
+
+/// Runs ptally with `args` and returns its stdout, or else its complaint.
+fn run_ourselves(args: &[&str]) -> Result<String, String> {
+    let run = |ptally| {
+        Command::new(ptally)
+            .args(args)
+            .stdin(Stdio::null())
+            .output()
+    };
+    let ran = (std::env::current_exe().and_then(run))
+        .map_err(|error| format!("cannot run ptally: {error}\nhelp: mount /proc"))?;
+    let complaint = String::from_utf8_lossy(&ran.stderr);
+    match complaint.trim().trim_start_matches("error: ") {
+        _ if ran.status.success() => Ok(String::from_utf8_lossy(&ran.stdout).into_owned()),
+        "" => Err(format!("the trial ended with {}", ran.status)),
+        complaint => Err(complaint.to_owned()),
+    }
+}
+
+/// A command that is sure to exist, allocates, and ends at once.
+const SUBJECT: [&str; 3] = ["--", "/proc/self/exe", "--version"];
+
+fn heap() -> Finding {
+    let trial = || {
+        let folder = tempfile::tempdir().map_err(|error| {
+            format!("not tried, for want of a temporary folder: {error}\nhelp: set TMPDIR to one")
+        })?;
+        let file = folder.path().join("trial.ptally");
+        let file = &*file.to_string_lossy();
+        run_ourselves(
+            &[
+                &["record", "-q", "-e", "heap", "--exact", "-o", file][..],
+                &SUBJECT,
+            ]
+            .concat(),
+        )?;
+        let query = "SELECT heap_unseen FROM process WHERE heap_unseen IS NOT NULL";
+        match run_ourselves(&["sql", file, query, "--csv"])?
+            .lines()
+            .nth(1)
+        {
+            Some(why) => Err(why.trim_matches('"').to_owned()),
+            None => Ok(()),
+        }
+    };
+    match trial() {
+        Ok(()) => Finding::ok("allocations can be recorded"),
+        Err(why) => Finding::problem(Status::Failed, &why),
+    }
+}
+
+fn cpu() -> Finding {
+    let message = match Sampler::open(std::process::id(), Duration::from_millis(1), Begin::AtExec) {
+        Err(error) => format!(
+            "timers are used instead of perf events, which leaves out -p and static programs: {}",
+            perf::why_unavailable(&error)
+        ),
+        Ok(sampler) if sampler.stack_bytes() < perf::MOST_STACK_BYTES => format!(
+            "perf events work, but stacks are cut after {}, as little memory may be locked\n\
+             help: raise `ulimit -l`, or sudo sysctl kernel.perf_event_mlock_kb=1028",
+            size(sampler.stack_bytes() as u64)
+        ),
+        Ok(sampler) if !sampler.samples_kernel() => {
+            "perf events work; time in the kernel is shown as a total, without stacks\n\
+             help: sudo sysctl kernel.perf_event_paranoid=1"
+                .to_owned()
+        }
+        Ok(_) => return Finding::ok("perf events work, for time in the kernel too"),
+    };
+    Finding::problem(Status::Limited, &message)
+}
+
+fn trace(flags: &[&str], success: &str) -> Finding {
+    match run_ourselves(&[&["trace", "-o", "/dev/null"], flags, &SUBJECT].concat()) {
+        Ok(_) => Finding::ok(success),
+        Err(why) if flags.is_empty() => Finding::problem(Status::Failed, &why),
+        Err(why) => Finding::problem(Status::Limited, &why),
+    }
+}
+
+fn explain() -> Finding {
+    match ptally_os::open(std::process::id()) {
+        Err(error) => Finding::problem(Status::Failed, &error.to_string()),
+        Ok(process) => match process.snapshot().notes.first() {
+            Some(note) => Finding::problem(Status::Limited, note),
+            None => Finding::ok("maps, resident pages and memory can be read"),
+        },
+    }
+}
+
+/// Who may be read and traced. This is the one check that is not tried: the answer depends on
+/// processes that ptally did not start.
+fn other_processes() -> Finding {
+    const CAP_SYS_PTRACE: u64 = 1 << 19;
+    let status = fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let effective = status.lines().find_map(|line| line.strip_prefix("CapEff:"));
+    let privileged = effective.and_then(|mask| u64::from_str_radix(mask.trim(), 16).ok());
+    let privileged = privileged.is_some_and(|mask| mask & CAP_SYS_PTRACE != 0);
+    let elevate = if seccomp::is_confined() {
+        "start the container with --cap-add SYS_PTRACE"
+    } else {
+        "run ptally with sudo"
+    };
+    let message = match setting("kernel.yama.ptrace_scope").as_deref() {
+        Some("3") => "none can be read or traced: kernel.yama.ptrace_scope is 3\n\
+                      help: set it to 0 under /etc/sysctl.d, and reboot"
+            .to_owned(),
+        _ if privileged => return Finding::ok("every user's can be read and traced"),
+        None | Some("0") => format!("only this user's can be read and traced\nhelp: {elevate}"),
+        Some(scope) => format!(
+            "their memory cannot be read, nor their calls traced: kernel.yama.ptrace_scope is \
+             {scope}\nhelp: {elevate}, or sudo sysctl kernel.yama.ptrace_scope=0"
+        ),
+    };
+    Finding::problem(Status::Limited, &message)
+}
+
+fn libc_symbols() -> Finding {
+    let mappings = tasks::code_mappings(std::process::id()).unwrap_or_default();
+    let is_libc = |name: &str| name.starts_with("libc.so") || name.starts_with("libc-");
+    let libc = mappings.iter().find_map(|mapping| {
+        mapping
+            .path
+            .file_name()?
+            .to_str()
+            .filter(|name| is_libc(name))?;
+        Module::open(File::open(&mapping.path).ok()?, &mapping.path).ok()
+    });
+    match libc.as_ref().and_then(Module::debug_path) {
+        Some(path) => Finding::ok(format!("found in {}", path.display())),
+        None => Finding::problem(
+            Status::Limited,
+            "no debug file was found, so libc's inner functions may have no names\n\
+             help: install libc6-dbg (Debian, Ubuntu) or glibc-debuginfo (Fedora, SUSE)",
+        ),
+    }
+}

@@ -1,0 +1,21 @@
+//! The checks for macOS.
+
+use super::{Check, Finding, Status};
+
+pub fn checks() -> Vec<Check> {
+    let map = match ptally_os::open(std::process::id()) {
+        Ok(_) => Finding::ok("map and explain can read a process's regions"),
+        Err(error) => Finding::problem(Status::Failed, &error.to_string()),
+    };
+    let linux_only = "heap recording and system-call tracing need Linux";
+    vec![
+        Check {
+            name: "explain",
+            finding: map,
+        },
+        Check {
+            name: "heap, trace",
+            finding: Finding::problem(Status::Limited, linux_only),
+        },
+    ]
+}

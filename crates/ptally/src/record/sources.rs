@@ -1,0 +1,137 @@
+//! Starts the sources other than the heap, and picks the way to sample CPU time.
+
+use super::plan::Plan;
+use super::{CpuEngine, Event};
+use anyhow::{Context, Result, anyhow};
+use ptally_os::linux::perf::{self, Begin, Sampler};
+use ptally_os::linux::{tasks, vitals};
+use ptally_recorder::Session;
+use ptally_recorder::cpu::Cpu;
+use ptally_recorder::syscalls::{Custody, Syscalls};
+use ptally_store::{Value, key};
+use std::time::Duration;
+
+const USE_PTRACE: &str = "--cpu-engine ptrace samples by stopping each busy thread for a moment";
+
+/// The process to record.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Subject {
+    /// It is running already.
+    Running,
+    /// It is about to exec a command that cannot have the agent, or does not need it.
+    WithoutAgent,
+    /// It is about to exec a command that loads the agent.
+    WithAgent,
+}
+
+impl Plan<'_> {
+    fn records(&self, event: Event) -> bool {
+        self.options.events.contains(&event.name())
+    }
+
+    /// Whether CPU sampling will need the agent in the command.
+    pub fn needs_timers(&self) -> bool {
+        self.records(Event::Cpu)
+            && self.args.pid.is_none()
+            && match self.args.cpu_engine {
+                None => !perf::seems_allowed(),
+                Some(engine) => engine == CpuEngine::Timers,
+            }
+    }
+
+    /// Adds to `session` the sources that watch `pid`.
+    pub fn add_sources(&self, session: &mut Session, pid: u32, subject: Subject) -> Result<()> {
+        if self.records(Event::Cpu) {
+            match self
+                .sample_cpu(session, pid, subject)
+                .context("cannot sample CPU time")
+            {
+                Err(error) if self.args.events.is_empty() && self.args.cpu_engine.is_none() => {
+                    self.do_without_cpu(session, &error);
+                }
+                started => started?,
+            }
+        }
+        if self.records(Event::Syscalls) {
+            let source = Syscalls::start(
+                pid,
+                subject == Subject::Running,
+                Custody::clone(&self.custody),
+            );
+            let why = |error| {
+                anyhow!(
+                    "cannot trace pid {pid}: {}",
+                    tasks::why_untraceable(pid, &error)
+                )
+            };
+            session.add_source(Box::new(source.map_err(why)?));
+        }
+        Ok(())
+    }
+
+    fn sample_cpu(&self, session: &mut Session, pid: u32, subject: Subject) -> Result<()> {
+        let period = Duration::from_secs(1) / self.args.hz;
+        let started = match self.args.cpu_engine {
+            Some(CpuEngine::Timers) if subject == Subject::WithAgent => {
+                session.use_cpu_timers(period);
+                return Ok(());
+            }
+            Some(CpuEngine::Timers) => {
+                Err(anyhow!("{}\nhelp: {USE_PTRACE}", why_no_timers(subject)))
+            }
+            Some(CpuEngine::Ptrace) => Cpu::with_ptrace(pid, period)
+                .map_err(|error| anyhow!(tasks::why_untraceable(pid, &error))),
+            engine => match (start_perf(pid, period, subject), engine) {
+                (Ok(cpu), _) => Ok(cpu),
+                (Err(why), Some(_)) => Err(anyhow!("perf events are not available: {why}")),
+                (Err(why), None) if subject == Subject::WithAgent => {
+                    let why = why.replace("\nhelp: ", "; ");
+                    let text = format!(
+                        "CPU time was sampled with timers, as perf events are not available: {why}"
+                    );
+                    session.model().note(vitals::now(), None, text);
+                    session.use_cpu_timers(period);
+                    return Ok(());
+                }
+                (Err(why), None) => Err(anyhow!(
+                    "{}, and perf events are not available: {why}\nhelp: or else {USE_PTRACE}",
+                    why_no_timers(subject)
+                )),
+            },
+        };
+        session.add_source(Box::new(started?));
+        Ok(())
+    }
+
+    /// CPU samples were only a default, so the recording goes on and says why it has none.
+    fn do_without_cpu(&self, session: &mut Session, error: &anyhow::Error) {
+        let mut events = self.options.events.clone();
+        events.retain(|&event| event != Event::Cpu.name());
+        let model = session.model();
+        model
+            .batch
+            .metadata
+            .push((key::EVENTS, Value::Text(events.join(","))));
+        model.note(
+            vitals::now(),
+            None,
+            format!("{error:#}").replace("\nhelp: ", "; "),
+        );
+    }
+}
+
+fn start_perf(pid: u32, period: Duration, subject: Subject) -> Result<Cpu, String> {
+    let started = match subject {
+        Subject::Running => Cpu::attach_with_perf(pid, period),
+        _ => Sampler::open(pid, period, Begin::AtExec)
+            .and_then(|sampler| Cpu::with_perf(sampler, period)),
+    };
+    started.map_err(|error| perf::why_unavailable(&error))
+}
+
+fn why_no_timers(subject: Subject) -> &'static str {
+    match subject {
+        Subject::Running => "timers cannot be set in a process that is running already",
+        _ => "timers need a dynamically linked glibc program that is not setuid",
+    }
+}

@@ -1,0 +1,154 @@
+//! CPU samples, from whichever engine this machine allows.
+//!
+//! Engines that watch from outside all report the same records, which one [`Cpu`] source unwinds
+//! and counts. The agent's timers instead send finished stacks along with the heap's events.
+
+mod late_names;
+mod perf_map;
+mod pump;
+mod samples;
+#[cfg(target_os = "linux")]
+mod start;
+
+pub(crate) use late_names::name_jit_frames;
+
+use crate::model::{Model, Place};
+use crate::source::Source;
+use ptally_os::sampling;
+use ptally_store::{Metric, PerfSample, Value, key};
+use pump::Pump;
+use samples::Samples;
+use std::io;
+use std::time::Duration;
+
+/// A way to take samples.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Engine {
+    /// The kernel's perf events.
+    Perf,
+    /// A timer on each thread's CPU clock, set by the agent.
+    Timers,
+    /// Stopping each busy thread for a moment with ptrace.
+    Ptrace,
+    /// The same with Mach's thread suspension.
+    Mach,
+}
+
+impl Engine {
+    /// Its name in a recording.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Perf => "perf",
+            Self::Timers => "timers",
+            Self::Ptrace => "ptrace",
+            Self::Mach => "mach",
+        }
+    }
+
+    /// Records that this engine ran, with one sample for each `period` of CPU time.
+    pub fn declare(self, period: Duration, model: &mut Model) {
+        model.batch.metadata.extend([
+            (key::CPU_ENGINE, Value::Text(self.name().to_owned())),
+            (key::CPU_PERIOD, Value::Number(period.as_nanos() as u64)),
+        ]);
+    }
+}
+
+/// Stores a sample that stands for `periods` of CPU time as that many rows, so that counting
+/// rows is right whichever engine ran.
+pub(crate) fn store_sample(model: &mut Model, upid: u32, sample: PerfSample, periods: u32) {
+    /// A second or so. More can only come from a damaged message.
+    const MOST_ROWS: u32 = 1 << 16;
+    let place = Place {
+        upid,
+        utid: sample.utid,
+        callsite: crate::stacks::CallsiteId(sample.callsite),
+    };
+    let periods = periods.min(MOST_ROWS);
+    model.count(place, Metric::Cpu, periods.into());
+    model
+        .batch
+        .perf_samples
+        .extend(std::iter::repeat_n(sample, periods as usize));
+}
+
+/// Records how many samples were taken and could not be kept.
+pub(crate) fn declare_lost(model: &mut Model, lost: u64) {
+    model
+        .batch
+        .metadata
+        .push((key::CPU_LOST, Value::Number(lost)));
+    if lost > 0 {
+        let text =
+            format!("{lost} CPU samples were lost, since ptally fell behind; try a lower --hz");
+        model.note(sampling::now(), None, text);
+    }
+}
+
+/// The source of samples that are taken from outside a process.
+pub struct Cpu {
+    engine: Engine,
+    period: Duration,
+    /// Whether the engine is kept from sampling threads while they are in the kernel.
+    user_only: bool,
+    pump: Pump,
+    samples: Samples,
+    declared: bool,
+}
+
+impl Cpu {
+    fn new(
+        engine: Engine,
+        period: Duration,
+        sampler: impl sampling::Engine + 'static,
+    ) -> io::Result<Self> {
+        Ok(Self {
+            engine,
+            period,
+            user_only: false,
+            pump: Pump::start(sampler)?,
+            samples: Samples::default(),
+            declared: false,
+        })
+    }
+
+    /// Samples the process `pid` by suspending its busy threads.
+    #[cfg(target_os = "macos")]
+    pub fn with_mach(pid: u32, period: Duration) -> io::Result<Self> {
+        let suspender = ptally_os::macos::Suspender::new(pid)?;
+        Self::new(
+            Engine::Mach,
+            period,
+            sampling::Polling::new(suspender, period),
+        )
+    }
+}
+
+impl Source for Cpu {
+    fn poll(&mut self, model: &mut Model) {
+        if !std::mem::replace(&mut self.declared, true) {
+            self.engine.declare(self.period, model);
+        }
+        self.samples.add(self.pump.take(), model);
+    }
+
+    fn finish(&mut self, model: &mut Model) {
+        let totals = self.pump.stop().unwrap_or_default();
+        let used = totals.cpu_time.as_nanos() as u64;
+        self.poll(model);
+        let lost = self.samples.lost.max(totals.lost) + self.pump.dropped();
+        declare_lost(model, lost);
+        model
+            .batch
+            .metadata
+            .push((key::CPU_TIME, Value::Number(used)));
+        if self.user_only {
+            let accounted = (self.samples.taken + lost) * self.period.as_nanos() as u64;
+            let in_kernel = Value::Number(used.saturating_sub(accounted));
+            model
+                .batch
+                .metadata
+                .push((key::CPU_KERNEL_UNSAMPLED, in_kernel));
+        }
+    }
+}

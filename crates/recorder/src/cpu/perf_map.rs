@@ -1,0 +1,190 @@
+//! Names for generated code, from the file `/tmp/perf-PID.map` that JIT compilers can write.
+
+use ptally_os::sampling;
+use ptally_store::Process;
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::{Read, Seek, SeekFrom};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+/// Bounds what one reading takes from a file that anyone may have written.
+const MOST_BYTES_AT_ONCE: u64 = 256 << 20;
+const LONGEST_NAME: usize = 1024;
+
+/// One process's perf map, followed as it grows.
+#[derive(Debug)]
+pub struct PerfMap {
+    /// Where the file may be: in the process's own root, and in ours for when it has ended.
+    places: [PathBuf; 2],
+    /// A file that is older was left by an earlier process with the same id.
+    not_before: SystemTime,
+    /// `/tmp` is open to all, so only the process's user, ours and root are believed.
+    owners: [u32; 3],
+    /// The size and time of change at the last reading.
+    version: Option<(u64, SystemTime)>,
+    /// How far the file has been read, and the line that ends there.
+    read: (u64, Vec<u8>),
+    /// The end and the name of each function, by its start.
+    functions: BTreeMap<u64, (u64, Arc<str>)>,
+}
+
+impl PerfMap {
+    /// The map of a recorded process.
+    pub fn of(process: &Process) -> Self {
+        /// File times come from a coarser clock.
+        const SLACK: Duration = Duration::from_millis(100);
+        let pid = process.pid;
+        #[cfg(target_os = "linux")]
+        let (inner_pid, start) = {
+            use ptally_os::linux::tasks;
+            let start = tasks::start_time(pid)
+                .unwrap_or(u64::MAX)
+                .min(process.start_ts);
+            (tasks::inner_pid(pid).unwrap_or(pid), start)
+        };
+        #[cfg(not(target_os = "linux"))]
+        let (inner_pid, start) = (pid, process.start_ts);
+        let age = Duration::from_nanos(sampling::now().saturating_sub(start));
+        let not_before = SystemTime::now() - age - SLACK;
+        let owner =
+            |process: &str| std::fs::metadata(format!("/proc/{process}")).map_or(0, |it| it.uid());
+        Self {
+            places: [
+                format!("/proc/{pid}/root/tmp/perf-{inner_pid}.map"),
+                format!("/tmp/perf-{pid}.map"),
+            ]
+            .map(PathBuf::from),
+            not_before,
+            owners: [0, owner("self"), owner(&pid.to_string())],
+            version: None,
+            read: (0, Vec::new()),
+            functions: BTreeMap::new(),
+        }
+    }
+
+    /// Whether it names nothing.
+    pub fn is_empty(&self) -> bool {
+        self.functions.is_empty()
+    }
+
+    /// The name of the code at `address`. Lines carry no times, so the latest one counts.
+    pub fn name(&self, address: u64) -> Option<&Arc<str>> {
+        let (_, (end, name)) = self.functions.range(..=address).next_back()?;
+        (address < *end).then_some(name)
+    }
+
+    /// Reads what has been written since the last call.
+    pub fn refresh(&mut self) {
+        if let Some(bytes) = self.unread() {
+            // The last line may be half written.
+            let lines = bytes
+                .split_inclusive(|&byte| byte == b'\n')
+                .filter(|line| line.ends_with(b"\n"));
+            for line in lines {
+                self.add(&String::from_utf8_lossy(line));
+                self.read.0 += line.len() as u64;
+                line.clone_into(&mut self.read.1);
+            }
+        }
+    }
+
+    fn unread(&mut self) -> Option<Vec<u8>> {
+        let (place, status) = self.places.iter().find_map(|place| {
+            let status = place.symlink_metadata().ok()?;
+            let trusted = status.is_file() && self.owners.contains(&status.uid());
+            (trusted && status.modified().ok()? >= self.not_before).then_some((place, status))
+        })?;
+        let version = Some((status.len(), status.modified().ok()?));
+        if std::mem::replace(&mut self.version, version) == version {
+            return None;
+        }
+        let flags = libc::O_NOFOLLOW | libc::O_NONBLOCK;
+        let mut file = File::options()
+            .read(true)
+            .custom_flags(flags)
+            .open(place)
+            .ok()?;
+        // node appends, but the JVM writes the whole file anew.
+        let mut last_line = vec![0; self.read.1.len()];
+        file.seek(SeekFrom::Start(self.read.0 - last_line.len() as u64))
+            .ok()?;
+        if file.read_exact(&mut last_line).is_err() || last_line != self.read.1 {
+            self.read = (0, Vec::new());
+            file.rewind().ok()?;
+        }
+        let mut bytes = Vec::new();
+        file.take(MOST_BYTES_AT_ONCE).read_to_end(&mut bytes).ok()?;
+        Some(bytes)
+    }
+
+    /// Adds a line `START SIZE NAME`, which replaces whatever it overlaps.
+    fn add(&mut self, line: &str) -> Option<()> {
+        let mut rest = line.trim_start_matches('\u{feff}').trim();
+        let mut number = || {
+            let word;
+            (word, rest) = rest.trim_start().split_once([' ', '\t'])?;
+            u64::from_str_radix(word.trim_start_matches("0x").trim_start_matches("0X"), 16).ok()
+        };
+        let (start, size) = (number()?, number().filter(|&size| size > 0)?);
+        let (end, name) = (start.checked_add(size)?, rest.trim_start());
+        while let Some((&other, &(other_end, _))) = self.functions.range(..end).next_back()
+            && other_end > start
+        {
+            self.functions.remove(&other);
+        }
+        self.functions.insert(
+            start,
+            (end, name[..name.floor_char_boundary(LONGEST_NAME)].into()),
+        );
+        Some(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Writes each text in turn as the whole file, then looks up 0x100, 0x200 and 0x300.
+    fn check(versions: &[&str], expected: [Option<&str>; 3]) {
+        let folder = tempfile::tempdir().unwrap();
+        let mut map = PerfMap::of(&Process::default());
+        map.places = ["absent", "map"].map(|name| folder.path().join(name));
+        for text in versions {
+            std::fs::write(&map.places[1], text).unwrap();
+            map.refresh();
+        }
+        assert_eq!(
+            [0x100, 0x200, 0x300].map(|at| map.name(at).map(|name| &**name)),
+            expected
+        );
+    }
+
+    #[test]
+    fn every_runtimes_spelling_is_read_and_junk_is_skipped() {
+        let text = "\u{feff}100 10 JS:*f a b.js:1\r\nnonsense\n0x0200 0x010 int A.b()\n300 ffffffffffffffff x\n";
+        check(&[text], [Some("JS:*f a b.js:1"), Some("int A.b()"), None]);
+    }
+
+    #[test]
+    fn a_growing_file_is_followed_and_later_lines_win() {
+        check(&["100 200 old\n300 1 ha"], [Some("old"), Some("old"), None]);
+        check(
+            &[
+                "100 200 old\n300 1 ha",
+                "100 200 old\n300 1 half\n1f0 20 new\n",
+            ],
+            [None, Some("new"), Some("half")],
+        );
+    }
+
+    #[test]
+    fn a_rewritten_file_is_read_from_its_start() {
+        check(
+            &["100 1 a\n", "200 1 b\n300 1 c\n"],
+            [Some("a"), Some("b"), Some("c")],
+        );
+    }
+}

@@ -1,0 +1,222 @@
+//! Follows an engine's records: keeps each process's address space, and unwinds its samples.
+
+use super::perf_map::PerfMap;
+use super::store_sample;
+use crate::model::Model;
+use crate::processes::{Birth, Origin, Witness};
+use crate::stacks::Frame;
+use crate::unwind::{Code, CopiedStack, End, Start, Unwinder, note_mapping};
+use ptally_os::sampling::{Kind, Record, Sample};
+use ptally_store::PerfSample;
+use rustc_hash::FxHashMap;
+
+#[derive(Default)]
+pub(super) struct Samples {
+    /// How many periods the stored samples stand for.
+    pub taken: u64,
+    /// How many records the kernel had no room for.
+    pub lost: u64,
+    unwinder: Unwinder,
+    /// By pid.
+    processes: FxHashMap<u32, Process>,
+    /// Counts the calls of [`Samples::add`].
+    round: u64,
+}
+
+struct Process {
+    upid: u32,
+    threads: FxHashMap<u32, Thread>,
+    /// Opened at the first frame of generated code, with the round in which it was last read.
+    perf_map: Option<(PerfMap, u64)>,
+}
+
+#[derive(Default)]
+struct Thread {
+    name: String,
+    /// By CPU, the event whose samples count. A thread that starts while we attach can both
+    /// inherit an event and be given one.
+    events: FxHashMap<Option<u32>, u64>,
+}
+
+impl Process {
+    fn begin(birth: Birth, name: &str, model: &mut Model) -> Self {
+        let main = Thread {
+            name: name.to_owned(),
+            ..Thread::default()
+        };
+        Self {
+            upid: model.processes.begin_named(birth, name),
+            threads: [(birth.pid, main)].into_iter().collect(),
+            perf_map: None,
+        }
+    }
+}
+
+impl Samples {
+    /// Takes in `records`, which are in order of time.
+    pub fn add(&mut self, records: Vec<Record>, model: &mut Model) {
+        self.round += 1;
+        for record in records {
+            self.follow(record, model);
+        }
+    }
+
+    fn follow(
+        &mut self,
+        Record {
+            time,
+            pid,
+            tid,
+            kind,
+        }: Record,
+        model: &mut Model,
+    ) {
+        let birth = |origin, parent_pid| Birth {
+            pid,
+            parent_pid,
+            origin,
+            witness: Witness::Kernel,
+            ts: time,
+        };
+        match kind {
+            Kind::Lost(records) => self.lost += records,
+            Kind::Executed(name) => {
+                self.processes
+                    .insert(pid, Process::begin(birth(Origin::Exec, 0), &name, model));
+            }
+            Kind::Started {
+                parent_pid,
+                parent_tid,
+            } => {
+                let parent = self.processes.get(&parent_pid);
+                let name =
+                    parent.and_then(|parent| Some(parent.threads.get(&parent_tid)?.name.clone()));
+                let name = name.unwrap_or_default();
+                if pid == parent_pid {
+                    self.thread(pid, tid, time, model).name = name;
+                } else {
+                    let space = parent.map(|parent| model.processes.get(parent.upid).space.clone());
+                    let child = Process::begin(birth(Origin::Fork, parent_pid), &name, model);
+                    *model.processes.space_mut(child.upid) = space.unwrap_or_default();
+                    self.processes.insert(pid, child);
+                }
+            }
+            Kind::Ended => {
+                if let Some(process) = self.processes.get_mut(&pid)
+                    && process.threads.remove(&tid).is_some()
+                    && process.threads.is_empty()
+                {
+                    model.processes.end(process.upid, time);
+                    self.processes.remove(&pid);
+                }
+            }
+            Kind::Named(name) => self.thread(pid, tid, time, model).name = name,
+            Kind::Mapped(mapping) => {
+                let upid = self.process(pid, time, model).upid;
+                note_mapping(
+                    model.processes.space_mut(upid),
+                    &mut model.modules,
+                    tid,
+                    &mapping,
+                    None,
+                    time,
+                );
+            }
+            Kind::Sample(sample) => {
+                let thread = self.thread(pid, tid, time, model);
+                if *thread.events.entry(sample.cpu).or_insert(sample.event) == sample.event {
+                    self.sample(pid, tid, time, &sample, model);
+                }
+            }
+        }
+    }
+
+    /// A process that no record introduced was running before, or the engine does not see forks.
+    fn process(&mut self, pid: u32, time: u64, model: &mut Model) -> &mut Process {
+        self.processes.entry(pid).or_insert_with(|| {
+            let birth = Birth {
+                pid,
+                parent_pid: 0,
+                origin: Origin::Exec,
+                witness: Witness::Kernel,
+                ts: time,
+            };
+            match model
+                .processes
+                .latest(pid)
+                .filter(|upid| model.processes.running().contains(upid))
+            {
+                Some(upid) => Process {
+                    upid,
+                    threads: [(pid, Thread::default())].into_iter().collect(),
+                    perf_map: None,
+                },
+                None => Process::begin(birth, "", model),
+            }
+        })
+    }
+
+    fn thread(&mut self, pid: u32, tid: u32, time: u64, model: &mut Model) -> &mut Thread {
+        self.process(pid, time, model)
+            .threads
+            .entry(tid)
+            .or_default()
+    }
+
+    fn sample(&mut self, pid: u32, tid: u32, time: u64, sample: &Sample, model: &mut Model) {
+        let Some(process) = self.processes.get_mut(&pid) else {
+            return;
+        };
+        let image = model.processes.get(process.upid);
+        let code = Code {
+            space: &image.space,
+            modules: &model.modules,
+            time,
+        };
+        // In the midst of an exec or an exit, a thread has no stack of its own.
+        let registers = sample
+            .registers
+            .filter(|_| !(sample.in_kernel && sample.stack.is_empty()));
+        let (mut frames, end) = match registers {
+            Some(registers) => {
+                let mut stack = CopiedStack {
+                    start: registers.sp(),
+                    bytes: &sample.stack,
+                };
+                let walk = self
+                    .unwinder
+                    .unwind(&registers, Start::Interrupted, &mut stack, code);
+                (walk.frames().collect(), walk.end)
+            }
+            None if sample.in_kernel => (Vec::new(), End::Root),
+            None => (Vec::new(), End::NoRule),
+        };
+        frames.retain(|frame| !frame.is_agents(&model.modules));
+        for frame in &mut frames {
+            if let Frame::Jit { address } = *frame {
+                let (map, read_in) = process
+                    .perf_map
+                    .get_or_insert_with(|| (PerfMap::of(&image.row), 0));
+                if std::mem::replace(read_in, self.round) != self.round {
+                    map.refresh();
+                }
+                *frame = map
+                    .name(address)
+                    .cloned()
+                    .map_or(Frame::Jit { address }, Frame::NamedJit);
+            }
+        }
+        frames.extend(sample.in_kernel.then(|| Frame::Kernel("[kernel]".into())));
+        let name = process.threads.get(&tid).map_or("", |thread| &thread.name);
+        let row = PerfSample {
+            ts: time,
+            utid: model.processes.thread(process.upid, tid, name, time),
+            cpu: sample.cpu,
+            in_kernel: sample.in_kernel,
+            callsite: model.stacks.intern(frames).0,
+            unwind_error: end.error().map(str::to_owned),
+        };
+        self.taken += u64::from(sample.periods);
+        store_sample(model, process.upid, row, sample.periods);
+    }
+}

@@ -1,0 +1,83 @@
+//! Starting the engines that Linux has.
+
+use super::{Cpu, Engine};
+use ptally_os::linux::perf::{Begin, Sampler};
+use ptally_os::linux::ptrace::Suspender;
+use ptally_os::linux::tasks;
+use ptally_os::sampling::{self, Kind, Polling, Record};
+use rustc_hash::FxHashSet;
+use std::io;
+use std::time::Duration;
+
+impl Cpu {
+    /// Samples through events that [`Sampler::open`] has opened for a program yet to be run.
+    pub fn with_perf(sampler: Sampler, period: Duration) -> io::Result<Self> {
+        let user_only = !sampler.samples_kernel();
+        Ok(Self {
+            user_only,
+            ..Self::new(Engine::Perf, period, sampler)?
+        })
+    }
+
+    /// Samples the running process `pid` with perf events.
+    pub fn attach_with_perf(pid: u32, period: Duration) -> io::Result<Self> {
+        let time = sampling::now();
+        let (sampler, threads) = open_for_every_thread(pid, period)?;
+        // Read only now, so that every later change is among the events' records.
+        let code = threads.iter().find_map(|&tid| {
+            let mappings = tasks::code_mappings(tid)
+                .ok()
+                .filter(|found| !found.is_empty())?;
+            let executable = mappings.into_iter().filter(|mapping| mapping.executable);
+            Some(executable.map(move |mapping| (tid, Kind::Mapped(mapping))))
+        });
+        let names = threads
+            .iter()
+            .filter_map(|&tid| Some((tid, Kind::Named(tasks::name(tid)?))));
+        let code = code.ok_or(io::ErrorKind::PermissionDenied)?;
+        let present = names.chain(code).map(|(tid, kind)| Record {
+            time,
+            pid,
+            tid,
+            kind,
+        });
+        let mut cpu = Self::with_perf(sampler, period)?;
+        cpu.pump.insert(present);
+        Ok(cpu)
+    }
+
+    /// Samples the process `pid`, running or yet to exec, with ptrace.
+    pub fn with_ptrace(pid: u32, period: Duration) -> io::Result<Self> {
+        Self::new(
+            Engine::Ptrace,
+            period,
+            Polling::new(Suspender::new(pid)?, period),
+        )
+    }
+}
+
+fn open_for_every_thread(pid: u32, period: Duration) -> io::Result<(Sampler, FxHashSet<u32>)> {
+    /// A thread is missed only if it starts from one that has no events yet, so few remain after
+    /// one more look. A process that starts threads without pause must not keep us here.
+    const LOOKS: usize = 3;
+    let (mut sampler, mut threads) = (None::<Sampler>, FxHashSet::default());
+    for _ in 0..LOOKS {
+        for tid in tasks::threads(pid)
+            .into_iter()
+            .filter(|&tid| threads.insert(tid))
+        {
+            let opened = match &mut sampler {
+                Some(sampler) => sampler.add(tid),
+                None => Sampler::open(tid, period, Begin::Now).map(|first| sampler = Some(first)),
+            };
+            match opened {
+                Err(error) if error.raw_os_error() != Some(libc::ESRCH) => return Err(error),
+                _ => {}
+            }
+        }
+    }
+    Ok((
+        sampler.ok_or(io::Error::from_raw_os_error(libc::ESRCH))?,
+        threads,
+    ))
+}
