@@ -15,6 +15,8 @@ const MILLISECOND: u64 = 1_000_000;
 const GROWTH_SHARE: u64 = 50;
 /// Those of a process that is not growing take less.
 const PERIODIC_SHARE: u64 = 200;
+/// Less growth than this does not call for a ledger, however small the process.
+const LEAST_GROWTH: u64 = 4 << 20;
 const SHORTEST_PERIOD: u64 = 1000 * MILLISECOND;
 /// Quiet time saves up for at most this much work, which a burst of growth may then spend.
 const MOST_CREDIT: u64 = 2000 * MILLISECOND;
@@ -91,7 +93,11 @@ impl Ledgers {
         if self.outstanding > 0 || now < self.paid_until {
             return None;
         }
-        let growth_that_counts = history.highest_rss / if near_limit { 200 } else { 20 };
+        let growth_that_counts = match history.highest_rss {
+            0 => 0,
+            highest if near_limit => highest / 200,
+            highest => (highest / 20).max(LEAST_GROWTH),
+        };
         let reason = if rss > history.highest_rss + growth_that_counts {
             Reason::Growth
         } else if now - history.last_ts >= period.unwrap_or(SHORTEST_PERIOD)
