@@ -35,14 +35,18 @@ static void keeps_errno(void) {
     errno = EDOM;
     free(realloc(malloc(10), 100));
     CHECK(errno == EDOM);
-    CHECK(!malloc(too_much) && errno == ENOMEM);
+    kept = malloc(too_much);
+    CHECK(!kept && errno == ENOMEM);
 }
 
 static void *grow(void *block) { return realloc(block, 5000); }
 
 static void refuse(void) {
-    CHECK(!realloc(kept, too_much));
-    CHECK(!reallocarray(kept, too_much, 8));
+    void *block = kept;
+    kept = realloc(block, too_much);
+    CHECK(!kept);
+    kept = reallocarray(block, too_much, 8);
+    CHECK(!kept);
 }
 
 static void reallocation(void) {

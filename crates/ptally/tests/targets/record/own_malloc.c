@@ -12,4 +12,4 @@ void *malloc(size_t size) {
 
 void free(void *block) { (void)block; }
 
-int main(void) { return strdup("text") == NULL; }
+int main(void) { free(strdup("text")); }

@@ -89,7 +89,9 @@ static void busy(void) {
 
 static void *rewrite_blocks(void *stop) {
     for (unsigned i = 0; !__atomic_load_n((int *)stop, __ATOMIC_RELAXED); i++) {
-        char *block = realloc(memset(malloc(64), i % 100, 64), 64 + i % 900);
+        char *small = malloc(64);
+        memset(small, i % 100, 64);
+        char *block = realloc(small, 64 + i % 900);
         CHECK(block[63] == (char)(i % 100));
         free(block);
     }
