@@ -111,7 +111,18 @@ fn decode(file: &[u8]) -> String {
         [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
         _ => String::from_utf8_lossy(file),
     };
-    text.replace(['\t', '\u{a0}', '\u{feff}'], " ")
+    without_colours(&text).replace(['\t', '\0', '\u{a0}', '\u{feff}'], " ")
+}
+
+/// Drops the escape sequences that a capture of a terminal, or of `grep --color`, has.
+fn without_colours(text: &str) -> String {
+    let mut pieces = text.split("\x1b[");
+    let mut plain = pieces.next().unwrap_or_default().to_owned();
+    for piece in pieces {
+        let ended = piece.split_once(|letter: char| letter.is_ascii_alphabetic());
+        plain.push_str(ended.map_or(piece, |(_, rest)| rest));
+    }
+    plain
 }
 
 impl Listing {

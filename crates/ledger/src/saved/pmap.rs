@@ -30,7 +30,7 @@ pub(super) fn read(lines: &[&str]) -> Listing {
         let first = Cells(line).next().unwrap_or_default();
         if let Some(region) = row(line, &columns) {
             listing.regions.push(region);
-        } else if let Some(pid) = first.strip_suffix(':').and_then(|pid| pid.parse().ok()) {
+        } else if let Some(pid) = line.split_once(":  ").and_then(|(pid, _)| pid.parse().ok()) {
             let program = Cells(line).nth(1).unwrap_or_default();
             listing.name = program.rsplit('/').next().unwrap_or_default().to_owned();
             listing.pid = pid;

@@ -11,10 +11,26 @@ const STACK_SIZES: std::ops::RangeInclusive<u64> = 64 << 10..=16 << 20;
 /// A larger region after a library is likely to have been merged with something else.
 const LARGEST_BSS: u64 = 256 << 10;
 
+const ANDROID_NAMES: [&str; 4] = [
+    "[anon:stack_and_tls",
+    "[anon:.bss",
+    "[anon:scudo",
+    "[anon:libc_malloc",
+];
+
 /// Marks the likely owners of `regions`, for a map whose memory cannot be read.
 pub fn guess_owners(regions: &mut [Region]) {
     let is_nameless =
         |region: &Region| region.name.is_empty() && region.owner.is_none() && region.is_anonymous();
+    // Android names its stacks, heaps and bss, so a nameless region there is none of them.
+    let is_android = |region: &Region| {
+        ANDROID_NAMES
+            .iter()
+            .any(|name| region.name.starts_with(name))
+    };
+    if regions.iter().any(is_android) {
+        return;
+    }
     for index in 0..regions.len() {
         let region = &regions[index];
         if !is_nameless(region) || !region.protection.write {

@@ -3,7 +3,7 @@ use crate::{Explained, tool};
 use std::path::Path;
 use std::process::Command;
 
-fn check(go: &Path, link_flags: &str) {
+pub fn start(go: &Path, link_flags: &str) -> Explained {
     let scratch = Scratch::new();
     let program = scratch.path("held");
     let mut build = Command::new(go);
@@ -15,7 +15,11 @@ fn check(go: &Path, link_flags: &str) {
             .current_dir(target_source("go_held"))
             .env("CGO_ENABLED", "0"),
     );
-    let go = Explained::start(&mut Command::new(program));
+    Explained::start(&mut Command::new(program))
+}
+
+fn check(go: &Path, link_flags: &str) {
+    let go = start(go, link_flags);
     go.assert_unexplained_within(2);
     let used = go.under("runtime/go/heap/used");
     assert_near("objects", used, go.truth("used"), 2.0);

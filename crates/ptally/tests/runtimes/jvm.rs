@@ -4,9 +4,9 @@ use std::ops::Range;
 use std::path::Path;
 use std::process::Command;
 
-const COLLECTORS: [&str; 6] = ["G1", "Parallel", "Serial", "Shenandoah", "Z", "Epsilon"];
+pub const COLLECTORS: [&str; 6] = ["G1", "Parallel", "Serial", "Shenandoah", "Z", "Epsilon"];
 
-fn compiled() -> Scratch {
+pub fn compiled() -> Scratch {
     let scratch = Scratch::new();
     stdout_of(
         scratch
@@ -16,7 +16,7 @@ fn compiled() -> Scratch {
     scratch
 }
 
-fn start(scratch: &Scratch, java: &Path, collector: &str, flags: &[&str]) -> Explained {
+pub fn start(scratch: &Scratch, java: &Path, collector: &str, flags: &[&str]) -> Explained {
     // A heap of fixed size is not given back while it is being looked at.
     let common = [
         "-Xms512m",

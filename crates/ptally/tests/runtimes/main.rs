@@ -4,23 +4,15 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+mod distorted;
 mod go;
 mod jvm;
 mod node;
 mod python;
 
 use serde_json::Value;
-use std::path::PathBuf;
 use std::process::Command;
-use support::{PTALLY, Running, stdout_of};
-
-/// A program that a script under `scripts/tools` installs.
-fn tool(path: &str) -> PathBuf {
-    let default = || std::env::home_dir().unwrap().join(".cache/ptally-tools");
-    std::env::var_os("PTALLY_TOOLS")
-        .map_or_else(default, PathBuf::from)
-        .join(path)
-}
+use support::{PTALLY, Running, stdout_of, tool};
 
 /// A waiting program, the figures that it printed, and its ledger.
 struct Explained {

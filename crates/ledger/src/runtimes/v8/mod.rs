@@ -86,7 +86,10 @@ pub(super) fn claim(process: &Process, claims: &mut Claims) {
     if !is_executable(module) && process.wants_blocks() {
         unique_symbols::claim(process, claims);
     }
-    if names.is_empty() || isolates.is_empty() {
+    let unknown = pages
+        .iter()
+        .filter(|page| matches!(page.holder, Holder::Unknown));
+    if names.is_empty() || unknown.count() * 2 >= pages.len() {
         claims.note(format!(
             "the heap of V8 {major} is not laid out as any known version's, so its spaces are not \
              told apart"
