@@ -41,7 +41,12 @@ pub(super) fn read(lines: &[&str]) -> Listing {
                 .and_then(table::kib)
                 .filter(|_| listing.has_resident);
         } else if let Some(totals) = line.strip_suffix(" KB") {
-            listing.stated_total = Cells(totals).nth(1).and_then(table::kib);
+            // The totals start under `Size`.
+            let size = columns.iter().position(|&name| name == "Size");
+            let index = resident
+                .zip(size)
+                .and_then(|(resident, size)| resident.checked_sub(size));
+            listing.stated_total = index.and_then(|index| table::kib(Cells(totals).nth(index)?));
         } else if first.len() >= 2 * SHORTEST_ADDRESS && table::hex(first).is_some() {
             listing.damaged_rows += 1;
         }

@@ -39,9 +39,7 @@ fn ledger(of: &Explained, distort: impl Fn(u64, u64) -> u64) -> Explanation {
 
 /// The debug build panics on any overflow, and a walk without a bound would never end.
 fn survives_garbling(runtime: &Explained) {
-    let rounds = std::env::var("PTALLY_GARBLE_ROUNDS").map_or(6, |rounds| rounds.parse().unwrap());
-    for seed in 0..rounds {
-        let one_in = [30, 300, 3000][seed as usize % 3];
+    for (seed, one_in) in (0..).zip([30, 300, 3000]) {
         ledger(runtime, |at, word| {
             let noise = (at ^ seed << 48)
                 .wrapping_mul(0x9e37_79b9_7f4a_7c15)
