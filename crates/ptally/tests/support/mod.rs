@@ -18,14 +18,6 @@ pub fn target_source(name: &str) -> PathBuf {
         .join(name)
 }
 
-/// A program that a script under `scripts/tools` installs.
-pub fn tool(path: &str) -> PathBuf {
-    let default = || std::env::home_dir().unwrap().join(".cache/ptally-tools");
-    std::env::var_os("PTALLY_TOOLS")
-        .map_or_else(default, PathBuf::from)
-        .join(path)
-}
-
 /// Runs `command` to its end. A program that is missing fails the test.
 pub fn output(command: &mut Command) -> Output {
     command.output().unwrap_or_else(|error| {
