@@ -4,6 +4,7 @@ mod cpu;
 mod heap;
 mod inspect;
 mod measure;
+mod tools;
 mod trace;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -18,6 +19,7 @@ const BENCHMARKS: &[(&str, Benchmark)] = &[
     ("inspect", inspect::run), // `map` and `explain`, beside pmap.
     ("cpu", cpu::run),         // Sampling CPU time, beside perf.
     ("trace", trace::run),     // Tracing system calls, beside strace.
+    ("tools", tools::run),     // addr2line and objdump, beside GNU's and LLVM's.
 ];
 
 /// What a benchmark works with.

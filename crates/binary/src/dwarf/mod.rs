@@ -24,6 +24,7 @@ use sections::{Sections, Units};
 use split::SplitFiles;
 use std::ops::Range;
 use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 use unit::Unit;
 
@@ -34,6 +35,8 @@ pub(crate) struct Dwarf {
     listed_units: FxHashSet<u64>,
     /// The other units by address. Finding them means a visit to each unit, so it is put off.
     unlisted: OnceLock<Intervals<u64>>,
+    /// The first search of those stops at its answer, in case no second follows.
+    searched_unlisted: AtomicBool,
     /// Functions by their unit's identity and their offset in it.
     functions: Mutex<FxHashMap<(usize, u64), Arc<Function>>>,
     split_files: SplitFiles,
@@ -65,6 +68,7 @@ impl Dwarf {
             listed: Intervals::new(listed),
             listed_units,
             unlisted: OnceLock::new(),
+            searched_unlisted: AtomicBool::new(false),
             functions: Mutex::default(),
             split_files: SplitFiles::new(paths, warnings.clone()),
             split_units: Mutex::default(),
@@ -74,11 +78,23 @@ impl Dwarf {
 
     /// The frames at `address`, innermost first: all of them, or just the innermost `limit`.
     pub fn frames(&self, address: u64, limit: usize) -> Option<Vec<SourceFrame>> {
-        let search = |units: &Intervals<u64>| {
-            let mut holding = units.holding(address);
-            holding.find_map(|&offset| self.frames_in(&self.unit(offset)?, address, limit))
-        };
-        search(&self.listed).or_else(|| search(self.unlisted.get_or_init(|| self.find_unlisted())))
+        let frames = |offset| self.frames_in(&self.unit(offset)?, address, limit);
+        self.listed
+            .holding(address)
+            .copied()
+            .find_map(frames)
+            .or_else(|| {
+                if !self.searched_unlisted.swap(true, Ordering::Relaxed) {
+                    let mut holding = self
+                        .unlisted_ranges()
+                        .filter(|(range, _)| range.contains(&address));
+                    return holding.find_map(|(_, offset)| frames(offset));
+                }
+                let unlisted = self
+                    .unlisted
+                    .get_or_init(|| Intervals::new(self.unlisted_ranges().collect()));
+                unlisted.holding(address).copied().find_map(frames)
+            })
     }
 
     /// The unit at `offset`, or the split unit that it stands for.
@@ -168,19 +184,22 @@ impl Dwarf {
         )
     }
 
-    fn find_unlisted(&self) -> Intervals<u64> {
+    fn unlisted_ranges(&self) -> impl Iterator<Item = (Range<u64>, u64)> {
         let sections = &self.units.sections;
-        let mut found = Vec::new();
         let starts = std::iter::successors(Some(0), |&offset| sections.unit_end(offset));
         let starts = starts.take_while(|&offset| offset < sections.info.len());
-        for offset in starts.filter(|offset| !self.listed_units.contains(offset)) {
-            let Some(ranges) = Unit::read_ranges(sections, offset) else {
-                self.warn_of_damage(offset);
-                continue;
-            };
-            found.extend(ranges.into_iter().map(|range| (range, offset)));
-        }
-        Intervals::new(found)
+        starts
+            .filter(|offset| !self.listed_units.contains(offset))
+            .flat_map(|offset| {
+                let ranges = Unit::read_ranges(sections, offset);
+                if ranges.is_none() {
+                    self.warn_of_damage(offset);
+                }
+                ranges
+                    .into_iter()
+                    .flatten()
+                    .map(move |range| (range, offset))
+            })
     }
 }
 

@@ -197,6 +197,9 @@ impl ObjectFile {
 
     /// Our address for one that a user states, which differs only where sections are [shifted](Section::shift).
     pub fn locate(&self, stated: u64) -> u64 {
+        if !self.relocatable {
+            return stated;
+        }
         let moved = self.sections.iter().filter(|section| section.shift > 0);
         let mut candidates = moved.map(|section| (section, stated.wrapping_add(section.shift)));
         candidates

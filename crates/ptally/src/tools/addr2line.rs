@@ -1,7 +1,7 @@
 //! `addr2line`, with GNU's flags and output.
 
 use super::common::{self, Demangling, Output, Warner};
-use crate::text::printable;
+
 use anyhow::Context;
 use ptally_binary::file::Section;
 use ptally_binary::{Module, Place, SourceFrame};
@@ -101,9 +101,12 @@ impl Addr2line<'_> {
         let (stated, address) = self.resolve(text).unwrap_or((0, None));
         if args.addresses {
             let width = 2 * usize::from(self.module.file().address_size());
+            // Padding by hand, because `{:016x}` writes one zero at a time.
+            let digits = (stated | 1).ilog(16) as usize + 1;
+            out.write_all(&b"0x0000000000000000"[..2 + width.saturating_sub(digits)])?;
             write!(
                 out,
-                "0x{stated:0width$x}{}",
+                "{stated:x}{}",
                 if args.pretty_print { ": " } else { "\n" }
             )?;
         }
@@ -207,15 +210,16 @@ impl Addr2line<'_> {
 
     fn write_place(&self, out: &mut Output, place: &Place) -> io::Result<()> {
         let file = place.file.as_deref().unwrap_or("??");
-        let file = printable(if self.args.basenames {
+        let file = common::safe(if self.args.basenames {
             common::base_name(file)
         } else {
             file
         });
+        out.write_all(file.as_bytes())?;
         match (place.line, place.discriminator) {
-            (0, _) => writeln!(out, "{file}:?"),
-            (line, 0) => writeln!(out, "{file}:{line}"),
-            (line, discriminator) => writeln!(out, "{file}:{line} (discriminator {discriminator})"),
+            (0, _) => writeln!(out, ":?"),
+            (line, 0) => writeln!(out, ":{line}"),
+            (line, discriminator) => writeln!(out, ":{line} (discriminator {discriminator})"),
         }
     }
 }

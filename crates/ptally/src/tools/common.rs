@@ -59,7 +59,19 @@ impl Demangling {
 pub fn shown(name: &str, demangled: bool) -> Cow<'_, str> {
     match demangled.then(|| demangle::full(name)) {
         Some(Cow::Owned(name)) => Cow::Owned(printable(&name).into_owned()),
-        _ => printable(name),
+        _ => safe(name),
+    }
+}
+
+/// As [`printable`], with a first test that runs on many bytes at once: answers are mostly names.
+pub fn safe(text: &str) -> Cow<'_, str> {
+    let is_plain = text
+        .bytes()
+        .fold(true, |plain, byte| plain & matches!(byte, b' '..=b'~'));
+    if is_plain {
+        Cow::Borrowed(text)
+    } else {
+        printable(text)
     }
 }
 

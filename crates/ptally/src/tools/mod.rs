@@ -39,7 +39,6 @@ pub enum Command {
     Objdump(Arguments),
     Links(links::Args),
     Symbolize(symbolize::Args),
-    Annotate(annotate::Args),
 }
 
 /// A tool's arguments, which it parses itself.
@@ -60,7 +59,6 @@ impl Command {
             Self::Objdump(tool) => objdump::run(tool.arguments),
             Self::Links(args) => links::run(&args),
             Self::Symbolize(args) => symbolize::run(&args),
-            Self::Annotate(args) => annotate::run(args),
         }
     }
 }

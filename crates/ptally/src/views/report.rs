@@ -10,6 +10,7 @@ use std::path::PathBuf;
 #[command(after_help = "\
 Examples:
   ptally report server.ptally
+  ptally report server.ptally --annotate parse_request
   ptally report make.ptally --process cc1plus --top 20")]
 pub struct Args {
     /// The recording
@@ -27,11 +28,17 @@ pub struct Args {
     /// How many frames to show of each stack
     #[arg(long, value_name = "N", default_value_t = 8)]
     frames: usize,
+
+    #[command(flatten)]
+    annotation: crate::tools::annotate::Annotate,
 }
 
 impl Args {
     pub fn run(self, out: &mut dyn Write) -> anyhow::Result<()> {
         let recording = Recording::open(&self.recording)?;
+        if self.annotation.function.is_some() {
+            return self.annotation.write(out, &recording, self.process);
+        }
         summary::write(
             out,
             &recording,

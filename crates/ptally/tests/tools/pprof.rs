@@ -42,7 +42,7 @@ fn top_list_and_disasm() {
             "{list}"
         );
 
-        let listing = pprof("-disasm=^churn$");
+        let listing = pprof("-disasm=churn");
         assert!(
             listing.contains("ROUTINE ======================== churn")
                 && listing.contains("hot_line.c:"),

@@ -159,8 +159,11 @@ fn a_failure_leaves_the_recording_as_it_was() {
 fn lines_and_instructions_carry_their_samples() {
     let scratch = recorded();
     scratch.run("ptally symbolize r --debug-dir symbols");
-    let annotate =
-        |function: &str| scratch.run(&format!("ptally annotate r {function} --debug-dir symbols"));
+    let annotate = |function: &str| {
+        scratch.run(&format!(
+            "ptally report r --annotate {function} --debug-dir symbols"
+        ))
+    };
 
     let outer = annotate("outer");
     assert!(
@@ -194,24 +197,24 @@ fn lines_and_instructions_carry_their_samples() {
 fn annotating_says_what_is_missing() {
     let scratch = recorded();
     scratch.run("ptally symbolize r --debug-dir symbols; cp other/a a");
-    let listing = scratch.run("ptally annotate r outer");
+    let listing = scratch.run("ptally report r --annotate outer");
     assert!(
         listing.contains("/* in outer */") && listing.contains("this build of it is not here"),
         "{listing}"
     );
     assert!(
         scratch
-            .fail("ptally annotate r nothing")
+            .fail("ptally report r --annotate nothing")
             .contains("no recorded stack has a function named nothing")
     );
     assert!(
         scratch
-            .fail("ptally annotate r er")
+            .fail("ptally report r --annotate er")
             .contains("such as inner, outer")
     );
     assert!(
         scratch
-            .fail("ptally annotate r outer --metric live")
+            .fail("ptally report r --annotate outer --metric live")
             .contains("record with `-e heap`")
     );
 }

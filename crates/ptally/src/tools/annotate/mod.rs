@@ -13,7 +13,6 @@ use ptally_store::{Filter, Metric, Recording, StackTable};
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, Write};
 use std::path::PathBuf;
-use std::process::ExitCode;
 use tally::{Figures, Tally};
 
 /// Unless a metric is asked for, each of these that the function has is shown.
@@ -27,53 +26,18 @@ const USUAL_METRICS: [Metric; 4] = [
 const SHORT_LISTING: usize = 40;
 const CONTEXT: usize = 4;
 
-/// Shows a function's source lines and instructions, each with its samples or bytes.
+/// The flags of `ptally report` that ask for this view.
 #[derive(clap::Args)]
-#[command(
-    after_help = "Examples:\n  ptally annotate server.ptally parse_request\n  ptally annotate server.ptally Cache::insert --metric peak --debug-dir build/"
-)]
-pub struct Args {
-    /// The recording.
-    #[arg(value_name = "F.ptally")]
-    recording: PathBuf,
-    /// The name as reports show it, or a part of it that no other function has.
-    function: String,
-    /// The figure to show. By default: cpu, allocated, syscalls and faults, where there are any.
-    #[arg(long, value_parser = PossibleValuesParser::new(Metric::ALL.map(Metric::name)))]
+pub struct Annotate {
+    /// Show one function's lines and instructions. A part of its name is enough if no other has it
+    #[arg(long = "annotate", id = "annotate", value_name = "FUNCTION")]
+    pub function: Option<String>,
+    /// The figure to annotate with [default: cpu, allocated, syscalls and faults, where there are any]
+    #[arg(long, requires = "annotate", value_parser = PossibleValuesParser::new(Metric::ALL.map(Metric::name)))]
     metric: Option<String>,
-    /// Only this process, by name or pid.
-    #[arg(long)]
-    process: Option<String>,
-    /// A folder with binaries that are no longer at their recorded paths. May be repeated.
-    #[arg(long, value_name = "DIR")]
+    /// A folder with binaries that are no longer at their recorded paths, for --annotate
+    #[arg(long, requires = "annotate", value_name = "DIR")]
     debug_dir: Vec<PathBuf>,
-}
-
-pub fn run(args: Args) -> anyhow::Result<ExitCode> {
-    let request = Request {
-        function: &args.function,
-        metric: Metric::ALL
-            .into_iter()
-            .find(|metric| Some(metric.name()) == args.metric.as_deref()),
-        filter: &Filter {
-            process: args.process,
-            ..Filter::default()
-        },
-        debug_dirs: &args.debug_dir,
-    };
-    let mut out = super::common::output();
-    annotate(&mut out, &Recording::open(&args.recording)?, &request)?;
-    out.flush()?;
-    Ok(ExitCode::SUCCESS)
-}
-
-/// What to annotate.
-pub struct Request<'a> {
-    pub function: &'a str,
-    pub metric: Option<Metric>,
-    pub filter: &'a Filter,
-    /// Where to look for binaries that are no longer at their recorded paths.
-    pub debug_dirs: &'a [PathBuf],
 }
 
 /// A source line or an instruction.
@@ -82,54 +46,60 @@ struct Row {
     text: String,
 }
 
-pub fn annotate(
-    out: &mut impl Write,
-    recording: &Recording,
-    request: &Request,
-) -> anyhow::Result<()> {
-    let stacks = recording.stack_table()?;
-    let function = resolve(&stacks, request.function)?;
-    let mut tallies = Vec::new();
-    for metric in request
-        .metric
-        .map_or(USUAL_METRICS.to_vec(), |metric| vec![metric])
-    {
-        let samples = match recording.profile(metric, request.filter) {
-            Err(ptally_store::Error::Absent(_)) if request.metric.is_none() => {
-                recording.select(request.filter.process.as_deref())?;
-                continue;
-            }
-            samples => samples?,
+impl Annotate {
+    pub fn write(
+        &self,
+        out: &mut dyn Write,
+        recording: &Recording,
+        process: Option<String>,
+    ) -> anyhow::Result<()> {
+        let stacks = recording.stack_table()?;
+        let function = resolve(&stacks, self.function.as_deref().unwrap_or_default())?;
+        recording.select(process.as_deref())?;
+        let filter = Filter {
+            process,
+            ..Filter::default()
         };
-        tallies.extend(Tally::new(metric, function, &samples, &stacks));
-    }
-    if tallies.is_empty() {
-        bail!("{function} has no figures of this kind\nhelp: choose another metric or process");
-    }
-
-    let search = recorded::search(request.debug_dirs)?;
-    let mappings = recording.mappings()?;
-    for (index, tally) in tallies.iter().enumerate() {
-        write!(out, "{}", if index > 0 { "\n" } else { "" })?;
-        write_heading(out, function, tally)?;
-        for (file, lines) in &tally.lines {
-            write_rows(out, tally.metric, file, &source_rows(file, lines))?;
-        }
-        for mapping in &mappings {
-            let Some(addresses) = tally.addresses.get(&mapping.id) else {
-                continue;
-            };
-            match instructions::rows(mapping, &search, function, addresses) {
-                Ok(rows) => write_rows(out, tally.metric, &mapping.name, &rows)?,
-                Err(why) => writeln!(
-                    out,
-                    "\nNo instructions of {}: {why}.",
-                    printable(&mapping.name)
-                )?,
+        let asked = Metric::ALL
+            .into_iter()
+            .find(|metric| Some(metric.name()) == self.metric.as_deref());
+        let mut tallies = Vec::new();
+        for metric in asked.map_or(USUAL_METRICS.to_vec(), |metric| vec![metric]) {
+            match recording.profile(metric, &filter) {
+                Err(ptally_store::Error::Absent(_)) if asked.is_none() => {}
+                samples => tallies.extend(Tally::new(metric, function, &samples?, &stacks)),
             }
         }
+        if tallies.is_empty() {
+            bail!(
+                "{function} has no figures of this kind\nhelp: choose another --metric or --process"
+            );
+        }
+
+        let search = recorded::search(&self.debug_dir)?;
+        let mappings = recording.mappings()?;
+        for (index, tally) in tallies.iter().enumerate() {
+            write!(out, "{}", if index > 0 { "\n" } else { "" })?;
+            write_heading(out, function, tally)?;
+            for (file, lines) in &tally.lines {
+                write_rows(out, tally.metric, file, &source_rows(file, lines))?;
+            }
+            for mapping in &mappings {
+                let Some(addresses) = tally.addresses.get(&mapping.id) else {
+                    continue;
+                };
+                match instructions::rows(mapping, &search, function, addresses) {
+                    Ok(rows) => write_rows(out, tally.metric, &mapping.name, &rows)?,
+                    Err(why) => writeln!(
+                        out,
+                        "\nNo instructions of {}: {why}.",
+                        printable(&mapping.name)
+                    )?,
+                }
+            }
+        }
+        Ok(())
     }
-    Ok(())
 }
 
 /// The recorded function of this name, or the only one whose name contains it.
@@ -163,7 +133,7 @@ fn amount(metric: Metric, value: i64) -> String {
     }
 }
 
-fn write_heading(out: &mut impl Write, function: &str, tally: &Tally) -> io::Result<()> {
+fn write_heading(out: &mut dyn Write, function: &str, tally: &Tally) -> io::Result<()> {
     let unit = if tally.metric == Metric::Cpu {
         "CPU samples"
     } else {
@@ -239,7 +209,7 @@ fn shortened(rows: Vec<Row>) -> Vec<Row> {
     rows.into_iter().enumerate().filter_map(row).collect()
 }
 
-fn write_rows(out: &mut impl Write, metric: Metric, title: &str, rows: &[Row]) -> io::Result<()> {
+fn write_rows(out: &mut dyn Write, metric: Metric, title: &str, rows: &[Row]) -> io::Result<()> {
     writeln!(
         out,
         "\n{:>10} {:>10}  {}",
