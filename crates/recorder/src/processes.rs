@@ -20,6 +20,8 @@ pub enum Witness {
     Kernel,
     /// The tracer of system calls.
     Tracer,
+    /// The sampler of page faults.
+    Faults,
 }
 
 /// How an image came to be.
@@ -53,7 +55,7 @@ pub struct Image {
     /// Its modules as the kernel reports them. Emptied some time after the image ends.
     pub space: AddressSpace,
     origin: Origin,
-    witnessed: [bool; 3],
+    witnessed: [bool; 4],
     /// Rows by tid; past [`THREADS_TOLD_APART`], by name.
     threads: FxHashMap<u32, Thread>,
     pooled: FxHashMap<String, u32>,
@@ -167,7 +169,7 @@ impl Processes {
             row,
             space: AddressSpace::default(),
             origin: birth.origin,
-            witnessed: [false; 3],
+            witnessed: [false; 4],
             threads,
             pooled,
         });

@@ -7,7 +7,7 @@ use crate::model::Model;
 use crate::processes::{Birth, Origin, Witness};
 use crate::scribe::Scribe;
 use crate::source::Source;
-use ptally_agent::wire::{Header, Obstacle};
+use ptally_agent::wire::Header;
 use ptally_os::OpenError;
 use ptally_os::cgroup::Cgroup;
 use ptally_os::linux::channel;
@@ -170,7 +170,7 @@ impl Session {
     }
 
     /// Follows a process that no agent will announce. `arguments` are each ended by a NUL.
-    pub fn follow(&mut self, pid: u32, arguments: &[u8], obstacle: Option<Obstacle>) -> u32 {
+    pub fn follow(&mut self, pid: u32, arguments: &[u8], heap_unseen: Option<String>) -> u32 {
         let birth = Birth {
             pid,
             parent_pid: 0,
@@ -180,8 +180,7 @@ impl Session {
         };
         let upid = self.model.processes.begin(birth);
         self.model.processes.name(upid, arguments);
-        self.model.processes.row_mut(upid).heap_unseen =
-            obstacle.map(|obstacle| heap::why_unseen(obstacle).to_owned());
+        self.model.processes.row_mut(upid).heap_unseen = heap_unseen;
         upid
     }
 

@@ -25,6 +25,8 @@ pub mod key {
     pub const INTERVAL: &str = "heap_interval";
     /// When the heaps of all processes together were largest.
     pub const HEAP_PEAK: &str = "heap_peak_ts";
+    /// How many page faults each sampled one stands for.
+    pub const FAULT_PERIOD: &str = "fault_period";
     /// How many heap events arrived.
     pub const HEAP_EVENTS: &str = "heap_events";
     /// How many were lost.

@@ -114,6 +114,8 @@ enum Event {
     Cpu,
     /// Counts, time and errors of system calls; this uses ptrace, and slows every call
     Syscalls,
+    /// Page faults, one in 16 of them unless --exact; this needs perf events
+    Faults,
 }
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
@@ -130,6 +132,7 @@ impl Event {
     fn name(self) -> &'static str {
         match self {
             Self::Heap => "heap",
+            Self::Faults => "faults",
             Self::Cpu => "cpu",
             Self::Syscalls => "syscalls",
         }

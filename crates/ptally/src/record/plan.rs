@@ -143,7 +143,12 @@ impl<'a> Plan<'a> {
                 .map(|word| word.as_bytes())
                 .collect::<Vec<_>>()
                 .join(&0);
-            session.follow(pid, &arguments, injection.clone().and_then(Result::err));
+            let obstacle = injection.clone().and_then(Result::err);
+            session.follow(
+                pid,
+                &arguments,
+                obstacle.map(|obstacle| heap::why_blocked(&self.program, obstacle)),
+            );
         }
         self.add_sources(&mut session, pid, subject)?;
         Ok(session)

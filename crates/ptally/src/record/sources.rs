@@ -6,11 +6,12 @@ use anyhow::{Context, Result, anyhow};
 use ptally_os::linux::perf::{self, Begin, Sampler};
 use ptally_os::linux::{tasks, vitals};
 use ptally_recorder::Session;
-use ptally_recorder::cpu::Cpu;
+use ptally_recorder::cpu::{Cpu, Faults};
 use ptally_recorder::syscalls::{Custody, Syscalls};
 use ptally_store::{Value, key};
 use std::time::Duration;
 
+const FAULTS_PER_SAMPLE: u32 = 16;
 const USE_PTRACE: &str = "--cpu-engine ptrace samples by stopping each busy thread for a moment";
 
 /// The process to record.
@@ -51,6 +52,22 @@ impl Plan<'_> {
                 }
                 started => started?,
             }
+        }
+        if self.records(Event::Faults) {
+            let every = if self.args.exact {
+                1
+            } else {
+                FAULTS_PER_SAMPLE
+            };
+            let why = |error| {
+                anyhow!(
+                    "cannot sample page faults: {}",
+                    perf::why_unavailable(&error)
+                )
+            };
+            session.add_source(Box::new(
+                Faults::start(pid, subject == Subject::Running, every).map_err(why)?,
+            ));
         }
         if self.records(Event::Syscalls) {
             let source = Syscalls::start(

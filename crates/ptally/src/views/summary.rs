@@ -5,6 +5,7 @@ use crate::inspect::{Detail, name_stacks_to_change, write_ledger};
 use crate::text::{printable, shell_word};
 use crate::units::{count, duration, size};
 use anyhow::Result;
+use ptally_ledger::Explanation;
 use ptally_store::{
     Amount, At, Error, Filter, LedgerInfo, Metric, Process, Reason, Recording, key,
 };
@@ -129,6 +130,9 @@ pub fn write(out: &mut dyn Write, recording: &Recording, scope: &Scope) -> Resul
                 Detail::Brief
             },
         )?;
+        if recording.has_event("heap")? {
+            write_blind_spots(out, &explanation)?;
+        }
         write_purges(out, recording, &process)?;
     }
     for (metric, title, stacks) in &lists {
@@ -254,6 +258,34 @@ fn moment(recording: &Recording, process: &Process, ledger: &LedgerInfo) -> Resu
         ),
         (_, None) => format!("at {at}"),
     })
+}
+
+/// Warns when the heap figures, though right, leave out most of what the program allocates.
+fn write_blind_spots(out: &mut dyn Write, ledger: &Explanation) -> Result<()> {
+    /// Below this, a sample says little and a gap matters little.
+    const WORTH_A_WARNING: u64 = 4 << 20;
+    let (heap, mapped) = (
+        ledger.resident_under("heap/live"),
+        ledger.resident_under("mmap"),
+    );
+    if let Some(share) = ledger
+        .hooks_saw
+        .filter(|&share| share < 0.5 && heap > WORTH_A_WARNING)
+    {
+        writeln!(
+            out,
+            "note: the hooks saw only {:.0}% of the live heap: the program calls an allocator directly, or has one built in",
+            share * 100.0
+        )?;
+    }
+    if mapped > WORTH_A_WARNING.max(heap) {
+        writeln!(
+            out,
+            "note: {} did not come through malloc, and so is not in the heap figures: the program maps it for an allocator of its own. The metric `mapped` has its stacks",
+            size(mapped)
+        )?;
+    }
+    Ok(())
 }
 
 /// Sets what each purge was predicted to return beside what it did.

@@ -4,6 +4,7 @@
 mod support;
 
 mod blocks;
+mod faults;
 mod harm;
 #[cfg(target_arch = "x86_64")]
 mod portability;

@@ -3,6 +3,8 @@
 //! Engines that watch from outside all report the same records, which one [`Cpu`] source unwinds
 //! and counts. The agent's timers instead send finished stacks along with the heap's events.
 
+#[cfg(target_os = "linux")]
+mod faults;
 mod late_names;
 mod perf_map;
 mod pump;
@@ -10,6 +12,8 @@ mod samples;
 #[cfg(target_os = "linux")]
 mod start;
 
+#[cfg(target_os = "linux")]
+pub use faults::Faults;
 pub(crate) use late_names::name_jit_frames;
 
 use crate::model::{Model, Place};

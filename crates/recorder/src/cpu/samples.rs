@@ -2,12 +2,12 @@
 
 use super::perf_map::PerfMap;
 use super::store_sample;
-use crate::model::Model;
+use crate::model::{Model, Place};
 use crate::processes::{Birth, Origin, Witness};
-use crate::stacks::Frame;
+use crate::stacks::{CallsiteId, Frame};
 use crate::unwind::{Code, CopiedStack, End, Start, Unwinder, note_mapping};
 use ptally_os::sampling::{Kind, Record, Sample};
-use ptally_store::PerfSample;
+use ptally_store::{Metric, PerfSample};
 use rustc_hash::FxHashMap;
 
 #[derive(Default)]
@@ -21,6 +21,8 @@ pub(super) struct Samples {
     processes: FxHashMap<u32, Process>,
     /// Counts the calls of [`Samples::add`].
     round: u64,
+    /// If the samples are of page faults, how many each stands for.
+    faults: Option<u32>,
 }
 
 struct Process {
@@ -53,6 +55,18 @@ impl Process {
 }
 
 impl Samples {
+    #[cfg(target_os = "linux")]
+    pub fn of_faults(every: u32) -> Self {
+        Self {
+            faults: Some(every),
+            ..Self::default()
+        }
+    }
+
+    fn witness(&self) -> Witness {
+        self.faults.map_or(Witness::Kernel, |_| Witness::Faults)
+    }
+
     /// Takes in `records`, which are in order of time.
     pub fn add(&mut self, records: Vec<Record>, model: &mut Model) {
         self.round += 1;
@@ -71,11 +85,12 @@ impl Samples {
         }: Record,
         model: &mut Model,
     ) {
+        let witness = self.witness();
         let birth = |origin, parent_pid| Birth {
             pid,
             parent_pid,
             origin,
-            witness: Witness::Kernel,
+            witness,
             ts: time,
         };
         match kind {
@@ -133,12 +148,13 @@ impl Samples {
 
     /// A process that no record introduced was running before, or the engine does not see forks.
     fn process(&mut self, pid: u32, time: u64, model: &mut Model) -> &mut Process {
+        let witness = self.witness();
         self.processes.entry(pid).or_insert_with(|| {
             let birth = Birth {
                 pid,
                 parent_pid: 0,
                 origin: Origin::Exec,
-                witness: Witness::Kernel,
+                witness,
                 ts: time,
             };
             match model
@@ -216,6 +232,14 @@ impl Samples {
             callsite: model.stacks.intern(frames).0,
             unwind_error: end.error().map(str::to_owned),
         };
+        if let Some(faults) = self.faults {
+            let place = Place {
+                upid: process.upid,
+                utid: row.utid,
+                callsite: CallsiteId(row.callsite),
+            };
+            return model.count(place, Metric::Faults, faults.into());
+        }
         self.taken += u64::from(sample.periods);
         store_sample(model, process.upid, row, sample.periods);
     }

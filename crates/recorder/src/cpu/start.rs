@@ -1,7 +1,7 @@
 //! Starting the engines that Linux has.
 
 use super::{Cpu, Engine};
-use ptally_os::linux::perf::{Begin, Sampler};
+use ptally_os::linux::perf::{Begin, Sampler, Trigger};
 use ptally_os::linux::ptrace::Suspender;
 use ptally_os::linux::tasks;
 use ptally_os::sampling::{self, Kind, Polling, Record};
@@ -21,28 +21,9 @@ impl Cpu {
 
     /// Samples the running process `pid` with perf events.
     pub fn attach_with_perf(pid: u32, period: Duration) -> io::Result<Self> {
-        let time = sampling::now();
-        let (sampler, threads) = open_for_every_thread(pid, period)?;
-        // Read only now, so that every later change is among the events' records.
-        let code = threads.iter().find_map(|&tid| {
-            let mappings = tasks::code_mappings(tid)
-                .ok()
-                .filter(|found| !found.is_empty())?;
-            let executable = mappings.into_iter().filter(|mapping| mapping.executable);
-            Some(executable.map(move |mapping| (tid, Kind::Mapped(mapping))))
-        });
-        let names = threads
-            .iter()
-            .filter_map(|&tid| Some((tid, Kind::Named(tasks::name(tid)?))));
-        let code = code.ok_or(io::ErrorKind::PermissionDenied)?;
-        let present = names.chain(code).map(|(tid, kind)| Record {
-            time,
-            pid,
-            tid,
-            kind,
-        });
+        let (sampler, present) = attach(pid, period.into())?;
         let mut cpu = Self::with_perf(sampler, period)?;
-        cpu.pump.insert(present);
+        cpu.pump.insert(present.into_iter());
         Ok(cpu)
     }
 
@@ -56,7 +37,32 @@ impl Cpu {
     }
 }
 
-fn open_for_every_thread(pid: u32, period: Duration) -> io::Result<(Sampler, FxHashSet<u32>)> {
+/// Opens events for a running process. The records tell of the threads and code that it has.
+pub(super) fn attach(pid: u32, trigger: Trigger) -> io::Result<(Sampler, Vec<Record>)> {
+    let time = sampling::now();
+    let (sampler, threads) = open_for_every_thread(pid, trigger)?;
+    // Read only now, so that every later change is among the events' records.
+    let code = threads.iter().find_map(|&tid| {
+        let mappings = tasks::code_mappings(tid)
+            .ok()
+            .filter(|found| !found.is_empty())?;
+        let executable = mappings.into_iter().filter(|mapping| mapping.executable);
+        Some(executable.map(move |mapping| (tid, Kind::Mapped(mapping))))
+    });
+    let names = threads
+        .iter()
+        .filter_map(|&tid| Some((tid, Kind::Named(tasks::name(tid)?))));
+    let code = code.ok_or(io::ErrorKind::PermissionDenied)?;
+    let present = names.chain(code).map(|(tid, kind)| Record {
+        time,
+        pid,
+        tid,
+        kind,
+    });
+    Ok((sampler, present.collect()))
+}
+
+fn open_for_every_thread(pid: u32, trigger: Trigger) -> io::Result<(Sampler, FxHashSet<u32>)> {
     /// A thread is missed only if it starts from one that has no events yet, so few remain after
     /// one more look. A process that starts threads without pause must not keep us here.
     const LOOKS: usize = 3;
@@ -68,7 +74,7 @@ fn open_for_every_thread(pid: u32, period: Duration) -> io::Result<(Sampler, FxH
         {
             let opened = match &mut sampler {
                 Some(sampler) => sampler.add(tid),
-                None => Sampler::open(tid, period, Begin::Now).map(|first| sampler = Some(first)),
+                None => Sampler::open(tid, trigger, Begin::Now).map(|first| sampler = Some(first)),
             };
             match opened {
                 Err(error) if error.raw_os_error() != Some(libc::ESRCH) => return Err(error),

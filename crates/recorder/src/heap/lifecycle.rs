@@ -18,7 +18,7 @@ use std::sync::atomic::Ordering::Relaxed;
 /// An exec that has not reported failure within this many nanoseconds has succeeded.
 const EXEC_PATIENCE: u64 = 50_000_000;
 const BUILT_IN: &str = "it has an allocator built in, which no preload can come before";
-const GO: &str = "it is a Go program, whose own heap does not go through malloc";
+pub(super) const GO: &str = "it is a Go program, whose own heap does not go through malloc";
 
 /// A program that is being started without the agent.
 pub(super) struct Unrecorded {

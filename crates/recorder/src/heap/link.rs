@@ -128,8 +128,19 @@ impl Link {
     }
 }
 
+/// Why the hooks will see nothing of the heap of `program`, which meets `obstacle`.
+pub fn why_blocked(program: &Path, obstacle: Obstacle) -> String {
+    let object = std::fs::File::open(program)
+        .ok()
+        .and_then(|file| ptally_binary::Module::open(file, program).ok());
+    match object.is_some_and(|object| object.is_go()) {
+        true => format!("{}, and {}", super::lifecycle::GO, why_unseen(obstacle)),
+        false => why_unseen(obstacle).to_owned(),
+    }
+}
+
 /// Why the hooks saw nothing of a program's heap.
-pub fn why_unseen(obstacle: Obstacle) -> &'static str {
+pub(super) fn why_unseen(obstacle: Obstacle) -> &'static str {
     match obstacle {
         Obstacle::Static => "it is statically linked, so nothing can be preloaded into it",
         Obstacle::Privileged => {

@@ -10,7 +10,8 @@ mod reader;
 mod tally;
 
 pub(crate) use knowledge::Knowledge;
-pub use link::{Link, why_unseen};
+use link::why_unseen;
+pub use link::{Link, why_blocked};
 pub use ptally_agent::wire::Obstacle;
 
 use crate::cpu;

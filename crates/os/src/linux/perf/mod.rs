@@ -30,6 +30,24 @@ const LEAST_BUFFER_BYTES: usize = 128 * 1024;
 /// A new library should be opened before anyone deletes it, but mappings wake no one.
 const LONGEST_WAIT_MILLIS: i32 = 20;
 
+/// Faults come in bursts, hundreds to the millisecond, so each takes less room.
+const FAULT_STACK_BYTES: usize = 8 * 1024;
+
+/// What makes a thread's next sample due.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Trigger {
+    /// This much CPU time.
+    CpuTime(Duration),
+    /// This many page faults.
+    Faults(u32),
+}
+
+impl From<Duration> for Trigger {
+    fn from(period: Duration) -> Self {
+        Self::CpuTime(period)
+    }
+}
+
 /// When sampling begins.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Begin {
@@ -56,16 +74,17 @@ struct Buffer {
 }
 
 impl Sampler {
-    /// Samples the thread `tid` once for each `period` of CPU time that it uses.
+    /// Samples the thread `tid` at each `trigger`.
     ///
     /// Asks for time in the kernel and for large buffers first, and settles for what is allowed.
-    pub fn open(tid: u32, period: Duration, begin: Begin) -> io::Result<Self> {
+    pub fn open(tid: u32, trigger: impl Into<Trigger>, begin: Begin) -> io::Result<Self> {
+        let trigger = trigger.into();
         let cpus = online_cpus()?;
         let share = ALL_BUFFERS_BYTES / cpus.len().next_power_of_two();
         let mut buffer_bytes = share.clamp(2 * SMALL_BUFFER_BYTES, LARGE_BUFFER_BYTES);
         let (mut kernel, mut read_format) = (true, u64::from(sys::PERF_FORMAT_LOST));
         loop {
-            let mut attributes = attributes(period, begin, kernel, buffer_bytes);
+            let mut attributes = attributes(trigger, begin, kernel, buffer_bytes);
             attributes.read_format = read_format;
             let open = |&cpu| open_event(attributes, tid, cpu);
             let events = match cpus.iter().map(open).collect::<io::Result<Vec<_>>>() {
@@ -179,7 +198,7 @@ impl Engine for Sampler {
 /// for a thread that cannot exist, which the kernel notices only after checking our permission.
 pub fn seems_allowed() -> bool {
     let attributes = attributes(
-        Duration::from_millis(1),
+        Duration::from_millis(1).into(),
         Begin::AtExec,
         false,
         SMALL_BUFFER_BYTES,
@@ -219,18 +238,30 @@ pub fn why_unavailable(error: &io::Error) -> String {
     format!("{cause}\nhelp: {remedy}")
 }
 
-fn attributes(period: Duration, begin: Begin, kernel: bool, buffer: usize) -> sys::perf_event_attr {
+fn attributes(trigger: Trigger, begin: Begin, kernel: bool, buffer: usize) -> sys::perf_event_attr {
+    let (event, period, stack_bytes) = match trigger {
+        Trigger::CpuTime(period) => (
+            sys::PERF_COUNT_SW_TASK_CLOCK,
+            period.as_nanos() as u64,
+            MOST_STACK_BYTES,
+        ),
+        Trigger::Faults(count) => (
+            sys::PERF_COUNT_SW_PAGE_FAULTS,
+            count.into(),
+            FAULT_STACK_BYTES,
+        ),
+    };
     let mut attr = sys::perf_event_attr {
         size: sys::PERF_ATTR_SIZE_VER5,
         type_: sys::PERF_TYPE_SOFTWARE,
-        config: sys::PERF_COUNT_SW_TASK_CLOCK.into(),
+        config: event.into(),
         sample_type: record::SAMPLE_FIELDS,
         sample_regs_user: record::REGISTER_MASK,
-        sample_stack_user: (buffer / SAMPLES_PER_BUFFER).min(MOST_STACK_BYTES) as u32,
+        sample_stack_user: (buffer / SAMPLES_PER_BUFFER).min(stack_bytes) as u32,
         clockid: libc::CLOCK_BOOTTIME,
         ..Default::default()
     };
-    attr.sample_period = period.as_nanos() as u64;
+    attr.sample_period = period;
     attr.wakeup_watermark = (buffer / 4) as u32;
     attr.set_use_clockid(1);
     attr.set_watermark(1);

@@ -150,6 +150,12 @@ static void mappings(void) {
     leak(16 << 20);
 }
 
+static void touch_pages(void) {
+    volatile char *area = map(300 * 4096);
+    for (int page = 0; page < 300; page++)
+        area[page * 4096] = 1;
+}
+
 static void small_blocks(void) {
     for (int i = 0; i < 200000; i++)
         free(malloc(20));
@@ -193,6 +199,7 @@ int main(int argc, char **argv) {
     SCENARIO(plug_ins)
     SCENARIO(cxx_plug_in)
     SCENARIO(mappings)
+    SCENARIO(touch_pages)
     SCENARIO(mixture)
     SCENARIO(brief_peak)
     SCENARIO(killed)
