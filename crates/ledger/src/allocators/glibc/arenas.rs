@@ -26,6 +26,8 @@ pub(super) struct Malloc {
     pub mapped: Option<MappedTotals>,
     /// Bytes that the main arena took with `mmap` after `brk` failed. No list leads to them.
     pub strayed: u64,
+    /// With `glibc.malloc.hugetlb=1`, the huge page size. The heap then shrinks in such steps.
+    pub huge_page: Option<u64>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -95,7 +97,7 @@ impl Malloc {
         let top_end = size_of_chunk(process, main.top).and_then(|size| main.top.checked_add(size));
         let start_by_top = top_end.and_then(|end| end.checked_sub(main.system_bytes));
         let parameters = parameters(process, data, start_by_top);
-        let start = parameters.and_then(|(_, start)| start).or(start_by_top);
+        let start = parameters.and_then(|(_, start, _)| start).or(start_by_top);
         let is_contiguous = process.u32(ring[0] + FLAGS)? & NONCONTIGUOUS == 0;
         main.segments.extend(
             start.and_then(|start| brk_segment(process, start, main.system_bytes, is_contiguous)),
@@ -111,7 +113,8 @@ impl Malloc {
         };
         Some(Self {
             arenas,
-            mapped: parameters.map(|(totals, _)| totals),
+            mapped: parameters.map(|(totals, ..)| totals),
+            huge_page: parameters.and_then(|(.., at)| huge_page_size(process, at)),
             strayed,
         })
     }
@@ -229,12 +232,13 @@ fn brk_segment(process: &Process, start: u64, bytes: u64, is_contiguous: bool) -
 }
 
 /// Finds `mp_` by the part that all releases share: four ints (mapped chunks, their limit, their
-/// most, a flag), mapped bytes and their most, and then the start of the `brk` heap.
+/// most, a flag), mapped bytes and their most, and then the start of the `brk` heap. Returns the
+/// totals, that start, and the address of the ints.
 fn parameters(
     process: &Process,
     data: Range<u64>,
     start: Option<u64>,
-) -> Option<(MappedTotals, Option<u64>)> {
+) -> Option<(MappedTotals, Option<u64>, u64)> {
     let page = process.page_size();
     let read = |at: u64| {
         let [count, most, flag] = [0, 8, 12].map(|field| process.u32(at + field).map(u64::from));
@@ -256,6 +260,7 @@ fn parameters(
                 bytes,
             },
             heap,
+            at,
         ))
     };
     let ints = || data.clone().step_by(4);
@@ -269,15 +274,26 @@ fn parameters(
     });
     (with_default_limit()
         .filter_map(read)
-        .find(|(_, heap)| heap.is_some()))
+        .find(|(_, heap, _)| heap.is_some()))
     .or_else(|| {
         before_start
             .filter_map(read)
-            .max_by_key(|(totals, _)| (totals.bytes, totals.count))
+            .max_by_key(|(totals, ..)| (totals.bytes, totals.count))
     })
     .or_else(|| {
         with_default_limit()
             .filter_map(read)
-            .max_by_key(|(totals, _)| totals.count)
+            .max_by_key(|(totals, ..)| totals.count)
     })
+}
+
+/// From 2.35 `mp_` holds the size of a transparent huge page before its `ints`, if they are in use.
+fn huge_page_size(process: &Process, ints: u64) -> Option<u64> {
+    const BYTES_BEFORE_INTS: u64 = 20;
+    let field = ints
+        .checked_sub(BYTES_BEFORE_INTS)
+        .filter(|at| at.is_multiple_of(8))?;
+    process
+        .u64(field)
+        .filter(|&size| size.is_power_of_two() && size > process.page_size())
 }

@@ -51,6 +51,7 @@ pub(super) fn walk(process: &Process, heap: &mut Heap) {
                 process,
                 heap,
                 caches: &caches,
+                huge_page: malloc.huge_page,
                 segment,
                 sums: &mut sums,
             }

@@ -39,6 +39,7 @@ pub(super) struct Walk<'w, 'h> {
     pub process: &'w Process<'w>,
     pub heap: &'w mut Heap<'h>,
     pub caches: &'w Caches,
+    pub huge_page: Option<u64>,
     pub segment: &'w Segment,
     pub sums: &'w mut Sums,
 }
@@ -185,8 +186,13 @@ impl Walk<'_, '_> {
 
     fn top(&mut self, merged: u64, at: u64, size: u64) {
         self.free(at, size, at + size);
-        match self.segment.kind {
-            Kind::Brk => self.trim(merged..at + size),
+        match (self.segment.kind, self.huge_page) {
+            (Kind::Brk, None) => self.trim(merged..at + size),
+            (Kind::Brk, Some(step)) => {
+                let end = at + size;
+                let spare = end.saturating_sub(merged + LARGE_FREE_HEADER);
+                self.sums.trimmable += self.process.resident_bytes(end - spare / step * step..end);
+            }
             _ => self.sums.untrimmable_tops += self.whole_pages(merged..at + size),
         }
     }
