@@ -54,6 +54,9 @@ pub struct Explanation {
     pub stacks: Vec<StackBytes>,
     /// The recorder's ids of the stacks that lose the most to rounding, each with those bytes.
     pub most_rounded: Vec<(u32, u64)>,
+    /// Where in the heap the live and the free bytes lie.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub picture: Option<crate::PagePicture>,
     /// What the live bytes are.
     pub censuses: Vec<Census>,
     /// The largest ranges of the `unexplained` row.

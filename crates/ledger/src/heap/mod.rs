@@ -4,10 +4,12 @@ mod by_stack;
 mod census;
 mod live_set;
 mod packed;
+mod picture;
 mod rows;
 mod tally;
 
 pub(crate) use packed::{PackedBlock, Use};
+pub use picture::PagePicture;
 
 use crate::claims::{OwnerInfo, Rank};
 use crate::{Claims, Counter, How, LiveSet, Process, SampledBlock, path};

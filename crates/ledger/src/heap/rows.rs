@@ -1,7 +1,7 @@
 //! Turns the pages' counts into the rows under `heap`, and the figures beside them.
 
 use super::tally::{CELL, Cell, Column, reported};
-use super::{Allocator, Heap, by_stack, census};
+use super::{Allocator, Heap, PagePicture, by_stack, census};
 use crate::engine::Rows;
 use crate::{
     Claims, Explanation, FRAGMENTATION_REMEDY, HeapSummary, How, LiveSet, ROUNDING_REMEDY,
@@ -121,6 +121,8 @@ impl Heap<'_> {
                 .extend(census::take(self.process, counts));
             self.relate_to_recording(explanation);
             self.advise_on_rounding(explanation);
+            let (resident, page_size) = (self.process.resident(), self.process.page_size());
+            explanation.picture = PagePicture::draw(&self.tally.cells, resident, page_size);
         }
         let fragmented = splits.iter().map(Split::fragmented).sum();
         explanation.stacks =
