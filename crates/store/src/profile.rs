@@ -346,7 +346,8 @@ impl Recording {
         Ok(totals)
     }
 
-    fn own_peaks(&self, processes: &[Process]) -> Result<FxHashMap<u32, Amount>, Error> {
+    /// By site, what was live at the peak of the site's own image, for all of `processes`.
+    pub fn own_peaks(&self, processes: &[Process]) -> Result<FxHashMap<u32, Amount>, Error> {
         let mut totals = FxHashMap::default();
         self.sum(
             "SELECT site_id, size, count, variance FROM heap_process_peak",

@@ -4,6 +4,7 @@ mod cpu;
 mod heap;
 mod inspect;
 mod measure;
+mod page;
 mod tools;
 mod trace;
 
@@ -20,6 +21,7 @@ const BENCHMARKS: &[(&str, Benchmark)] = &[
     ("cpu", cpu::run),         // Sampling CPU time, beside perf.
     ("trace", trace::run),     // Tracing system calls, beside strace.
     ("tools", tools::run),     // addr2line and objdump, beside GNU's and LLVM's.
+    ("page", page::run),       // Opening the report page, beside speedscope.
 ];
 
 /// What a benchmark works with.

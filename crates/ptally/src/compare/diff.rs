@@ -5,9 +5,11 @@ use super::source::Source;
 use super::{diff_json, diff_text};
 use crate::inspect::parse_at;
 use crate::views::metric_parser;
+use crate::{output, page};
 use anyhow::{Result, ensure};
 use ptally_store::{At, Metric};
 use std::io::Write;
+use std::path::PathBuf;
 use std::time::Duration;
 
 /// Show what changed between two recordings, two moments of one, or saved ledgers
@@ -20,6 +22,7 @@ Examples:
   ptally diff main.ptally branch.ptally            two builds, as each ended
   ptally diff main.ptally branch.ptally --at peak  the same, each at its peak
   ptally diff server.ptally --from 1m --to 10m     what grew within one run
+  ptally diff a.ptally b.ptally --html diff.html   as a page
   ptally diff before.ptally 4182                   a saved ledger and the process now")]
 pub struct Args {
     /// Before: a recording, the output of `explain --json`, a saved map, a pid or a name
@@ -56,11 +59,22 @@ pub struct Args {
     /// Print JSON, with every row and every stack that changed
     #[arg(long)]
     json: bool,
+    /// Write a page to explore in a browser: one file that needs no network
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["json", "top", "frames", "all"])]
+    html: Option<PathBuf>,
+    /// Replace the page if it exists
+    #[arg(long, requires = "html")]
+    force: bool,
 }
 
 impl Args {
     pub fn run(self, out: &mut dyn Write) -> Result<()> {
         let difference = self.difference()?;
+        if let Some(path) = &self.html {
+            return output::write(Some(path), self.force, out, |out| {
+                Ok(page::diff(&difference).write(out)?)
+            });
+        }
         if self.json {
             return diff_json::write(out, &difference);
         }

@@ -1,6 +1,7 @@
 //! `ptally report`: what a recording shows.
 
 use super::summary::{self, Scope};
+use crate::{output, page};
 use ptally_store::Recording;
 use std::io::Write;
 use std::path::PathBuf;
@@ -11,6 +12,7 @@ use std::path::PathBuf;
 Examples:
   ptally report server.ptally
   ptally report server.ptally --annotate parse_request
+  ptally report server.ptally --html server.html
   ptally report make.ptally --process cc1plus --top 20")]
 pub struct Args {
     /// The recording
@@ -31,6 +33,18 @@ pub struct Args {
 
     #[command(flatten)]
     annotation: crate::tools::annotate::Annotate,
+
+    /// Write a page to explore in a browser: one file that needs no network
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["top", "frames", "function"])]
+    html: Option<PathBuf>,
+
+    /// Leave the text of source lines out of the page
+    #[arg(long, requires = "html")]
+    no_source: bool,
+
+    /// Replace the page if it exists
+    #[arg(long, requires = "html")]
+    force: bool,
 }
 
 impl Args {
@@ -38,6 +52,15 @@ impl Args {
         let recording = Recording::open(&self.recording)?;
         if self.annotation.function.is_some() {
             return self.annotation.write(out, &recording, self.process);
+        }
+        if let Some(path) = &self.html {
+            let options = page::Options {
+                process: self.process.as_deref(),
+                with_source: !self.no_source,
+            };
+            return output::write(Some(path), self.force, out, |out| {
+                Ok(page::report(&recording, &options)?.write(out)?)
+            });
         }
         summary::write(
             out,

@@ -326,7 +326,8 @@ fn list(names: &[String]) -> String {
     format!("{}{more}", names[..names.len().min(NAMED)].join(", "))
 }
 
-fn write_limits(out: &mut dyn Write, recording: &Recording, processes: &[Process]) -> Result<()> {
+/// What limits the recording of `processes`, a sentence each.
+pub fn limits(recording: &Recording, processes: &[Process]) -> Result<Vec<String>> {
     let mut notes = Vec::new();
     let mut unseen = BTreeMap::<_, Vec<_>>::new();
     for process in processes {
@@ -369,6 +370,11 @@ fn write_limits(out: &mut dyn Write, recording: &Recording, processes: &[Process
         told.iter()
             .map(|(text, names)| format!("{}: {text}", list(names))),
     );
+    Ok(notes)
+}
+
+fn write_limits(out: &mut dyn Write, recording: &Recording, processes: &[Process]) -> Result<()> {
+    let notes = limits(recording, processes)?;
     if !notes.is_empty() {
         writeln!(out)?;
     }

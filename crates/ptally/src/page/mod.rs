@@ -1,0 +1,88 @@
+//! The report page: one HTML file that needs no server and makes no request.
+//!
+//! The files under `web/` are its markup, style and scripts, included as they are written. The
+//! modules beside this one gather its data, and `web/types.d.ts` describes what they hand over.
+
+mod diff;
+mod ledgers;
+mod part;
+mod report;
+mod series;
+mod sources;
+mod stacks;
+
+pub use diff::diff;
+pub use report::{Options, report};
+
+use part::Part;
+use serde_json::{Value, json};
+use std::io::{self, Write};
+
+const MARKUP: &str = include_str!("web/page.html");
+const STYLES: [&str; 2] = [include_str!("web/theme.css"), include_str!("web/page.css")];
+/// Each after those that it imports.
+const SCRIPTS: &[&str] = &[
+    include_str!("web/parts.js"),
+    include_str!("web/format.js"),
+    include_str!("web/dom.js"),
+    include_str!("web/state.js"),
+    include_str!("web/stacks.js"),
+    include_str!("web/figures.js"),
+    include_str!("web/profile.js"),
+    include_str!("web/boxes.js"),
+    include_str!("web/flame.js"),
+    include_str!("web/functions.js"),
+    include_str!("web/stacks-panel.js"),
+    include_str!("web/ledger-tree.js"),
+    include_str!("web/ledger-panel.js"),
+    include_str!("web/pages-panel.js"),
+    include_str!("web/map-panel.js"),
+    include_str!("web/chart.js"),
+    include_str!("web/timeline.js"),
+    include_str!("web/answer.js"),
+    include_str!("web/main.js"),
+];
+
+/// A page, ready to be written.
+pub struct Page {
+    parts: Vec<Part>,
+}
+
+impl Page {
+    fn new(mut head: Value, mut parts: Vec<Part>) -> Self {
+        head["version"] = json!(env!("CARGO_PKG_VERSION"));
+        head["bands"] = ledgers::describe_bands();
+        head["glossary"] = json!(ptally_ledger::glossary::ROWS);
+        parts.push(Part::new("head", head, &[]));
+        Self { parts }
+    }
+
+    pub fn write(&self, out: &mut dyn Write) -> io::Result<()> {
+        let style = format!("<style>\n{}</style>", STYLES.concat());
+        let markup = MARKUP.replace("<!-- style -->", &style);
+        let (before, after) = markup.split_once("<!-- data -->").unwrap_or_default();
+        out.write_all(before.as_bytes())?;
+        for part in &self.parts {
+            out.write_all(part.element().as_bytes())?;
+        }
+        write!(
+            out,
+            "<script type=\"module\">\n{}</script>{after}",
+            script()
+        )
+    }
+}
+
+/// Joins the scripts into one module, since a page without requests cannot import any.
+fn script() -> String {
+    let (mut joined, mut in_import) = (String::new(), false);
+    for line in SCRIPTS.iter().flat_map(|script| script.lines()) {
+        if in_import || line.starts_with("import ") {
+            in_import = !line.ends_with(';');
+        } else {
+            joined.push_str(line.strip_prefix("export ").unwrap_or(line));
+            joined.push('\n');
+        }
+    }
+    joined
+}

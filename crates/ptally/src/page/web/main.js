@@ -1,0 +1,79 @@
+// Starts the panels, and chooses what the page opens on.
+
+import { startAnswer } from "./answer.js";
+import { byId, fill, html, isDark, sentence } from "./dom.js";
+import { startLedger } from "./ledger-panel.js";
+import { startMap } from "./map-panel.js";
+import { startPages } from "./pages-panel.js";
+import { startStacks } from "./stacks-panel.js";
+import { findMetric, follow, head, highest, peakLedger, peakTime, state, update } from "./state.js";
+import { startTimeline } from "./timeline.js";
+
+/** The metric whose stacks explain a band. Of equal bands, the last wins. */
+const METRIC_OF_BAND = [
+  ["mmap", "mapped"],
+  ["pinned", "pinned"],
+  ["live", "peak"],
+];
+
+/**
+ * The metric that explains the most bytes of the peak.
+ * @param {LedgerPoint | undefined} peak
+ */
+function openingMetric(peak) {
+  const offered = METRIC_OF_BAND.filter(([, metric]) => findMetric(metric));
+  const [, best = "cpu"] =
+    highest(
+      offered,
+      ([name]) => peak?.bands[head.bands.findIndex((band) => band.name === name)] ?? 0,
+    ) ?? [];
+  return (findMetric(head.sides ? "live" : best) ?? head.metrics.at(0))?.name ?? "";
+}
+
+/** The largest process at its peak, or both sides of a diff. */
+function openingState() {
+  const largest = highest(
+    head.processes,
+    (process) => peakLedger(process)?.rss ?? process.heapPeak,
+  );
+  return {
+    ...state,
+    process: largest ? head.processes.indexOf(largest) : 0,
+    metric: openingMetric(peakLedger(largest)),
+    ...(head.sides ? { from: 0, to: 1 } : { to: peakTime(largest) }),
+  };
+}
+
+function startFrame() {
+  byId("command").textContent = byId("command").title = head.command ?? "";
+  byId("theme").onclick = () => {
+    document.documentElement.dataset.theme = isDark() ? "light" : "dark";
+    update({ isDark: isDark() });
+  };
+  matchMedia("(prefers-color-scheme: dark)").onchange = () => update({ isDark: isDark() });
+  follow(["isDark"], () => {
+    byId("theme").textContent = state.isDark ? "Light" : "Dark";
+  });
+  follow(["process", "to"], () => {
+    for (const link of byId("links").querySelectorAll("a"))
+      link.hidden = byId(link.hash.slice(1)).hidden;
+  });
+  fill(
+    byId("notes"),
+    head.notes.map((note) => html("li", {}, ...sentence(note))),
+  );
+  const recorded =
+    head.started === null ? "" : `Recorded ${new Date(head.started).toLocaleString()}. `;
+  byId("colophon").textContent =
+    `${recorded}Made by ptally ${head.version}. This file is the whole report, and uses no network.`;
+}
+
+byId("page").hidden = false;
+startAnswer();
+startTimeline();
+startLedger();
+startStacks();
+startPages();
+startMap();
+startFrame();
+update(openingState());

@@ -1,0 +1,139 @@
+// The page's data, as the Rust files in the folder above write it. Times are milliseconds since
+// the recording's start, and sizes are bytes.
+
+/** The part `head`. A diff has one process, whose two sides are the times 0 and 1. */
+interface Head {
+  version: string;
+  command: string | null;
+  outcome: string | null;
+  isComplete: boolean;
+  /** Milliseconds since 1970. */
+  started: number | null;
+  duration: number;
+  /** Mean bytes between heap samples; 0 if every block was recorded. */
+  interval: number | null;
+  dropped: number | null;
+  heapPeakTime: number | null;
+  /** What a diff compares. */
+  sides?: [string, string];
+  /** The times at which the figures by stack change. */
+  steps: number[];
+  metrics: Metric[];
+  processes: Process[];
+  threads: { name: string; tid: number; process: number }[];
+  findings: Finding[];
+  notes: string[];
+  bands: { name: string; title: string; row: string }[];
+  glossary: { meaning: string; remedy: string }[];
+}
+
+interface Metric {
+  name: string;
+  title: string;
+  meaning: string;
+  kind: "level" | "flow" | "peak" | "held" | "compared";
+  /** In a diff: the totals before and after. */
+  totals?: [number, number];
+
+  unit: "bytes" | "nanoseconds" | "samples" | "calls" | "faults";
+}
+
+interface Process {
+  pid: number;
+  name: string;
+  start: number;
+  end: number | null;
+  heapUnseen: string | null;
+  heapPeak: number;
+  heapPeakTime: number | null;
+  ledgers: LedgerPoint[];
+}
+
+/** A ledger on the timeline. Its rows are in the part `ledger-ID`, if the page has room for it. */
+interface LedgerPoint {
+  id: number;
+  time: number;
+  reason: string;
+  rss: number;
+  bands: number[];
+}
+
+/** The part `ledger-ID`. */
+interface LedgerPart {
+  ledger: Ledger;
+  /** The band of each entry. */
+  bands: number[];
+  /** For each path, its place in the glossary. */
+  help: Record<string, number | null>;
+}
+
+type How = "counted" | "estimated" | "guessed";
+
+/** `Explanation` of the ledger crate. */
+interface Ledger {
+  rss: number;
+  pss: number;
+  swapped: number;
+  huge: number;
+  hugetlb: number;
+  peak_rss: number | null;
+  page_tables: number | null;
+  hooks_saw: number | null;
+  entries: { path: string; resident: number; swapped: number; how: How }[];
+  heaps: {
+    allocator: string;
+    live_blocks: number;
+    not_resident: number;
+    predicted_release: number;
+  }[];
+  reconciliation: Reconciliation | null;
+  cgroup: { path: string; charge: number; limit: number | null; terms: Term[] } | null;
+  picture?: PagePicture;
+  censuses: { title: string; rows: { name: string; count: number; bytes: number }[] }[];
+  unexplained_ranges: { start: number; end: number; resident: number }[];
+  overlaps: { labels: [string, string] }[];
+  findings: Finding[];
+  notes: string[];
+}
+
+interface Reconciliation {
+  requested: number | null;
+  standard_error: number | null;
+  to_live: Term[];
+  live: number;
+  counter: { name: string; value: number | null; terms: Term[] } | null;
+  to_rss: Term[];
+}
+
+interface Term {
+  name: string;
+  bytes: number;
+}
+
+interface PagePicture {
+  page_size: number;
+  pages_per_tile: number;
+  row_starts: number[];
+  live: string;
+  pinned: string;
+  releasable: string;
+}
+
+interface Finding {
+  bytes: number;
+  text: string;
+  remedy: string;
+}
+
+/** An element of the part `map-ID`. */
+interface MapRow {
+  range: string;
+  protection: string;
+  label: string;
+  totals: MapTotals;
+}
+
+type MapTotals = Record<
+  "resident" | "dirty" | "swapped" | "committed" | "reserved" | "pieces",
+  number
+>;
