@@ -35,7 +35,7 @@ pub struct Args {
     annotation: crate::tools::annotate::Annotate,
 
     /// Write a page to explore in a browser: one file that needs no network
-    #[arg(long, value_name = "FILE", conflicts_with_all = ["top", "frames", "function"])]
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["top", "frames", "annotate"])]
     html: Option<PathBuf>,
 
     /// Leave the text of source lines out of the page
