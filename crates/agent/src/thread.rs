@@ -24,6 +24,8 @@ pub struct Local {
     pub loading: Cell<bool>,
     /// The thread is using its [`Recorder`]; a signal handler that allocates must not.
     busy: Cell<bool>,
+    /// The id of the innermost scope's owner, or 0.
+    pub owner: Cell<u64>,
     random: Cell<u64>,
     state: Cell<Option<&'static State>>,
 }
@@ -48,6 +50,8 @@ struct Recorder {
     /// The modules' generation and the recorder's resync count that the caches are valid for.
     epoch: u64,
     stacks_sent: u64,
+    /// The thread's owner as the recorder knows it.
+    owner_sent: u64,
     name: [u8; 16],
     walk: Walk,
     memo: Memo,
@@ -229,6 +233,9 @@ impl Local {
         if recorder.epoch != epoch {
             recorder.renew(session, state, epoch);
         }
+        if recorder.owner_sent != self.owner.get() {
+            recorder.send_owner(session, state, self.owner.get());
+        }
         let mut handle = wire::NO_STACK;
         if let Some(caller) = caller {
             let caller = Registers {
@@ -263,6 +270,20 @@ impl Recorder {
         }
         self.name = sys::thread_name();
         self.send_name(session, state);
+        if self.owner_sent != 0 {
+            self.send_owner(session, state, 0);
+        }
+    }
+
+    #[cold]
+    fn send_owner(&mut self, session: Session, state: &State, owner: u64) {
+        self.owner_sent = owner;
+        session.send(Message::new(
+            Kind::Scope,
+            owner,
+            0,
+            state.id.load(Relaxed).into(),
+        ));
     }
 
     fn send_name(&self, session: Session, state: &State) {

@@ -30,6 +30,19 @@ pub const STACK_HANDLES: usize = 4096;
 pub const NO_STACK: u32 = (1 << 24) - 1;
 /// Set in [`Header::recorder_lock`] by the kernel when the recorder dies.
 pub const OWNER_DIED: u32 = 1 << 30;
+/// The owner of a thread that is inside an allocator of the program's own. What it takes from
+/// `malloc` there is not recorded, since the allocator tells of its own blocks.
+pub const IN_ALLOCATOR: u64 = 1;
+/// Set beside an owner's id for a scope that takes blocks and leaves mappings alone.
+pub const HEAP_ONLY: u64 = 1 << 62;
+/// Set in a custom heap's id if its blocks lie inside other recorded memory.
+pub const POOL: u32 = 1;
+/// Names, paths and descriptions are cut to this length.
+pub const MAX_TEXT_BYTES: usize = 2048;
+/// How long a program waits for a reporter that runs on a thread of its own.
+pub const REPORTER_PATIENCE_MILLIS: u64 = 2000;
+/// The kind of a [`Kind::Report`] that says that its reporter has failed.
+pub const REPORTER_FAILED: u64 = u64::MAX;
 
 /// Keeps a much-written value on a cache line of its own.
 #[repr(C, align(128))]
@@ -72,6 +85,8 @@ pub struct Header {
     pub cpu_period: AtomicU64,
     /// Periods whose ticks were not sent because the ring was crowded.
     pub lost_ticks: AtomicU32,
+    /// Raised by the recorder to ask every process for reports at its next safe point.
+    pub report_requests: AtomicU32,
     /// The next position to write.
     pub head: Line<AtomicU64>,
     /// The next position to read.
@@ -173,6 +188,25 @@ numbered! {
         /// A thread's CPU timer fired at time `b`. `extra`: stack handle. `a`: an instruction that
         /// is the leaf of that stack, or 0. `c`: thread, and in the high half the periods passed.
         Tick,
+        /// The id `a` stands for the payload's first `b` bytes, in every image.
+        Name,
+        /// What the thread `c` records from now on belongs to the owner `a`, or to none if 0.
+        Scope,
+        /// `a..a + b` has a new owner and name, or none. `c`: image. Payload: owner, name.
+        Range,
+        /// A custom heap's block at `a` of `b` bytes. `extra`: stack handle. `c`: thread and heap.
+        CustomBlock,
+        /// A custom heap's blocks that start in `a..a + b` are freed. `c`: image and heap.
+        CustomFree,
+        /// The reporter named `a`, with the handle `b`, starts. `c`: image and run.
+        Reporter,
+        /// A reporter gives `a` bytes of kind `b`. `c`: image and run. Payload: the bytes that it
+        /// claimed since its last report, the two texts' lengths, path, description.
+        Report,
+        /// A reporter counts the block at `a` as `b` bytes. `c`: image and run.
+        Claim,
+        /// A reporter has returned, or if `a` is 1 was given up. `c`: image and run.
+        ReporterDone,
     }
 }
 
@@ -185,6 +219,8 @@ numbered! {
         BeforePurge,
         /// Its allocator has released them.
         AfterPurge,
+        /// Its reporters have just run.
+        Report,
     }
 }
 
@@ -249,7 +285,14 @@ impl Kind {
     pub fn has_payload(self) -> bool {
         matches!(
             self,
-            Self::Stack | Self::Image | Self::Thread | Self::Module | Self::Unrecorded
+            Self::Stack
+                | Self::Image
+                | Self::Thread
+                | Self::Module
+                | Self::Unrecorded
+                | Self::Name
+                | Self::Range
+                | Self::Report
         )
     }
 }

@@ -57,6 +57,9 @@ pub struct Explanation {
     /// Where in the heap the live and the free bytes lie.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub picture: Option<crate::PagePicture>,
+    /// Whose the allocated bytes are. Only a recording of the heap knows.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub owners: Option<crate::owners::OwnerTree>,
     /// What the live bytes are.
     pub censuses: Vec<Census>,
     /// The largest ranges of the `unexplained` row.
@@ -238,6 +241,10 @@ pub struct StackBytes {
     pub resident: u64,
     /// Its share of the free bytes on the pages that its blocks lie on.
     pub pinned: u64,
+    /// The requested bytes of its blocks that no scope or reporter owns.
+    pub unclassified: u64,
+    /// The bytes of its blocks that reporters claimed once more.
+    pub claimed_twice: u64,
 }
 
 /// Live objects counted by some trait.

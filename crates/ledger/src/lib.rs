@@ -16,6 +16,7 @@ pub mod fold;
 pub mod glossary;
 mod heap;
 mod kernel_rows;
+pub mod owners;
 pub mod path;
 mod process;
 mod pthreads;

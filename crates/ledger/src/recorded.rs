@@ -16,6 +16,8 @@ pub struct Recorded<'a> {
     pub profiler_library: Option<String>,
     /// Mappings that the program made directly.
     pub mappings: Vec<OwnedMapping>,
+    /// What the program has said about its own memory.
+    pub declared: Option<&'a crate::owners::Declared>,
     /// The allocator's own counter, if the agent asked for it at this moment.
     pub counter: Option<CounterReading>,
 }
@@ -30,7 +32,7 @@ pub enum LiveSet<'a> {
     Exact(&'a [LiveBlock]),
     /// A sample of them. Samples never claim ranges.
     Sampled {
-        /// The sampled blocks, in any order.
+        /// The sampled blocks, sorted by address.
         blocks: &'a [SampledBlock],
         /// The estimate of live requested bytes, inherited blocks left out.
         requested: u64,

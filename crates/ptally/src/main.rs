@@ -5,6 +5,7 @@ mod doctor;
 mod failure;
 mod inspect;
 mod output;
+mod owners;
 mod page;
 #[cfg(target_os = "linux")]
 mod program;

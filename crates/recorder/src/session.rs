@@ -229,7 +229,7 @@ impl Session {
     fn read_events(&mut self) -> bool {
         let more_waits = self.heap.drain(&mut self.model);
         for pause in self.heap.take_pauses() {
-            self.request_ledger(pause.upid, pause.reason, Some(pause.ticket));
+            self.request_ledger(pause.upid, pause.reason, pause.ticket);
         }
         for source in &mut self.sources {
             source.poll(&mut self.model);
@@ -350,7 +350,7 @@ impl Session {
                 upid,
                 pid,
                 reason,
-                knowledge: self.heap.knowledge(upid, &self.model),
+                knowledge: self.heap.knowledge(upid, reason, &self.model),
                 ticket,
             }),
         }

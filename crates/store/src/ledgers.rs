@@ -99,6 +99,8 @@ pub(crate) fn write(db: &Connection, ledger: &Ledger) -> Result<(), Error> {
             id(stack.stack),
             number(stack.resident),
             number(stack.pinned),
+            number(stack.unclassified),
+            number(stack.claimed_twice),
         ]
     })
 }
@@ -165,13 +167,15 @@ impl Recording {
                     row.get(0)
                 })?;
         let stacks = self.all(
-            "SELECT site_id, resident, pinned FROM ledger_site WHERE ledger_id = ?",
+            "SELECT site_id, resident, pinned, unclassified, claimed_twice FROM ledger_site WHERE ledger_id = ?",
             [ledger],
             |row| {
                 Ok(StackBytes {
                     stack: row.get(0)?,
                     resident: unsigned(row, 1)?,
                     pinned: unsigned(row, 2)?,
+                    unclassified: unsigned(row, 3)?,
+                    claimed_twice: unsigned(row, 4)?,
                 })
             },
         )?;

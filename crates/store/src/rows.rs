@@ -301,15 +301,18 @@ pub enum Reason {
     BeforePurge,
     /// The allocator had been purged.
     AfterPurge,
+    /// The program's reporters had just run.
+    Report,
 }
 
 impl Reason {
-    const NAMES: [(Self, &str); 5] = [
+    const NAMES: [(Self, &str); 6] = [
         (Self::Periodic, "periodic"),
         (Self::Growth, "growth"),
         (Self::End, "end"),
         (Self::BeforePurge, "before-purge"),
         (Self::AfterPurge, "after-purge"),
+        (Self::Report, "report"),
     ];
 
     /// The value in the `reason` column.

@@ -61,7 +61,8 @@ CREATE TABLE ledger_entry (
 );
 CREATE INDEX entries_by_ledger ON ledger_entry (ledger_id);
 CREATE TABLE ledger_site (
-  ledger_id INTEGER, site_id INTEGER, resident INTEGER NOT NULL, pinned INTEGER NOT NULL, PRIMARY KEY (ledger_id, site_id)
+  ledger_id INTEGER, site_id INTEGER, resident INTEGER NOT NULL, pinned INTEGER NOT NULL,
+  unclassified INTEGER NOT NULL, claimed_twice INTEGER NOT NULL, PRIMARY KEY (ledger_id, site_id)
 ) WITHOUT ROWID;
 
 CREATE VIEW heap_profile_allocation AS

@@ -77,9 +77,9 @@ pub(crate) fn drop_samples(db: &Connection) -> Result<(), Error> {
     Ok(())
 }
 
-/// Drops ledgers evenly over time, but never a process's largest, nor one of its end or a purge.
+/// Drops ledgers evenly over time, but never a process's largest or last reported, nor one of its end or a purge.
 pub(crate) fn drop_ledgers(db: &Connection) -> Result<(), Error> {
-    const ROUTINE: &str = "reason IN ('periodic', 'growth')";
+    const ROUTINE: &str = "reason IN ('periodic', 'growth', 'report')";
     let crowded = format!(
         "SELECT upid FROM ledger WHERE {ROUTINE} GROUP BY upid HAVING count(*) >= {MOST_LEDGERS}"
     );
@@ -90,12 +90,13 @@ pub(crate) fn drop_ledgers(db: &Connection) -> Result<(), Error> {
             &format!("SELECT ts FROM ledger WHERE upid = ? AND {ROUTINE} ORDER BY ts"),
             [upid],
         )?;
-        let largest = times(
+        let pinned = times(
             db,
-            "SELECT ts FROM ledger WHERE upid = ? ORDER BY rss DESC LIMIT 1",
+            "SELECT * FROM (SELECT ts FROM ledger WHERE upid = ?1 ORDER BY rss DESC LIMIT 1)
+             UNION SELECT * FROM (SELECT ts FROM ledger WHERE upid = ?1 AND reason = 'report' ORDER BY ts DESC LIMIT 1)",
             [upid],
         )?;
-        let kept = evenly(&all, MOST_LEDGERS / 2, &largest);
+        let kept = evenly(&all, MOST_LEDGERS / 2, &pinned);
         for ts in all.iter().filter(|ts| kept.binary_search(ts).is_err()) {
             db.execute(
                 "DELETE FROM ledger WHERE upid = ? AND ts = ?",

@@ -5,6 +5,7 @@ mod heap;
 mod inspect;
 mod measure;
 mod page;
+mod scope;
 mod tools;
 mod trace;
 
@@ -22,6 +23,7 @@ const BENCHMARKS: &[(&str, Benchmark)] = &[
     ("trace", trace::run),     // Tracing system calls, beside strace.
     ("tools", tools::run),     // addr2line and objdump, beside GNU's and LLVM's.
     ("page", page::run),       // Opening the report page, beside speedscope.
+    ("scope", scope::run),     // Entering and leaving a scope.
 ];
 
 /// What a benchmark works with.

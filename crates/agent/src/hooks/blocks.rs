@@ -4,7 +4,7 @@ use super::{AGENT, ALLOCATOR, LOADER};
 use crate::arch::Registers;
 use crate::session::{self, Mode, Session};
 use crate::thread::Local;
-use crate::wire::{Kind, Message, pair};
+use crate::wire::{IN_ALLOCATOR, Kind, Message, pair};
 use crate::{modules, next, purge, sampled};
 use core::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
@@ -52,7 +52,7 @@ fn is_nested(local: &Local, caller: usize) -> bool {
 
 /// Whether this allocation is to be recorded.
 #[inline(always)]
-fn due(local: &Local, size: usize, caller: usize) -> bool {
+pub fn due(local: &Local, size: usize, caller: usize) -> bool {
     let Some(session) = session::current() else {
         if session::mode() == Mode::Off {
             local.gap.set(usize::MAX);
@@ -62,6 +62,9 @@ fn due(local: &Local, size: usize, caller: usize) -> bool {
     let due = session::interval() == 0 || local.is_sampled(session, size);
     if local.loading.get() {
         follow_loader(local, session, caller);
+    }
+    if local.owner.get() == IN_ALLOCATOR {
+        return false;
     }
     if local.in_allocator.get() {
         return due && !is_nested(local, caller);

@@ -7,7 +7,9 @@ mod cxx;
 mod loader;
 mod malloc;
 mod mapping;
+mod owners;
 mod process;
+mod reporters;
 mod shortcut;
 
 use crate::elf;

@@ -73,6 +73,7 @@ pub(crate) fn run(process: &Process, recorded: &Recorded, sources: &Sources) -> 
     let mut rows = Attribution::new(process, &mut heap).attribute(&mut explanation);
     let claims = heap.finish(&mut rows, &mut explanation);
     explanation.entries = rows.into_entries();
+    crate::owners::add(process, &claims, recorded, &mut explanation);
     conclusions::draw(claims, recorded, &mut explanation);
     explanation
 }

@@ -1,6 +1,6 @@
 //! Claims that need no knowledge of any allocator or runtime.
 
-use crate::{Claims, Process, Recorded, kernel_rows, path};
+use crate::{Claims, Process, Recorded, kernel_rows, owners, path};
 
 /// The agent and its rings. They are ours also when a recorded process is seen from outside.
 const OUR_MEMFDS: &str = "/memfd:ptally-";
@@ -55,13 +55,28 @@ pub(super) fn claim_bss(process: &Process, claims: &mut Claims) {
 
 /// Recorded mappings name anonymous memory only: a file's name says more than its caller's.
 pub(super) fn claim_mappings(process: &Process, recorded: &Recorded, claims: &mut Claims) {
-    for mapping in &recorded.mappings {
-        let path = format!("mmap/{}", path::escape(&mapping.owner));
-        let owner = claims.origin(path, format!("mmap: {}", mapping.owner));
-        for region in process.regions_in(mapping.range.clone()) {
+    // Of equal claims the first wins, so the program's own names come before its functions'.
+    let declared = recorded
+        .declared
+        .iter()
+        .flat_map(|declared| declared.ranges.iter().chain(&declared.mappings));
+    let declared = declared.filter(|owned| owners::fault_of(&owned.owner).is_none());
+    let declared = declared.map(|owned| (&owned.range, owned.owner.to_string(), &*owned.owner));
+    let by_function = recorded.mappings.iter().map(|mapping| {
+        (
+            &mapping.range,
+            path::escape(&mapping.owner),
+            &*mapping.owner,
+        )
+    });
+    for (range, path, name) in declared.chain(by_function) {
+        let owner = claims.origin(format!("mmap/{path}"), format!("mmap: {name}"));
+        for region in process.regions_in(range.clone()) {
             if region.is_anonymous() && region.name.is_empty() {
-                let end = region.end.min(mapping.range.end);
-                claims.claim(region.start.max(mapping.range.start)..end, owner);
+                claims.claim(
+                    region.start.max(range.start)..region.end.min(range.end),
+                    owner,
+                );
             }
         }
     }

@@ -58,6 +58,7 @@ pub(super) fn measure(
         stack,
         resident: resident.round() as u64,
         pinned: (pinned * scale).round() as u64,
+        ..StackBytes::default()
     };
     let mut stacks: Vec<_> = stacks.into_iter().map(rounded).collect();
     stacks.sort_unstable_by_key(|bytes| bytes.stack);

@@ -29,6 +29,7 @@ pub fn write(out: &mut dyn Write, difference: &Difference) -> anyhow::Result<()>
         "before": side(&difference.sides[0]),
         "after": side(&difference.sides[1]),
         "rows": Value::from_iter(difference.rows.iter().map(row)),
+        "owners": Value::from_iter(difference.owners.iter().map(row)),
         "metrics": Value::from_iter(profiles),
         "findings": difference.findings,
         "notes": difference.notes,

@@ -4,6 +4,7 @@ use super::difference::Difference;
 use super::rows::RowChange;
 use super::stacks::{MatchedStacks, ProfileChange, StackChange};
 use super::{change, figure, signed, signed_size};
+use crate::owners::about_memory::measure;
 use crate::text::printable;
 use crate::units::{count, size};
 use crate::views::top_stacks;
@@ -42,15 +43,19 @@ pub fn write(out: &mut dyn Write, difference: &Difference, extent: &Extent) -> i
         )?;
         writeln!(out, "{:>11}  remedy: {}", "", printable(&finding.remedy))?;
     }
-    if difference.ledgers().is_some() {
-        let root = Node::of(&difference.rows);
+    let ledger = difference
+        .ledgers()
+        .map(|[_, after]| (measure(&after.entries), &difference.rows));
+    let owners = Some(("owners", &difference.owners)).filter(|(_, rows)| !rows.is_empty());
+    for (title, rows) in ledger.into_iter().chain(owners) {
+        let root = Node::of(rows);
         let least = if extent.all {
             1
         } else {
             (root.moved / 100 * FOLD_BELOW_PERCENT).max(1)
         };
         writeln!(out, "\n{:>11} {:>10} {:>10}", "CHANGE", "BEFORE", "AFTER")?;
-        root.write(out, "resident", least, "")?;
+        root.write(out, title, least, "")?;
     }
     if let Some(stacks) = &difference.stacks {
         for profile in &difference.profiles {

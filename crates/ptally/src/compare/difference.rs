@@ -4,6 +4,7 @@ use super::growth;
 use super::rows::{self, RowChange};
 use super::source::{Content, Source};
 use super::stacks::{MatchedStacks, ProfileChange};
+use crate::owners::{self, Rules};
 use crate::units::duration;
 use anyhow::{Context, Result, bail};
 use ptally_ledger::{Explanation, Finding};
@@ -41,6 +42,8 @@ pub struct Difference {
     pub sides: [Side; 2],
     /// Empty unless both sides have a ledger.
     pub rows: Vec<RowChange>,
+    /// The rows of the owner trees. Empty unless both sides have one.
+    pub owners: Vec<RowChange>,
     /// The stacks of `profiles`; `None` unless both sides are recordings.
     pub stacks: Option<MatchedStacks>,
     pub profiles: Vec<ProfileChange>,
@@ -58,6 +61,7 @@ impl Difference {
         let mut difference = Self {
             sides: [request.side(0)?, request.side(1)?],
             rows: Vec::new(),
+            owners: Vec::new(),
             stacks: None,
             profiles: Vec::new(),
             findings: request.growth(is_one_run)?,
@@ -65,7 +69,11 @@ impl Difference {
             is_one_run,
         };
         if let Some(ledgers) = difference.ledgers() {
+            let trees = ledgers.map(|ledger| ledger.owners.as_ref().map(owners::entries));
             difference.rows = rows::compare(ledgers.map(|ledger| &ledger.entries[..]));
+            if let [Some(before), Some(after)] = trees {
+                difference.owners = rows::compare([&before, &after]);
+            }
         }
         match (before.recording(), after.recording()) {
             (Some(before), Some(after)) => difference.compare_stacks(request, [before, after])?,
@@ -188,10 +196,11 @@ impl Request<'_> {
                     .select(self.process)
                     .context(self.cannot_use(side))?;
                 match recording.find_ledger(self.process, at) {
-                    Ok((_, info)) => (
-                        Some(recording.explanation(info.id)?),
-                        info.ts.saturating_sub(recording.start()?),
-                    ),
+                    Ok((_, info)) => {
+                        let mut ledger = recording.explanation(info.id)?;
+                        owners::complete(recording, &info, &mut ledger, &Rules::load(None)?)?;
+                        (Some(ledger), info.ts.saturating_sub(recording.start()?))
+                    }
                     Err(Error::Absent(_)) => (None, 0),
                     Err(error) => return Err(error).context(self.cannot_use(side)),
                 }

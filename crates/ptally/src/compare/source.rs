@@ -33,7 +33,7 @@ impl Source {
             Subject::Recording(path) => Content::Recording(Recording::open(&path)?),
             Subject::File(path) => ledger(match read_json(&path)? {
                 Some(saved) => saved,
-                None => inspect::read_file(&path)?,
+                None => inspect::read_file(&path, process)?,
             }),
             Subject::Running(pids) => ledger(inspect::look(
                 inspect::choose(&pids, process)?,

@@ -42,6 +42,9 @@ pub struct Args {
     /// Stop the process with ptrace while it is read, for an exact answer from a busy one
     #[arg(long)]
     pause: bool,
+    /// In a recording: owner rules, from stack patterns to owners
+    #[arg(long, value_name = "FILE", conflicts_with = "cgroup")]
+    rules: Option<PathBuf>,
     /// Show every row, however small
     #[arg(long, conflicts_with = "brief")]
     all: bool,
@@ -118,6 +121,10 @@ impl Args {
     fn of_target(&self, target: &str) -> anyhow::Result<Answer> {
         let subject = Subject::named(target)?;
         subject.check_moment(self.at)?;
+        ensure!(
+            self.rules.is_none() || matches!(subject, Subject::Recording(_)),
+            "--rules matches stacks, which only a recording has\nhelp: `ptally record -- COMMAND` makes one"
+        );
         let ledger = match subject {
             Subject::Running(pids) => return self.of_running(pids, None),
             _ if self.pause || self.tree => {
@@ -126,8 +133,13 @@ impl Args {
             Subject::Recording(path) | Subject::File(path) if self.would_replace(&path) => {
                 bail!("-o names the file that is being read\nhelp: choose another name")
             }
-            Subject::Recording(path) => recording::read(&path, self.process.as_deref(), self.at)?,
-            Subject::File(path) => file::read(&path)?,
+            Subject::Recording(path) => recording::read(
+                &path,
+                self.process.as_deref(),
+                self.at,
+                self.rules.as_deref(),
+            )?,
+            Subject::File(path) => file::read(&path, self.process.as_deref())?,
         };
         Ok(Answer {
             ledger,

@@ -1,5 +1,6 @@
 //! Saved maps as the subject of `explain` and `map`.
 
+use crate::owners::about_memory;
 use anyhow::{Context, ensure};
 use ptally_ledger::{Explanation, saved};
 use std::fs::File;
@@ -9,8 +10,8 @@ use std::path::Path;
 /// The smaps of a million mappings is smaller. This keeps an endless input from filling memory.
 const LARGEST: u64 = 1 << 30;
 
-/// Reads the ledger that the saved map at `path` describes. `-` is standard input.
-pub fn read(path: &Path) -> anyhow::Result<Explanation> {
+/// Reads the ledger that the saved map or `about:memory` report at `path` describes. `-` is standard input.
+pub fn read(path: &Path, process: Option<&str>) -> anyhow::Result<Explanation> {
     let read = || {
         let input: Box<dyn Read> = match path == "-" {
             true => Box::new(io::stdin().lock()),
@@ -22,7 +23,10 @@ pub fn read(path: &Path) -> anyhow::Result<Explanation> {
             (bytes.len() as u64) < LARGEST,
             "it is too large to be a saved map"
         );
-        Ok(saved::read(&bytes)?)
+        match about_memory::import(&bytes, process)? {
+            Some(ledger) => Ok(ledger),
+            None => Ok(saved::read(&bytes)?),
+        }
     };
     read().with_context(|| format!("cannot read {}", path.display()))
 }

@@ -1,6 +1,7 @@
 //! An [`Explanation`] as text: the tree, and what stands beside it.
 
 use super::tree;
+use crate::owners::{self, about_memory};
 use crate::text::printable;
 use crate::units::{count, size};
 use ptally_ledger::cgroup::Bridge;
@@ -23,13 +24,17 @@ pub enum Detail {
 /// Writes the ledger of one process.
 pub fn write_ledger(out: &mut dyn Write, ledger: &Explanation, detail: Detail) -> io::Result<()> {
     let all = detail == Detail::Unfolded;
+    let measure = about_memory::measure(&ledger.entries);
     let title = match (ledger.pid, ledger.name.as_str()) {
-        (0, "") => "resident".to_owned(),
-        (0, name) => format!("resident in {name}"),
-        (pid, name) => format!("resident in {name} (pid {pid})"),
+        (0, "") => measure.to_owned(),
+        (0, name) => format!("{measure} in {name}"),
+        (pid, name) => format!("{measure} in {name} (pid {pid})"),
     };
     tree::write(out, &title, &ledger.entries, all)?;
     if detail >= Detail::Full {
+        if let Some(tree) = &ledger.owners {
+            owners::write(out, tree, all)?;
+        }
         write_side_figures(out, ledger)?;
         if let Some(bridge) = &ledger.reconciliation {
             write_reconciliation(out, bridge, ledger.rss)?;

@@ -63,8 +63,10 @@ impl Args {
                 }
                 map
             }
-            Subject::Recording(path) => recording::read(&path, self.process.as_deref(), self.at)?,
-            Subject::File(path) => file::read(&path)?,
+            Subject::Recording(path) => {
+                recording::read(&path, self.process.as_deref(), self.at, None)?
+            }
+            Subject::File(path) => file::read(&path, self.process.as_deref())?,
         };
         let mut rows = match self.no_fold {
             true => fold::unfolded(&map.regions),

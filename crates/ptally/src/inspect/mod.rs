@@ -16,6 +16,7 @@ pub use live::look;
 pub use recording::name_stacks_to_change;
 pub use recording::parse_at;
 pub use subject::{Subject, choose};
+pub use tree::write as write_tree;
 
 use std::io::Write;
 use std::process::ExitCode;

@@ -1,5 +1,6 @@
 //! Ledgers into and out of recordings.
 
+use crate::owners::{self, Rules};
 use crate::units;
 use ptally_ledger::{Explanation, FRAGMENTATION_REMEDY, ROUNDING_REMEDY};
 use ptally_store::{At, Batch, Ledger, LedgerInfo, Process, Reason, Recording, Value, Writer, key};
@@ -21,12 +22,18 @@ pub fn parse_at(text: &str) -> Result<At, String> {
 }
 
 /// The ledger of one process at one moment, with a note on which it is.
-pub fn read(path: &Path, process: Option<&str>, at: Option<At>) -> anyhow::Result<Explanation> {
+pub fn read(
+    path: &Path,
+    process: Option<&str>,
+    at: Option<At>,
+    rules: Option<&Path>,
+) -> anyhow::Result<Explanation> {
     let recording = Recording::open(path)?;
     let at = at.unwrap_or_default();
     let (owner, info) = recording.find_ledger(process, at)?;
     let mut ledger = recording.explanation(info.id)?;
     name_stacks_to_change(&recording, &mut ledger)?;
+    owners::complete(&recording, &info, &mut ledger, &Rules::load(rules)?)?;
     ledger
         .notes
         .insert(0, describe_moment(&recording, &owner, &info, at)?);

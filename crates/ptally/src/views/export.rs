@@ -2,6 +2,7 @@
 
 use super::folded;
 use crate::output;
+use crate::owners::about_memory;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use ptally_store::{At, Filter, Metric, Recording};
 use std::io::Write;
@@ -42,6 +43,8 @@ pub struct Args {
 enum Format {
     /// One line for each stack, for flame graph tools and speedscope
     Folded,
+    /// The owners and the ledger, for Firefox's about:memory
+    AboutMemory,
 }
 
 pub fn metric_parser() -> impl TypedValueParser<Value = Metric> {
@@ -72,6 +75,9 @@ impl Args {
             stdout,
             |out| match self.format {
                 Format::Folded => folded::write(out, &recording, metric, &filter),
+                Format::AboutMemory => {
+                    about_memory::export(out, &recording, filter.process.as_deref())
+                }
             },
         )
     }

@@ -31,6 +31,10 @@ pub struct Args {
     #[arg(long, value_name = "N", default_value_t = 8)]
     frames: usize,
 
+    /// Owner rules, from stack patterns to owners
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["html", "annotate"])]
+    rules: Option<PathBuf>,
+
     #[command(flatten)]
     annotation: crate::tools::annotate::Annotate,
 
@@ -69,6 +73,7 @@ impl Args {
                 process: self.process,
                 top: self.top,
                 frames: Some(self.frames),
+                rules: self.rules,
             },
         )
     }

@@ -2,6 +2,7 @@
 
 use super::top_stacks;
 use crate::inspect::{Detail, name_stacks_to_change, write_ledger};
+use crate::owners::{self, Rules};
 use crate::text::{printable, shell_word};
 use crate::units::{count, duration, size};
 use anyhow::Result;
@@ -40,6 +41,8 @@ pub struct Scope {
     pub top: usize,
     /// Frames per stack. `None` is the short form, with one line for each stack.
     pub frames: Option<usize>,
+    /// A file of owner rules.
+    pub rules: Option<std::path::PathBuf>,
 }
 
 /// Writes what `record` says when it ends.
@@ -52,6 +55,7 @@ pub fn write_short(out: &mut dyn Write, recording: &Recording, path: &Path) -> R
             process: None,
             top: 3,
             frames: None,
+            rules: None,
         },
     )?;
     Ok(writeln!(
@@ -121,6 +125,10 @@ pub fn write(out: &mut dyn Write, recording: &Recording, scope: &Scope) -> Resul
         writeln!(out, "\nLedger {}", moment(recording, &process, &ledger)?)?;
         let mut explanation = recording.explanation(ledger.id)?;
         name_stacks_to_change(recording, &mut explanation)?;
+        if scope.frames.is_some() {
+            let rules = Rules::load(scope.rules.as_deref())?;
+            owners::complete(recording, &ledger, &mut explanation, &rules)?;
+        }
         write_ledger(
             out,
             &explanation,
@@ -292,7 +300,11 @@ fn write_blind_spots(out: &mut dyn Write, ledger: &Explanation) -> Result<()> {
 fn write_purges(out: &mut dyn Write, recording: &Recording, process: &Process) -> Result<()> {
     let mut ledgers = recording.ledgers()?;
     ledgers.retain(|ledger| {
-        ledger.upid == process.upid && !matches!(ledger.reason, Reason::Growth | Reason::Periodic)
+        ledger.upid == process.upid
+            && !matches!(
+                ledger.reason,
+                Reason::Growth | Reason::Periodic | Reason::Report
+            )
     });
     for pair in ledgers
         .windows(2)

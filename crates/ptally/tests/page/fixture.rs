@@ -246,6 +246,7 @@ pub fn server(source: &Path, leak_rate: i64) -> Fixture {
             stack: leak,
             resident: second << 22,
             pinned: pinned << 20,
+            ..StackBytes::default()
         }];
         ledger.regions = vec![
             region(1 << 32, live + pinned, "malloc arena"),

@@ -2,6 +2,7 @@
 
 use super::blocks::{Block, LiveBlocks};
 use super::mappings::{Mapped, Mappings};
+use super::owners::{Declarations, NameId, Names};
 use super::tally::{Peak, Tally, weigh};
 use crate::model::{Model, Place};
 use crate::modules::ModuleId;
@@ -9,6 +10,7 @@ use crate::space::{AddressSpace, Mapping, NOW};
 use crate::stacks::{CallsiteId, Frame, FrameId};
 use ptally_agent::wire::{self, Message};
 use rustc_hash::FxHashMap;
+use std::collections::BTreeSet;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -26,6 +28,7 @@ pub(super) struct Image {
     pub tally: Tally,
     pub blocks: LiveBlocks,
     pub mappings: Mappings,
+    pub declared: Declarations,
     /// The agent's own memory.
     pub own_ranges: Vec<Range<u64>>,
     /// Blocks that were handed out again with no free seen in between.
@@ -34,17 +37,19 @@ pub(super) struct Image {
     space: AddressSpace,
     /// By return address. `None` stands for the agent's own code.
     frames: FxHashMap<u64, Option<FrameId>>,
+    /// The return addresses in `frames` that lie outside every module.
+    generated: BTreeSet<u64>,
     agent: Range<u64>,
-    /// By thread and stack: the index in the tally.
-    sites: FxHashMap<(u32, CallsiteId), u32>,
+    /// By thread, stack, heap and owner: the index in the tally.
+    sites: FxHashMap<(u32, CallsiteId, NameId, NameId), u32>,
     heap_name: Option<Arc<str>>,
 }
 
 #[derive(Clone, Copy)]
 struct Handle {
     callsite: CallsiteId,
-    /// The index in the tally, once an allocation has used the handle.
-    site: Option<u32>,
+    /// The owner of the handle's last allocation, and the index in the tally that it went to.
+    site: Option<(NameId, u32)>,
 }
 
 #[derive(Default)]
@@ -52,6 +57,10 @@ pub(super) struct Thread {
     /// Its image's id on the wire.
     pub image: u32,
     pub utid: u32,
+    /// The owner of its innermost scope.
+    pub owner: NameId,
+    /// The same, unless that scope takes only blocks.
+    pub mapping_owner: NameId,
     /// The last stack: the call site at each depth, after that of the root's caller.
     chain: Vec<Option<CallsiteId>>,
     handles: Vec<Option<Handle>>,
@@ -68,6 +77,8 @@ impl Thread {
             *self = Self {
                 image,
                 utid,
+                owner: self.owner,
+                mapping_owner: self.mapping_owner,
                 ..Self::default()
             };
         }
@@ -120,30 +131,59 @@ impl Thread {
 
     /// The index in the image's tally for allocations under `handle`.
     #[inline(always)]
-    pub fn site(&mut self, handle: u32, image: &mut Image, model: &mut Model) -> u32 {
+    pub fn site(
+        &mut self,
+        handle: u32,
+        image: &mut Image,
+        names: &Names,
+        model: &mut Model,
+    ) -> u32 {
         match self.handles.get(handle as usize) {
             Some(&Some(Handle {
-                site: Some(site), ..
-            })) => site,
-            _ => self.find_site(handle, image, model),
+                site: Some((owner, site)),
+                ..
+            })) if owner == self.owner => site,
+            _ => self.find_site(handle, image, names, model),
         }
     }
 
-    fn find_site(&mut self, handle: u32, image: &mut Image, model: &mut Model) -> u32 {
-        let place = self.place(handle, image, model);
-        let site = *image
-            .sites
-            .entry((place.utid, place.callsite))
-            .or_insert_with(|| {
-                let heap_name = Arc::clone(image.heap_name.get_or_insert_with(|| HEAP_NAME.into()));
-                image
-                    .tally
-                    .add_site(model.new_site(place, Some(heap_name), None))
-            });
+    fn find_site(
+        &mut self,
+        handle: u32,
+        image: &mut Image,
+        names: &Names,
+        model: &mut Model,
+    ) -> u32 {
+        let site = self.site_in(NameId::default(), handle, image, names, model);
         if let Some(Some(known)) = self.handles.get_mut(handle as usize) {
-            known.site = Some(site);
+            known.site = Some((self.owner, site));
         }
         site
+    }
+
+    /// As [`Self::site`], for a block of `heap`. The C heap has no name.
+    pub fn site_in(
+        &self,
+        heap: NameId,
+        handle: u32,
+        image: &mut Image,
+        names: &Names,
+        model: &mut Model,
+    ) -> u32 {
+        let place = self.place(handle, image, model);
+        *image
+            .sites
+            .entry((place.utid, place.callsite, heap, self.owner))
+            .or_insert_with(|| {
+                let heap_name = names.text(heap).unwrap_or_else(|| {
+                    Arc::clone(image.heap_name.get_or_insert_with(|| HEAP_NAME.into()))
+                });
+                let id = model.new_site(place, Some(heap_name), names.text(self.owner));
+                if let Some(owner) = names.text(self.owner) {
+                    Arc::make_mut(&mut image.declared.site_owners).insert(id, owner);
+                }
+                image.tally.add_site(id)
+            })
     }
 }
 
@@ -168,6 +208,14 @@ impl Image {
         }
     }
 
+    /// Takes the name and owner off `range`, and off the generated code that was seen in it.
+    pub fn forget_range(&mut self, range: &Range<u64>) {
+        self.declared.ranges.remove(range);
+        for pc in self.generated.extract_if(range.start..=range.end, |_| true) {
+            self.frames.remove(&pc);
+        }
+    }
+
     pub fn has_modules(&self) -> bool {
         self.space.mappings().next().is_some()
     }
@@ -182,7 +230,15 @@ impl Image {
         if let Some(&known) = self.frames.get(&pc) {
             return known;
         }
-        let frame: Frame = self.space.frame(pc.wrapping_sub(1), NOW);
+        let mut frame: Frame = self.space.frame(pc.wrapping_sub(1), NOW);
+        if let Frame::Jit { address } = frame {
+            self.generated.insert(pc);
+            frame = self
+                .declared
+                .ranges
+                .name_at(address)
+                .map_or(frame, Frame::NamedJit);
+        }
         let id = (!self.agent.contains(&pc)).then(|| model.stacks.frame(frame));
         self.frames.insert(pc, id);
         id
@@ -201,6 +257,18 @@ impl Image {
             self.missed_frees += 1;
             self.count_free(address, stale, interval, tree);
         }
+        self.count_allocation(address, block, interval, tree, now);
+    }
+
+    #[inline(always)]
+    pub fn count_allocation(
+        &mut self,
+        address: u64,
+        block: Block,
+        interval: u64,
+        tree: &mut Peak,
+        now: u64,
+    ) {
         self.tally
             .allocate(block.site, weigh(address, block.size, interval), tree, now);
     }

@@ -7,6 +7,7 @@ use crate::modules::ModuleFile;
 use crate::stacks::Frame;
 use crate::symbolizer::native_frame;
 use ptally_agent::wire;
+use ptally_ledger::owners::Declared;
 use ptally_ledger::{LiveBlock, LiveSet, OwnedMapping, Recorded, SampledBlock};
 use ptally_store::Blocks;
 use std::ops::Range;
@@ -16,6 +17,7 @@ pub(crate) struct Knowledge {
     live: Option<Blocks>,
     interval: u64,
     forked: bool,
+    declared: Declared,
     blocks: Vec<LiveBlock>,
     samples: Vec<SampledBlock>,
     own_ranges: Vec<Range<u64>>,
@@ -25,7 +27,7 @@ pub(crate) struct Knowledge {
 
 impl Knowledge {
     /// Only copies, since events wait meanwhile. Sorting and naming are left to [`Self::recorded`].
-    pub(super) fn of(image: &Image, interval: u64, model: &Model) -> Self {
+    pub(super) fn of(image: &Image, declared: Declared, interval: u64, model: &Model) -> Self {
         let blocks = image.blocks.iter().map(|(address, block)| LiveBlock {
             address,
             requested: block.size,
@@ -53,6 +55,7 @@ impl Knowledge {
             live: (!image.partial).then(|| image.tally.live()),
             interval,
             forked: image.forked,
+            declared,
             blocks: blocks.collect(),
             samples: Vec::new(),
             own_ranges: image.own_ranges.clone(),
@@ -61,13 +64,11 @@ impl Knowledge {
     }
 
     pub fn recorded(&mut self) -> Recorded<'_> {
+        // Most are in order already, which the stable sort makes use of.
+        self.blocks.sort_by_key(|block| block.address);
         let live = match self.live {
             None => LiveSet::Unknown,
-            Some(_) if self.interval == 0 => {
-                // Most are in order already, which the stable sort makes use of.
-                self.blocks.sort_by_key(|block| block.address);
-                LiveSet::Exact(&self.blocks)
-            }
+            Some(_) if self.interval == 0 => LiveSet::Exact(&self.blocks),
             Some(live) => {
                 let sample = |&block: &LiveBlock| SampledBlock {
                     block,
@@ -92,6 +93,7 @@ impl Knowledge {
         Recorded {
             live,
             forked: self.forked,
+            declared: Some(&self.declared),
             profiler_ranges: self.own_ranges.clone(),
             profiler_library: Some(format!("/memfd:{}", wire::IMAGE_NAME)),
             mappings: self.mappings.iter().map(owned).collect(),

@@ -84,6 +84,7 @@ impl Heap {
                 (Some(parent.upid), parent_row.name, parent_row.cmdline);
             (image.partial, unseen) = (parent.partial, parent_row.heap_unseen);
             image.own_ranges.clone_from(&parent.own_ranges);
+            image.declared.ranges.clone_from(&parent.declared.ranges);
         }
         let row = model.processes.row_mut(upid);
         let programs = self
@@ -163,13 +164,14 @@ impl Heap {
         let reason = match Moment::from_number(message.b) {
             Some(Moment::BeforePurge) => Reason::BeforePurge,
             Some(Moment::AfterPurge) => Reason::AfterPurge,
+            Some(Moment::Report) => Reason::Report,
             _ => Reason::End,
         };
         match self.images.get(&(message.c as u32)) {
             Some(image) => self.pauses.push(Pause {
                 upid: image.upid,
                 reason,
-                ticket: message.a as u32,
+                ticket: Some(message.a as u32),
             }),
             None => ledgers::answer(self.header(), message.a as u32),
         }
@@ -261,6 +263,7 @@ impl Heap {
     pub fn tick(&mut self, model: &mut Model, now: u64) {
         self.list_unrecorded(now.saturating_sub(EXEC_PATIENCE), model);
         self.notice_abandonment(model);
+        self.tick_reporters(now);
         let (head, tail) = (self.reader.head(), self.reader.tail());
         let ended = self
             .images

@@ -1,5 +1,6 @@
 //! The ranges that one image mapped directly and has not unmapped.
 
+use super::owners::NameId;
 use crate::model::{Model, Place};
 use ptally_store::Metric;
 use std::collections::BTreeMap;
@@ -10,6 +11,7 @@ pub(super) struct Mapped {
     pub range: Range<u64>,
     pub place: Place,
     pub anonymous: bool,
+    pub owner: NameId,
 }
 
 #[derive(Default)]

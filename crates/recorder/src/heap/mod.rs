@@ -6,7 +6,9 @@ mod knowledge;
 mod lifecycle;
 mod link;
 mod mappings;
+mod owners;
 mod reader;
+mod reporters;
 mod tally;
 
 pub(crate) use knowledge::Knowledge;
@@ -22,6 +24,7 @@ use blocks::Block;
 use image::{Image, Thread};
 use lifecycle::Unrecorded;
 use mappings::Mapped;
+use owners::Names;
 use ptally_agent::wire::{Header, Kind, Message, state};
 use ptally_os::linux::vitals;
 use ptally_store::{PerfSample, Reason, Value, key};
@@ -59,7 +62,8 @@ impl Options {
 pub(crate) struct Pause {
     pub upid: u32,
     pub reason: Reason,
-    pub ticket: u32,
+    /// `None` if it is a reporter that holds the process.
+    pub ticket: Option<u32>,
 }
 
 pub(crate) struct Heap {
@@ -74,6 +78,9 @@ pub(crate) struct Heap {
     retired: Vec<Image>,
     unrecorded: Vec<Unrecorded>,
     pauses: Vec<Pause>,
+    names: Names,
+    /// When programs are next asked for reports.
+    next_report: u64,
     /// The heaps of all images together.
     tree: Peak,
     peaks_written: u64,
@@ -108,6 +115,8 @@ impl Heap {
             retired: Vec::new(),
             unrecorded: Vec::new(),
             pauses: Vec::new(),
+            names: Names::default(),
+            next_report: 0,
             tree: Peak::default(),
             peaks_written: 0,
             now: 0,
@@ -180,7 +189,7 @@ impl Heap {
                 if message.a != 0 {
                     let block = Block {
                         size: message.b,
-                        site: thread.site(message.extra, image, model),
+                        site: thread.site(message.extra, image, &self.names, model),
                         added: (message.c >> 32) as u32,
                     };
                     image.allocate(message.a, block, self.interval, &mut self.tree, self.now);
@@ -206,16 +215,23 @@ impl Heap {
                 .unrecorded
                 .retain(|unrecorded| u64::from(unrecorded.pid) != a),
             Kind::Unmap => {
-                _ = self
-                    .images
-                    .get_mut(&(c as u32))?
-                    .mappings
-                    .remove(pages(a, b), model)
+                let image = self.images.get_mut(&(c as u32))?;
+                image.mappings.remove(pages(a, b), model);
+                image.forget_range(&pages(a, b));
             }
             Kind::Detach => {
                 let block = self.images.get_mut(&(c as u32))?.blocks.remove(&a);
                 self.threads.get_mut(&(b as u32))?.detached.push((a, block));
             }
+            Kind::Name
+            | Kind::Scope
+            | Kind::Range
+            | Kind::CustomBlock
+            | Kind::CustomFree
+            | Kind::Reporter
+            | Kind::Report
+            | Kind::Claim
+            | Kind::ReporterDone => self.handle_declaration(message, model)?,
             _ => self.handle_of_thread(message, model)?,
         }
         Some(())
@@ -256,6 +272,7 @@ impl Heap {
                         range: pages(message.a, message.b),
                         place,
                         anonymous: flag,
+                        owner: thread.mapping_owner,
                     },
                     model,
                 );
@@ -278,6 +295,7 @@ impl Heap {
                         range: pages(message.a, message.b),
                         place,
                         anonymous,
+                        owner: thread.mapping_owner,
                     },
                     model,
                 );
@@ -304,9 +322,11 @@ impl Heap {
             .is_some_and(|image| image.tally.has_ended())
     }
 
-    pub fn knowledge(&self, upid: u32, model: &Model) -> Option<Knowledge> {
+    pub fn knowledge(&mut self, upid: u32, reason: Reason, model: &Model) -> Option<Knowledge> {
         self.options.as_ref()?;
-        Some(Knowledge::of(self.image_of(upid)?, self.interval, model))
+        let image = self.images.values_mut().find(|image| image.upid == upid)?;
+        let declared = owners::declared(image, &self.names, self.interval, reason);
+        Some(Knowledge::of(image, declared, self.interval, model))
     }
 
     /// Opens a snapshot and writes the heap's changes to it. If the heap peaked since the last

@@ -1,0 +1,289 @@
+//! The JSON of Firefox's `about:memory`, in both directions.
+
+use super::{Rules, complete, entries};
+use crate::units::size;
+use anyhow::{Context, Result, anyhow, ensure};
+use ptally_ledger::owners::{Kind, OwnerRow, OwnerTree, UNCLASSIFIED};
+use ptally_ledger::{Entry, Explanation, path};
+use ptally_store::{At, Recording};
+use serde::{Deserialize, Serialize};
+use std::borrow::Cow;
+use std::collections::{BTreeMap, BTreeSet};
+use std::io::Write;
+
+const VERSION: u32 = 1;
+/// The tree of disjoint allocations. Other trees may overlap.
+const EXPLICIT: &str = "explicit";
+const HEAP_ALLOCATED: &str = "heap-allocated";
+const RESIDENT: &str = "resident";
+/// Values of [`Report::kind`].
+const NON_HEAP: u8 = 0;
+const HEAP: u8 = 1;
+const OTHER: u8 = 2;
+/// The value of [`Report::units`] for bytes.
+const BYTES: u8 = 0;
+const LARGEST_UNPACKED: usize = 1 << 30;
+
+#[derive(Serialize, Deserialize)]
+struct File {
+    version: u32,
+    #[serde(rename = "hasMozMallocUsableSize", default)]
+    has_usable_sizes: bool,
+    reports: Vec<Report>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Report {
+    #[serde(default)]
+    process: String,
+    path: String,
+    kind: u8,
+    units: u8,
+    amount: i64,
+    #[serde(default)]
+    description: String,
+}
+
+/// Writes the last ledger and the owners of each selected process that has a ledger.
+pub fn export(out: &mut dyn Write, recording: &Recording, process: Option<&str>) -> Result<()> {
+    // Says why, if there is nothing to write.
+    recording.find_ledger(process, At::End)?;
+    let (ledgers, rules) = (recording.ledgers()?, Rules::load(None)?);
+    let (mut reports, mut titles) = (Vec::new(), BTreeSet::new());
+    for process in recording.select(process)? {
+        let Some(info) = At::End.choose(&ledgers, process.upid, 0) else {
+            continue;
+        };
+        let mut ledger = recording.explanation(info.id)?;
+        complete(recording, info, &mut ledger, &rules)?;
+        let mut title = format!("{} (pid {})", process.name, process.pid);
+        if !titles.insert(title.clone()) {
+            title = format!(
+                "{}, image {} (pid {})",
+                process.name, process.upid, process.pid
+            );
+        }
+        add_reports(&title, &ledger, &mut reports);
+    }
+    serde_json::to_writer(
+        &mut *out,
+        &File {
+            version: VERSION,
+            has_usable_sizes: true,
+            reports,
+        },
+    )?;
+    Ok(writeln!(out)?)
+}
+
+fn add_reports(title: &str, ledger: &Explanation, reports: &mut Vec<Report>) {
+    let mut add = |path: String, kind, bytes: u64, description: &str| {
+        reports.push(Report {
+            process: title.to_owned(),
+            path,
+            kind,
+            units: BYTES,
+            amount: bytes.try_into().unwrap_or(i64::MAX),
+            description: description.to_owned(),
+        });
+    };
+    let walked = ledger
+        .reconciliation
+        .as_ref()
+        .map_or(0, |bridge| bridge.live);
+    let heap = ledger.owners.as_ref().map_or(walked, |tree| tree.heap);
+    add(
+        HEAP_ALLOCATED.into(),
+        OTHER,
+        heap,
+        "The usable bytes of live blocks.",
+    );
+    add(RESIDENT.into(), OTHER, ledger.rss, "The kernel's RSS.");
+    // The viewer works out the unclassified heap itself.
+    let rows = ledger.owners.iter().flat_map(|tree| &tree.rows);
+    for row in rows.filter(|row| row.path != UNCLASSIFIED) {
+        let kind = if row.kind == Kind::Heap {
+            HEAP
+        } else {
+            NON_HEAP
+        };
+        let description = Some(&*row.description).filter(|text| !text.is_empty());
+        add(
+            format!("{EXPLICIT}/{}", row.path),
+            kind,
+            row.bytes,
+            description.unwrap_or("Recorded by ptally."),
+        );
+    }
+    for entry in ledger.entries.iter().filter(|entry| entry.resident > 0) {
+        add(
+            format!("ledger/{}", entry.path),
+            OTHER,
+            entry.resident,
+            "Resident bytes. The ledger's rows sum to RSS.",
+        );
+    }
+}
+
+/// What the bytes of `entries` are. Firefox reports allocations, whether resident or not.
+pub fn measure(entries: &[Entry]) -> &'static str {
+    match entries.first() {
+        Some(entry) if path::is_under(&entry.path, EXPLICIT) => "allocated",
+        _ => "resident",
+    }
+}
+
+/// Firefox saves its reports packed with gzip.
+fn unpacked(bytes: &[u8]) -> Result<Cow<'_, [u8]>> {
+    use zlib_rs::{Inflate, InflateFlush, Status};
+    const GZIP_WINDOW_BITS: u8 = 16 + 15;
+    if !bytes.starts_with(&[0x1f, 0x8b]) {
+        return Ok(bytes.into());
+    }
+    let (mut inflater, mut text) = (Inflate::new(true, GZIP_WINDOW_BITS), Vec::new());
+    loop {
+        let (read, written) = (inflater.total_in() as usize, inflater.total_out() as usize);
+        ensure!(written < LARGEST_UNPACKED, "it unpacks to more than 1 GiB");
+        text.resize(written + (1 << 20), 0);
+        let status =
+            inflater.decompress(&bytes[read..], &mut text[written..], InflateFlush::NoFlush);
+        text.truncate(inflater.total_out() as usize);
+        match status {
+            Ok(Status::StreamEnd) => return Ok(text.into()),
+            Ok(_) if text.len() > written => {}
+            _ => {
+                return Err(anyhow!(
+                    "its gzip data is damaged or cut short\nhelp: save or copy it again"
+                ));
+            }
+        }
+    }
+}
+
+/// The `explicit` tree of one process in a saved report; without a `selector`, of the largest.
+/// `None` if `bytes` are not such a report.
+pub fn import(bytes: &[u8], selector: Option<&str>) -> Result<Option<Explanation>> {
+    let text = unpacked(bytes)?;
+    let text = text
+        .strip_prefix("\u{feff}".as_bytes())
+        .unwrap_or(&text)
+        .trim_ascii_start();
+    const KEY: &[u8] = b"\"reports\"";
+    if !text.starts_with(b"{") || !text.windows(KEY.len()).any(|window| window == KEY) {
+        return Ok(None);
+    }
+    let file: File = serde_json::from_str(&String::from_utf8_lossy(text))
+        .map_err(|error| anyhow!("it is not a whole about:memory report: {error}\nhelp: save it again with \"Measure and save\""))?;
+    ensure!(
+        file.version == VERSION,
+        "about:memory reports of version {} are not known\nhelp: upgrade ptally",
+        file.version
+    );
+    let mut processes = BTreeMap::<&str, Vec<&Report>>::new();
+    for report in file.reports.iter().filter(|report| report.units == BYTES) {
+        processes.entry(&report.process).or_default().push(report);
+    }
+    let mut ledgers: Vec<_> = processes
+        .iter()
+        .map(|(title, reports)| ledger_of(title, reports))
+        .collect();
+    ledgers.retain(|ledger| !ledger.entries.is_empty());
+    ensure!(
+        !ledgers.is_empty(),
+        "it has no `explicit` reports and no `heap-allocated`"
+    );
+    let titled = |ledger: &Explanation| {
+        format!("{} (pid {}, {})", ledger.name, ledger.pid, size(ledger.rss))
+    };
+    let all = ledgers.iter().map(titled).collect::<Vec<_>>();
+    ledgers.retain(|ledger| {
+        selector.is_none_or(|wanted| wanted == ledger.name || wanted == ledger.pid.to_string())
+    });
+    let mut ledger = (ledgers.into_iter().max_by_key(|ledger| ledger.rss)).with_context(|| {
+        format!(
+            "none of its processes is `{}`\nhelp: it has {}",
+            selector.unwrap_or_default(),
+            all.join(", ")
+        )
+    })?;
+    if all.len() > 1 && selector.is_none() {
+        ledger.notes.push(format!(
+            "this is the largest process; --process picks one of {}",
+            all.join(", ")
+        ));
+    }
+    Ok(Some(ledger))
+}
+
+fn ledger_of(title: &str, reports: &[&Report]) -> Explanation {
+    // Equal paths add up, and Firefox corrects some of its rows with negative amounts.
+    let mut sums = BTreeMap::<(&str, u8), i128>::new();
+    for report in reports {
+        *sums.entry((&report.path, report.kind)).or_default() += i128::from(report.amount);
+    }
+    /// No process is this large, and no sum of rows this small overflows.
+    const MOST: i128 = 1 << 48;
+    let (mut tree, mut notes, mut heap_left) = (OwnerTree::default(), Vec::new(), 0);
+    for (&(path, kind), &bytes) in &sums {
+        let Some(row) = path
+            .strip_prefix(EXPLICIT)
+            .filter(|row| row.starts_with('/'))
+        else {
+            continue;
+        };
+        if !(0..MOST).contains(&bytes) {
+            notes.push(format!("{path} is left out: {bytes} bytes cannot be"));
+        } else if &row[1..] != UNCLASSIFIED {
+            heap_left -= if kind == HEAP { bytes } else { 0 };
+            tree.rows.push(OwnerRow {
+                path: path.to_owned(),
+                bytes: bytes as u64,
+                ..OwnerRow::default()
+            });
+        }
+    }
+    let total = |path| sums.get(&(path, OTHER)).map(|&bytes| bytes.clamp(0, MOST));
+    match total(HEAP_ALLOCATED).map(|heap| heap + heap_left) {
+        Some(bytes @ 0..) => tree.rows.push(OwnerRow {
+            path: format!("{EXPLICIT}/{UNCLASSIFIED}"),
+            bytes: bytes as u64,
+            ..OwnerRow::default()
+        }),
+        Some(excess) => notes.push(format!(
+            "the heap's reports exceed {HEAP_ALLOCATED} by {} bytes",
+            -excess
+        )),
+        None => notes.push(format!(
+            "there is no {HEAP_ALLOCATED}, so the unclassified heap is not known"
+        )),
+    }
+    tree.settle();
+    let resident =
+        total(RESIDENT).map(|bytes| format!("; the process had {} resident", size(bytes as u64)));
+    notes.insert(
+        0,
+        format!(
+            "these are about:memory's explicit allocations, resident or not{}",
+            resident.unwrap_or_default()
+        ),
+    );
+    let with_pid = title
+        .strip_suffix(')')
+        .and_then(|title| title.rsplit_once("pid "));
+    let (name, pid) = with_pid
+        .and_then(|(name, pid)| Some((name, pid.parse().ok()?)))
+        .map_or((title.to_owned(), 0), |(name, pid)| {
+            match name.strip_suffix(" (") {
+                Some(name) => (name.to_owned(), pid),
+                None => (format!("{})", name.trim_end_matches([',', ' '])), pid),
+            }
+        });
+    Explanation {
+        pid,
+        name,
+        rss: tree.bytes_under(""),
+        entries: entries(&tree),
+        notes,
+        ..Explanation::default()
+    }
+}

@@ -1,0 +1,148 @@
+//! The owner tree of a recording: completed with rules and stacks, and written as text.
+
+pub mod about_memory;
+mod rules;
+mod text;
+
+pub use rules::Rules;
+pub use text::write;
+
+use crate::units::duration;
+use ptally_ledger::owners::{self, Culprit, OwnerRow, OwnerTree, UNCLASSIFIED};
+use ptally_ledger::{Entry, Explanation, StackBytes};
+use ptally_store::{LedgerInfo, Reason, Recording};
+use rustc_hash::FxHashMap;
+use std::cmp::Reverse;
+use std::time::Duration;
+
+const STACKS_LISTED: usize = 10;
+const CALLSITES_NAMED: usize = 100;
+
+/// Gives `ledger`, which is the recording's `info`, its finished owner tree, or none if nothing has
+/// an owner. Reporters run only at safe points, so the tree is that of the nearest one.
+pub fn complete(
+    recording: &Recording,
+    info: &LedgerInfo,
+    ledger: &mut Explanation,
+    rules: &Rules,
+) -> anyhow::Result<()> {
+    let reported = recording.ledgers()?.into_iter();
+    let reported =
+        reported.filter(|other| other.upid == info.upid && other.reason == Reason::Report);
+    ledger.owners = match reported.min_by_key(|other| other.ts.abs_diff(info.ts)) {
+        Some(nearest) if nearest.id != info.id => {
+            let time = Duration::from_nanos(nearest.ts.saturating_sub(recording.start()?));
+            ledger.notes.push(format!(
+                "the owners are those of the nearest safe point, {} after the start",
+                duration(time)
+            ));
+            finished(recording, &recording.explanation(nearest.id)?, rules)?
+        }
+        _ => finished(recording, ledger, rules)?,
+    };
+    Ok(())
+}
+
+/// The leaves of `tree` in the shape that views of a ledger take.
+pub fn entries(tree: &OwnerTree) -> Vec<Entry> {
+    // A path may have a row of each kind, and they are neighbours.
+    let entry = |rows: &[OwnerRow]| Entry {
+        path: rows[0].path.clone(),
+        resident: rows
+            .iter()
+            .map(|row| row.bytes)
+            .fold(0, u64::saturating_add),
+        swapped: 0,
+        how: rows.iter().map(|row| row.how).max().unwrap_or_default(),
+    };
+    tree.rows
+        .chunk_by(|a, b| a.path == b.path)
+        .map(entry)
+        .collect()
+}
+
+fn finished(
+    recording: &Recording,
+    ledger: &Explanation,
+    rules: &Rules,
+) -> anyhow::Result<Option<OwnerTree>> {
+    let rules = rules.for_modules(&recording.mappings()?);
+    let is_wanted = |tree: &OwnerTree| tree.has_owners() || !rules.is_empty();
+    let Some(mut tree) = ledger.owners.clone().filter(is_wanted) else {
+        return Ok(None);
+    };
+    // Sites are per thread, and a reader thinks in stacks.
+    let sites = recording.sites()?;
+    let by_callsite = |bytes: fn(&StackBytes) -> u64| {
+        let mut sums = FxHashMap::<u32, u64>::default();
+        for stack in ledger.stacks.iter().filter(|stack| bytes(stack) > 0) {
+            if let Some(site) = sites.get(&stack.stack) {
+                let sum = sums.entry(site.callsite).or_default();
+                *sum = sum.saturating_add(bytes(stack));
+            }
+        }
+        sums
+    };
+    let mut unclaimed = by_callsite(|stack| stack.unclassified);
+    if !rules.is_empty() {
+        let (stacks, modules) = (recording.stack_table()?, recording.mappings()?);
+        let matcher = rules.matcher(&stacks, &modules);
+        let mut ruled = FxHashMap::<&str, u64>::default();
+        unclaimed.retain(|&callsite, &mut bytes| {
+            let sum = matcher
+                .owner_of(callsite)
+                .map(|owner| ruled.entry(owner).or_default());
+            sum.map(|sum| *sum = sum.saturating_add(bytes)).is_none()
+        });
+        classify(&mut tree, ruled);
+    }
+    tree.settle();
+    tree.unclaimed = culprits(recording, unclaimed)?;
+    tree.claimed_twice = culprits(recording, by_callsite(|stack| stack.claimed_twice))?;
+    Ok(Some(tree).filter(OwnerTree::has_owners))
+}
+
+/// Moves bytes from the unclassified heap to the owners that rules found for them.
+fn classify(tree: &mut OwnerTree, ruled: FxHashMap<&str, u64>) {
+    let Some(rest) = tree.rows.iter_mut().find(|row| row.path == UNCLASSIFIED) else {
+        return;
+    };
+    let row = |(path, bytes): (&str, u64)| OwnerRow {
+        path: path.to_owned(),
+        bytes,
+        description: "Blocks whose stacks match an owner rule.".to_owned(),
+        ..rest.clone()
+    };
+    let mut rows: Vec<_> = ruled.into_iter().map(row).collect();
+    owners::fit(&mut rows.iter_mut().collect::<Vec<_>>(), rest.bytes);
+    rest.bytes -= rows.iter().map(|row| row.bytes).sum::<u64>();
+    tree.rows.extend(rows);
+}
+
+fn culprits(
+    recording: &Recording,
+    by_callsite: FxHashMap<u32, u64>,
+) -> anyhow::Result<Vec<Culprit>> {
+    let mut largest: Vec<_> = by_callsite.into_iter().collect();
+    largest.sort_unstable_by_key(|&(callsite, bytes)| (Reverse(bytes), callsite));
+    let named = |(callsite, bytes)| {
+        let frames = recording.stack(callsite)?;
+        let names = frames.iter().flat_map(|frame| frame.names().rev());
+        anyhow::Ok(Culprit {
+            bytes,
+            stack: names.map(str::to_owned).collect(),
+        })
+    };
+    // Calls from several lines of the same functions read alike.
+    let mut merged: Vec<Culprit> = Vec::new();
+    for culprit in largest.into_iter().take(CALLSITES_NAMED).map(named) {
+        let culprit = culprit?;
+        match merged.iter_mut().find(|known| known.stack == culprit.stack) {
+            Some(known) => known.bytes = known.bytes.saturating_add(culprit.bytes),
+            None => merged.push(culprit),
+        }
+    }
+    merged.sort_by_key(|culprit| Reverse(culprit.bytes));
+    merged.truncate(STACKS_LISTED);
+    Ok(merged)
+}
