@@ -9,25 +9,37 @@ const { chromium } = require("playwright-core");
 const PATIENCE_MS = 300_000;
 
 /**
- * The address at which speedscope shows a file, as its own command line arranges it.
+ * Folded stacks in speedscope's own format, which names each function once and so is far smaller.
  * @param {string} folded
  */
-function speedscopeAddress(folded) {
-  const script = `${fs.realpathSync(folded)}.js`;
-  const content = fs.readFileSync(folded).toString("base64");
-  fs.writeFileSync(script, `speedscope.loadFileFromBase64("stacks.txt", "${content}")`);
-  return `${pathToFileURL(require.resolve("speedscope/dist/release/index.html"))}#localProfilePath=${script}`;
+function inSpeedscopeFormat(folded) {
+  /** @type {Map<string, number>} */
+  const ids = new Map();
+  const idOf = (/** @type {string} */ name) => ids.get(name) ?? ids.set(name, ids.size).size - 1;
+  const lines = folded.trimEnd().split("\n");
+  const samples = lines.map((line) => line.slice(0, line.lastIndexOf(" ")).split(";").map(idOf));
+  const weights = lines.map((line) => Number(line.slice(line.lastIndexOf(" "))));
+  const endValue = weights.reduce((a, b) => a + b);
+  return JSON.stringify({
+    $schema: "https://www.speedscope.app/file-format-schema.json",
+    shared: { frames: [...ids.keys()].map((name) => ({ name })) },
+    profiles: [
+      { type: "sampled", name: "stacks", unit: "bytes", startValue: 0, endValue, samples, weights },
+    ],
+  });
 }
 
 /**
  * @param {import("playwright-core").Browser} browser
- * @param {string} address
+ * @param {string} file
  * @param {() => boolean} isDrawn
+ * @param {string} [upload] A file for the page's file chooser.
  */
-async function time(browser, address, isDrawn) {
+async function time(browser, file, isDrawn, upload) {
   const page = await browser.newPage();
   page.setDefaultTimeout(PATIENCE_MS);
-  await page.goto(address, { waitUntil: "commit" });
+  await page.goto(pathToFileURL(file).href, { waitUntil: "commit" });
+  if (upload) await page.setInputFiles("input[type=file]", upload);
   await page.waitForFunction(isDrawn);
   const millis = await page.evaluate(async () => {
     await new Promise(requestAnimationFrame);
@@ -43,14 +55,16 @@ async function main() {
   const browser = await chromium.launch({
     executablePath: process.env.CHROMIUM ?? "/usr/bin/chromium",
   });
-  const peer = speedscopeAddress(folded);
+  const peer = require.resolve("speedscope/dist/release/index.html");
+  const profile = `${folded}.speedscope.json`;
+  fs.writeFileSync(profile, inSpeedscopeFormat(fs.readFileSync(folded, "utf8")));
   const isOursDrawn = () => document.querySelector("#page[aria-busy=false]") !== null;
   const isPeerDrawn = () =>
-    document.title.startsWith("stacks.txt") && document.querySelectorAll("canvas").length > 1;
+    document.title.startsWith("stacks") && document.querySelectorAll("canvas").length > 1;
   let [ours, theirs] = [Infinity, Infinity];
   for (let run = 0; run < Number(runs); run++) {
-    ours = Math.min(ours, await time(browser, pathToFileURL(page).href, isOursDrawn));
-    theirs = Math.min(theirs, await time(browser, peer, isPeerDrawn));
+    ours = Math.min(ours, await time(browser, page, isOursDrawn));
+    theirs = Math.min(theirs, await time(browser, peer, isPeerDrawn, profile));
   }
   await browser.close();
   console.log(ours, theirs);

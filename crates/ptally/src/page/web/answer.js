@@ -165,7 +165,7 @@ function diffInWords({ ledgers: [before, after] }) {
     headline,
     bytes === 0
       ? ""
-      : `The largest change, ${amount(bytes, "bytes", true)}, is in what is ${phrase}.`,
+      : `The largest change, ${amount(bytes, "bytes", true)}, is ${phrase}.`,
   ];
 }
 
