@@ -2,8 +2,10 @@
 
 mod compare;
 mod doctor;
+mod exports;
 mod failure;
 mod inspect;
+mod manual;
 mod output;
 mod owners;
 mod page;
@@ -18,13 +20,19 @@ mod tools;
 mod trace;
 mod units;
 mod views;
+mod watch;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 use std::process::ExitCode;
 
 /// Tells where a process's memory, CPU time and system calls go.
 #[derive(Parser)]
 #[command(name = "ptally", version, arg_required_else_help = true)]
+#[command(after_help = "\
+Examples:
+  ptally explain 4182             where a running process's memory is
+  ptally record -- ./server       the same over time, and the code to blame
+  ptally report server.ptally     what that recording shows")]
 struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -36,6 +44,7 @@ enum Command {
     Record(record::Args),
     #[command(flatten)]
     Inspect(inspect::Command),
+    Watch(watch::Args),
     #[command(flatten)]
     Views(views::Command),
     #[command(flatten)]
@@ -45,6 +54,8 @@ enum Command {
     #[command(flatten)]
     Tools(tools::Command),
     Doctor(doctor::Args),
+    #[command(flatten)]
+    Manual(manual::Command),
 }
 
 /// Reads the command line, or exits with help or a usage error.
@@ -67,12 +78,14 @@ fn main() -> ExitCode {
         #[cfg(target_os = "linux")]
         Command::Record(args) => Ok(args.run()),
         Command::Inspect(command) => command.run(),
+        Command::Watch(args) => args.run(),
         Command::Views(command) => command.run(),
         Command::Compare(command) => command.run(),
         #[cfg(target_os = "linux")]
         Command::Trace(args) => Ok(args.run()),
         Command::Doctor(args) => args.run(),
         Command::Tools(command) => command.run(),
+        Command::Manual(command) => command.run(Cli::command()),
     });
     outcome.unwrap_or_else(|error| failure::report(&error, 1))
 }

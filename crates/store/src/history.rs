@@ -13,6 +13,12 @@ impl Recording {
         })
     }
 
+    /// The time `ts` in nanoseconds since 1970.
+    pub fn unix_time_of(&self, ts: u64) -> Result<u64, Error> {
+        let start = self.number(key::START_UNIX)?.unwrap_or(0);
+        Ok(start.saturating_add(ts.saturating_sub(self.start()?)))
+    }
+
     /// Every change in a site's figure, in order of time. `live` falls to zero when its image
     /// ends; `peak`, `resident` and `pinned` belong to one moment and have no changes.
     pub fn changes_over_time(&self, metric: Metric) -> Result<Vec<MetricChange>, Error> {

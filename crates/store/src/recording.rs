@@ -104,6 +104,14 @@ impl Recording {
         Ok(Self { db })
     }
 
+    /// Opens a recording that this very process is writing.
+    ///
+    /// [`Self::open`] would not do: it reads the header by itself, and closing any descriptor of
+    /// a file drops all of a process's locks on it, the writer's too.
+    pub fn open_own(path: &Path) -> Result<Self, Error> {
+        connect(&plain_path(path)).map(|db| Self { db })
+    }
+
     pub(crate) fn all<T>(
         &self,
         sql: &str,

@@ -230,7 +230,12 @@ fn write_profile(
         }
         room -= 1;
         let lines = top_stacks::lines(&stacks.frames(stack));
-        for (depth, line) in lines.iter().take(extent.frames.max(1)).enumerate() {
+        // What calls `main` is the same everywhere.
+        let to_main = lines
+            .split_inclusive(|line| line.name == "main")
+            .next()
+            .unwrap_or_default();
+        for (depth, line) in to_main.iter().take(extent.frames.max(1)).enumerate() {
             let text = format!("{}  {}", line.name, line.place);
             match depth {
                 0 => write_figures(out, stack.amounts, &format!("  {}", text.trim_end()))?,

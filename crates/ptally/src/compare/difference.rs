@@ -143,6 +143,17 @@ impl Difference {
                 [_, Err(error)] => return Err(error).context(request.cannot_use(1)),
             }
         }
+        let [before, after] = recordings.map(|recording| recording.number(key::CPU_PERIOD));
+        if self
+            .profiles
+            .iter()
+            .any(|profile| profile.metric == Metric::Cpu)
+            && before? != after?
+        {
+            let note =
+                "the two were recorded with different --hz, so their CPU samples differ in worth";
+            self.notes.push(note.to_owned());
+        }
         self.stacks = Some(stacks);
         Ok(())
     }

@@ -11,6 +11,8 @@ pub mod rows;
 pub mod source;
 pub mod stacks;
 
+pub use budget::FIXED_ROWS;
+
 use crate::units::{count, duration, size};
 use crate::{failure, progress};
 use ptally_store::Metric;

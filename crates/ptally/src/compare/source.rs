@@ -55,25 +55,28 @@ impl Source {
 
     /// Refuses a time that the source does not have. Its only moment is its peak and its end.
     pub fn require_moment(&self, at: At) -> Result<()> {
-        let At::Time(offset) = at else {
-            return Ok(());
-        };
-        let Some(recording) = self.recording() else {
-            bail!(
+        match (self.recording(), at) {
+            (Some(recording), _) => require_moment(recording, &self.name, at),
+            (None, At::Time(_)) => bail!(
                 "{} is a single ledger, which has no times\nhelp: `ptally record -p PID` takes ledgers over time",
                 self.name
-            );
-        };
-        let end = recording.number(key::END)?.unwrap_or(0);
-        let length = Duration::from_nanos(end.saturating_sub(recording.start()?));
-        ensure!(
-            offset <= length,
-            "{} ends after {}, before {}\nhelp: give an earlier time, or `end`",
-            self.name,
+            ),
+            (None, _) => Ok(()),
+        }
+    }
+}
+
+/// Refuses a time after the end of the recording called `name`.
+pub fn require_moment(recording: &Recording, name: &str, at: At) -> Result<()> {
+    let end = recording.number(key::END)?.unwrap_or(0);
+    let length = Duration::from_nanos(end.saturating_sub(recording.start()?));
+    match at {
+        At::Time(offset) if offset > length => bail!(
+            "{name} ends after {}, before {}\nhelp: give an earlier time, or `end`",
             duration(length),
             duration(offset)
-        );
-        Ok(())
+        ),
+        _ => Ok(()),
     }
 }
 

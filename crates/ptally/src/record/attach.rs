@@ -61,6 +61,7 @@ pub fn follow(plan: &Plan, mut session: Session, mut relay: Relay, pid: u32) -> 
     // A service manager signals the recorder along with the service, which then needs a moment.
     let grace = std::time::Duration::from_secs(if plan.args.detach { 2 } else { 0 });
     let mut since = None;
+    let pusher = super::Pusher::start(plan);
     while session.turn(|| {
         vitals.resident().is_none()
             || (interrupted.load(SeqCst)
@@ -70,7 +71,7 @@ pub fn follow(plan: &Plan, mut session: Session, mut relay: Relay, pid: u32) -> 
     if !ended && let Some(upid) = session.model().processes.latest(pid) {
         session.take_ledger(upid);
     }
-    let written = session.finish(ended.then(|| "ended".to_owned()));
+    let written = super::finish(plan, session, pusher, ended.then(|| "ended".to_owned()));
     Ok(ExitCode::from(if super::conclude(plan, written) {
         0
     } else {

@@ -25,9 +25,10 @@ struct Ending {
 
 pub fn record(plan: &Plan) -> Result<ExitCode> {
     let (mut session, child, ending) = start(plan).map_err(|error| plan.abandon(error))?;
+    let pusher = super::Pusher::start(plan);
     while session.turn(|| ending.over.load(SeqCst)) {}
     let status = ending.status.try_recv().ok();
-    let written = session.finish(status.map(outcome));
+    let written = super::finish(plan, session, pusher, status.map(outcome));
     if let Some(error) = status.and_then(|_| child.exec_error()) {
         return Err(plan.abandon(NotRun::new(&plan.program, error).into()));
     }

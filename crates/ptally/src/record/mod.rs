@@ -5,13 +5,17 @@ mod detach;
 mod heapprofd;
 mod launch;
 mod plan;
+mod push;
 mod sources;
 
+use crate::progress::Progress;
 use crate::units::{parse_duration, parse_size};
 use crate::views::summary;
 use crate::{failure, program};
 use plan::Plan;
+use ptally_recorder::Session;
 use ptally_store::Recording;
+use push::Pusher;
 use std::ffi::OsString;
 use std::io::{self, Write};
 use std::path::PathBuf;
@@ -104,6 +108,9 @@ pub struct Args {
         trailing_var_arg = true
     )]
     command: Vec<OsString>,
+
+    #[command(flatten)]
+    push: push::Args,
 }
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
@@ -159,6 +166,26 @@ impl Args {
             None => launch::record(&plan),
         });
         recorded.unwrap_or_else(|error| failure::report(&error, program::exit_code_for(&error)))
+    }
+}
+
+/// Completes the recording and its uploads. `outcome` says how the command ended, if it has.
+fn finish(
+    plan: &Plan,
+    session: Session,
+    pusher: Option<Pusher>,
+    outcome: Option<String>,
+) -> Result<(), ptally_store::Error> {
+    // While the command runs on, the terminal is its own.
+    let is_shown =
+        !plan.args.quiet && !plan.args.detach && (outcome.is_some() || plan.args.pid.is_some());
+    let complete = || {
+        let _progress = is_shown.then(|| Progress::start("finishing the recording"));
+        session.finish(outcome)
+    };
+    match pusher {
+        Some(pusher) => pusher.finish(complete),
+        None => complete(),
     }
 }
 

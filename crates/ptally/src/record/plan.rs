@@ -19,6 +19,7 @@ const USUAL_INTERVAL: u64 = 32 << 10;
 /// A recording that is about to be made.
 pub struct Plan<'a> {
     pub args: &'a Args,
+    pub push: Option<super::push::Destination>,
     /// The command's file; empty for `-p`.
     pub program: PathBuf,
     pub options: Options,
@@ -95,6 +96,7 @@ impl<'a> Plan<'a> {
                 )
             }
         };
+        let push = args.push.destination(&name)?;
         let options = Options {
             path: reserve(args, &name)?,
             command,
@@ -107,6 +109,7 @@ impl<'a> Plan<'a> {
         };
         Ok(Self {
             args,
+            push,
             program,
             options,
             custody: Custody::default(),

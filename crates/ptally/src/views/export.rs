@@ -1,18 +1,25 @@
 //! `ptally export`: a recording in another tool's format.
 
 use super::folded;
+use crate::compare::source::require_moment;
+use crate::exports::{firefox, perfetto, pprof};
+use crate::inspect::parse_at;
 use crate::output;
 use crate::owners::about_memory;
+use anyhow::ensure;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use ptally_store::{At, Filter, Metric, Recording};
-use std::io::Write;
-use std::path::PathBuf;
+use std::io::{self, IsTerminal, Write};
+use std::path::{Path, PathBuf};
 
 /// Write a recording in another tool's format
 #[derive(clap::Args)]
 #[command(after_help = "\
 Examples:
-  ptally export app.ptally --format folded --metric peak | flamegraph.pl > peak.svg")]
+  ptally export app.ptally --format folded --metric peak | flamegraph.pl > peak.svg
+  ptally export app.ptally --format pprof -o heap.pb.gz && go tool pprof -top heap.pb.gz
+  ptally export app.ptally --format firefox --metric cpu -o app.json    for profiler.firefox.com
+  ptally export app.ptally --format perfetto -o app.pftrace             for ui.perfetto.dev")]
 pub struct Args {
     /// The recording
     #[arg(value_name = "FILE")]
@@ -25,6 +32,10 @@ pub struct Args {
     /// The figure to give for each stack [default: live, or the first that was recorded]
     #[arg(long, value_parser = metric_parser())]
     metric: Option<Metric>,
+
+    /// The moment to give it for: peak, end or a time since the start [default: end]
+    #[arg(long, value_name = "WHEN", value_parser = parse_at)]
+    at: Option<At>,
 
     /// Only this process: its name, its pid, or upid:N
     #[arg(long)]
@@ -45,6 +56,12 @@ enum Format {
     Folded,
     /// The owners and the ledger, for Firefox's about:memory
     AboutMemory,
+    /// A gzipped profile for pprof and the tools that read its format
+    Pprof,
+    /// JSON for the Firefox Profiler: the metric by thread, with a graph of the heap
+    Firefox,
+    /// A trace for Perfetto: the heap at every snapshot, CPU samples and the ledger's rows
+    Perfetto,
 }
 
 pub fn metric_parser() -> impl TypedValueParser<Value = Metric> {
@@ -60,6 +77,12 @@ pub fn metric_parser() -> impl TypedValueParser<Value = Metric> {
 impl Args {
     pub fn run(self, stdout: &mut dyn Write) -> anyhow::Result<()> {
         let recording = Recording::open(&self.recording)?;
+        self.refuse_misuse()?;
+        require_moment(
+            &recording,
+            &self.recording.to_string_lossy(),
+            self.at.unwrap_or_default(),
+        )?;
         let recorded = |metric: &Metric| recording.has_event(metric.event()).unwrap_or(false);
         let metric = self
             .metric
@@ -67,7 +90,7 @@ impl Args {
             .unwrap_or(Metric::Live);
         let filter = Filter {
             process: self.process,
-            at: At::End,
+            at: self.at.unwrap_or_default(),
         };
         output::write(
             self.output.as_deref(),
@@ -78,7 +101,29 @@ impl Args {
                 Format::AboutMemory => {
                     about_memory::export(out, &recording, filter.process.as_deref())
                 }
+                Format::Pprof => pprof::write(out, &recording, metric, &filter),
+                Format::Firefox => firefox::write(out, &recording, metric, &filter),
+                Format::Perfetto => {
+                    perfetto::write(out, &recording, self.metric, filter.process.as_deref())
+                }
             },
         )
+    }
+
+    fn refuse_misuse(&self) -> anyhow::Result<()> {
+        let is_binary = matches!(self.format, Format::Pprof | Format::Perfetto);
+        let to_stdout = self
+            .output
+            .as_ref()
+            .is_none_or(|path| path == Path::new("-"));
+        ensure!(
+            !(is_binary && to_stdout && io::stdout().is_terminal()),
+            "this format is binary, and stdout is a terminal\nhelp: name a file with -o"
+        );
+        ensure!(
+            self.at.is_none() || !matches!(self.format, Format::Perfetto | Format::AboutMemory),
+            "this format has no choice of moment\nhelp: leave out --at"
+        );
+        Ok(())
     }
 }

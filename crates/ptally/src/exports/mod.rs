@@ -1,0 +1,21 @@
+//! Recordings in the formats of other profilers.
+
+pub mod firefox;
+mod firefox_tables;
+pub mod perfetto;
+mod perfetto_stacks;
+pub mod pprof;
+mod wire;
+
+use anyhow::Result;
+use ptally_store::{Metric, Recording, key};
+
+/// The nanoseconds of CPU time that one sample stands for; 0 if none were taken.
+fn cpu_period(recording: &Recording) -> Result<u64> {
+    Ok(recording.number(key::CPU_PERIOD)?.unwrap_or(0))
+}
+
+/// Whether a metric only ever rises, so that its changes tell when the work was done.
+fn accumulates(metric: Metric) -> bool {
+    metric == Metric::Allocated || metric.event() != "heap"
+}

@@ -1,0 +1,53 @@
+//! One look as one line, for a pipe or a log.
+
+use super::rows::Rows;
+use super::watched::Look;
+use serde_json::json;
+use std::time::Duration;
+
+const JSON_VERSION: u32 = 1;
+
+/// `key=value` words, with sizes in bytes.
+pub fn plain(look: &Look, elapsed: Duration, rows: &Rows) -> String {
+    let ledger = &look.ledger;
+    let mut line = format!(
+        "time={:.3} elapsed={:.3} pid={} rss={} pss={} swap={}",
+        look.unix_time,
+        elapsed.as_secs_f64(),
+        ledger.pid,
+        ledger.rss,
+        ledger.pss,
+        ledger.swapped
+    );
+    if let Some(group) = &look.group {
+        let pss: u64 = group.pss.values().sum();
+        line += &format!(" processes={} total-pss={pss}", group.processes);
+    }
+    line.extend(
+        rows.iter()
+            .map(|(row, bytes)| format!(" {row}={}", bytes.resident)),
+    );
+    line + "\n"
+}
+
+/// The main keys of `explain --json`, so that `diff` and `check` read a saved line.
+pub fn json(look: &Look, elapsed: Duration) -> String {
+    let ledger = &look.ledger;
+    let mut line = json!({
+        "version": JSON_VERSION,
+        "time": look.unix_time,
+        "elapsed": elapsed.as_secs_f64(),
+        "pid": ledger.pid,
+        "name": ledger.name,
+        "rss": ledger.rss,
+        "pss": ledger.pss,
+        "swapped": ledger.swapped,
+        "entries": ledger.entries,
+        "findings": ledger.findings,
+        "notes": ledger.notes,
+    });
+    if let Some(group) = &look.group {
+        line["group"] = json!({"process_count": group.processes, "pss_by_kind": group.pss});
+    }
+    format!("{line}\n")
+}

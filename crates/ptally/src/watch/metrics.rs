@@ -1,0 +1,144 @@
+//! A look in Prometheus's text format. No label holds a pid, a thread's name or a path.
+
+use super::rows::Rows;
+use super::watched::Look;
+use std::fmt::{Display, Write};
+
+/// The top-level rows that have a series of their own in totals over several processes.
+const KINDS: [&str; 9] = [
+    "heap",
+    "stacks",
+    "runtime",
+    "mmap",
+    "files",
+    "shared",
+    "kernel",
+    "profiler",
+    "unexplained",
+];
+
+#[derive(Default)]
+struct Page(String);
+
+impl Page {
+    /// A gauge with one value, or none if it is not known.
+    fn single(&mut self, name: &str, help: &str, value: Option<impl Display>) {
+        if let Some(value) = value {
+            self.heading(name, help);
+            let _ = writeln!(self.0, "ptally_{name} {value}");
+        }
+    }
+
+    /// A gauge with a value for each row. Rows are plain ASCII, which needs no escape.
+    fn by_row<'a>(&mut self, name: &str, help: &str, values: impl Iterator<Item = (&'a str, u64)>) {
+        self.heading(name, help);
+        for (row, value) in values {
+            let _ = writeln!(self.0, "ptally_{name}{{row=\"{row}\"}} {value}");
+        }
+    }
+
+    fn heading(&mut self, name: &str, help: &str) {
+        let _ = writeln!(
+            self.0,
+            "# HELP ptally_{name} {help}\n# TYPE ptally_{name} gauge"
+        );
+    }
+}
+
+/// The page for `look`, or for there being no process.
+pub fn page(look: Option<&Look>, rows: &Rows) -> String {
+    let mut page = Page::default();
+    page.single(
+        "up",
+        "1 while there is a process to read.",
+        Some(u8::from(look.is_some())),
+    );
+    let Some(look @ Look { ledger, .. }) = look else {
+        return page.0;
+    };
+    page.by_row(
+        "resident_bytes",
+        "Resident bytes by ledger row. The rows add up to RSS.",
+        rows.iter().map(|(row, bytes)| (&**row, bytes.resident)),
+    );
+    page.by_row(
+        "swapped_bytes",
+        "Bytes in swap by ledger row.",
+        rows.iter().map(|(row, bytes)| (&**row, bytes.swapped)),
+    );
+    let releasable = ledger
+        .heaps
+        .iter()
+        .map(|heap| heap.predicted_release)
+        .reduce(u64::saturating_add);
+    let cgroup = ledger.cgroup.as_ref();
+    for (name, help, value) in [
+        (
+            "rss_bytes",
+            "The kernel's resident set size.",
+            Some(ledger.rss),
+        ),
+        (
+            "pss_bytes",
+            "RSS with each shared page divided among its users.",
+            Some(ledger.pss),
+        ),
+        ("peak_rss_bytes", "The highest RSS so far.", ledger.peak_rss),
+        (
+            "unproven_bytes",
+            "The unexplained row and every guess.",
+            Some(ledger.unexplained()),
+        ),
+        (
+            "purgeable_bytes",
+            "What a purge of the allocator would take off RSS.",
+            releasable,
+        ),
+        (
+            "cgroup_charge_bytes",
+            "What the cgroup is charged.",
+            cgroup.map(|cgroup| cgroup.charge),
+        ),
+        (
+            "cgroup_limit_bytes",
+            "The cgroup's hard limit.",
+            cgroup.and_then(|cgroup| cgroup.limit),
+        ),
+        (
+            "pid",
+            "The process that the ledger is of.",
+            Some(ledger.pid.into()),
+        ),
+    ] {
+        page.single(name, help, value);
+    }
+    if let Some(group) = &look.group {
+        page.single(
+            "group_processes",
+            "Readable processes of the name or the cgroup.",
+            Some(group.processes),
+        );
+        let own = KINDS.map(|kind| (kind, group.pss.get(kind).copied().unwrap_or(0)));
+        let other = group
+            .pss
+            .iter()
+            .filter(|(kind, _)| !KINDS.contains(&kind.as_str()));
+        page.by_row(
+            "group_pss_bytes",
+            "PSS of all those processes by top-level row.",
+            own.into_iter()
+                .chain([("other", other.map(|(_, bytes)| bytes).sum())]),
+        );
+    }
+    page.single(
+        "look_timestamp_seconds",
+        "When the ledger was taken.",
+        Some(look.unix_time),
+    );
+    page.single(
+        "look_duration_seconds",
+        "How long that took.",
+        Some(look.cost.as_secs_f64()),
+    );
+    page.0
+}

@@ -1,0 +1,126 @@
+//! Serves one page over HTTP. A request never causes a look, so scrapes cost the process nothing.
+
+use anyhow::{Context, Result};
+use std::io::{self, Read, Write};
+use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::{Duration, Instant};
+
+/// This many clients are served at once, so one that stalls does not keep Prometheus waiting.
+const WORKERS: usize = 4;
+const TIME_FOR_A_REQUEST: Duration = Duration::from_secs(3);
+const LONGEST_REQUEST: usize = 16 << 10;
+const PAUSE_AFTER_FAILED_ACCEPT: Duration = Duration::from_millis(100);
+
+/// Reads `PORT` or `:PORT`, which are on loopback, or `HOST:PORT`.
+pub fn parse_address(text: &str) -> Result<SocketAddr, String> {
+    if let Ok(port) = text.strip_prefix(':').unwrap_or(text).parse() {
+        return Ok(SocketAddr::from((Ipv4Addr::LOCALHOST, port)));
+    }
+    let found = text
+        .to_socket_addrs()
+        .ok()
+        .and_then(|all| all.min_by_key(SocketAddr::is_ipv6));
+    found.ok_or_else(|| "write a port like 9847, or an address like 10.0.0.5:9847".to_owned())
+}
+
+pub struct Server {
+    address: SocketAddr,
+    page: Arc<Mutex<String>>,
+}
+
+impl Server {
+    /// Starts serving `page`, and says where on stderr.
+    pub fn start(address: SocketAddr, page: String) -> Result<Self> {
+        let listener = TcpListener::bind(address).with_context(|| {
+            format!("cannot listen on {address}\nhelp: choose another port; 0 picks a free one")
+        })?;
+        let server = Self {
+            address: listener.local_addr()?,
+            page: Arc::new(Mutex::new(page)),
+        };
+        for _ in 0..WORKERS {
+            let (listener, page) = (listener.try_clone()?, Arc::clone(&server.page));
+            let work = move || {
+                for client in listener.incoming() {
+                    match client {
+                        // A client that fails has only itself to tell.
+                        Ok(client) => _ = answer(client, &page),
+                        Err(_) => std::thread::sleep(PAUSE_AFTER_FAILED_ACCEPT),
+                    }
+                }
+            };
+            std::thread::Builder::new()
+                .spawn(work)
+                .context("cannot start a thread")?;
+        }
+        let _ = writeln!(io::stderr(), "Serving {}", server.url());
+        Ok(server)
+    }
+
+    pub fn url(&self) -> String {
+        format!("http://{}/metrics", self.address)
+    }
+
+    pub fn publish(&self, page: String) {
+        *self.page.lock().unwrap_or_else(PoisonError::into_inner) = page;
+    }
+}
+
+/// Reads a request up to its blank line.
+fn read_request(client: &mut TcpStream) -> io::Result<String> {
+    let deadline = Instant::now() + TIME_FOR_A_REQUEST;
+    let (mut request, mut buffer) = (String::new(), [0; 2048]);
+    while !request.contains("\n\r\n") && !request.contains("\n\n") {
+        // A timeout of zero is refused, which ends a request that has had its time.
+        client.set_read_timeout(Some(deadline.saturating_duration_since(Instant::now())))?;
+        let length = client.read(&mut buffer)?;
+        if length == 0 || request.len() > LONGEST_REQUEST {
+            return Err(io::ErrorKind::InvalidData.into());
+        }
+        request += &String::from_utf8_lossy(&buffer[..length]);
+    }
+    Ok(request)
+}
+
+fn answer(mut client: TcpStream, page: &Mutex<String>) -> io::Result<()> {
+    let request = read_request(&mut client)?;
+    let mut words = request.split_whitespace();
+    let (method, path) = (
+        words.next(),
+        words.next().and_then(|target| target.split('?').next()),
+    );
+    let (status, body) = match (method, path) {
+        (Some("GET" | "HEAD"), Some("/metrics")) => (
+            "200 OK",
+            page.lock().unwrap_or_else(PoisonError::into_inner).clone(),
+        ),
+        (Some("GET" | "HEAD"), _) => ("404 Not Found", "The metrics are at /metrics.\n".to_owned()),
+        _ => ("405 Method Not Allowed", String::new()),
+    };
+    let head = format!(
+        "HTTP/1.1 {status}\r\nContent-Type: text/plain; version=0.0.4; charset=utf-8\r\n\
+         Content-Length: {}\r\nAllow: GET, HEAD\r\nConnection: close\r\n\r\n",
+        body.len()
+    );
+    client.set_write_timeout(Some(TIME_FOR_A_REQUEST))?;
+    client.write_all((head + if method == Some("HEAD") { "" } else { &body }).as_bytes())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::parse_address;
+
+    #[test]
+    fn only_a_named_host_leaves_loopback() {
+        for (text, address) in [
+            ("9847", "127.0.0.1:9847"),
+            (":9847", "127.0.0.1:9847"),
+            ("[::1]:80", "[::1]:80"),
+            ("0.0.0.0:9847", "0.0.0.0:9847"),
+        ] {
+            assert_eq!(parse_address(text).unwrap().to_string(), address);
+        }
+        assert!(parse_address("99999").is_err());
+    }
+}
