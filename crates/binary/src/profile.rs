@@ -23,6 +23,15 @@ impl Module {
     ///
     /// For a return address, pass the address before it: the call may end its line or function.
     pub fn symbolize(&self, address: u64) -> Vec<Frame> {
+        self.frames(address, || self.source_frames(address))
+    }
+
+    /// As [`Module::symbolize`], but from symbol tables alone: no lines, and no inlined calls.
+    pub fn name_only(&self, address: u64) -> Vec<Frame> {
+        self.frames(address, Vec::new)
+    }
+
+    fn frames(&self, address: u64, sources: impl FnOnce() -> Vec<SourceFrame>) -> Vec<Frame> {
         if let Some(stub) = self.stub_at(address) {
             let name = stub
                 .name
@@ -37,7 +46,7 @@ impl Module {
         // Go's own table says as much as its DWARF, and need not be inflated.
         let (mut sources, aliases) = match self.go_frames(address) {
             Some(frames) => (frames, Vec::new()),
-            None => (self.source_frames(address), self.symbols_at(address)),
+            None => (sources(), self.symbols_at(address)),
         };
         if sources.is_empty() && !aliases.is_empty() {
             sources.push(SourceFrame::default());

@@ -5,7 +5,11 @@ use std::ffi::OsStr;
 
 /// Returns `text` with control and direction-changing characters spelled out.
 pub fn printable(text: &str) -> Cow<'_, str> {
-    if !text.contains(acts_on_terminal) {
+    // Without an early exit this compiles to vector instructions.
+    let is_plain = text
+        .bytes()
+        .fold(true, |plain, byte| plain & matches!(byte, b' '..=b'~'));
+    if is_plain || !text.contains(acts_on_terminal) {
         return Cow::Borrowed(text);
     }
     let mut safe = String::with_capacity(text.len() + 8);

@@ -12,6 +12,8 @@ pub mod heap;
 mod ledgers;
 pub mod model;
 pub mod modules;
+#[cfg(target_os = "linux")]
+mod pace;
 pub mod processes;
 mod scribe;
 #[cfg(target_os = "linux")]

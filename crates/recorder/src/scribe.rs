@@ -27,13 +27,13 @@ pub(crate) struct Scribe {
 
 impl Scribe {
     /// Starts writing to a reserved `path`. With `merge`, old snapshots are merged.
-    pub fn start(path: PathBuf, merge: bool) -> std::io::Result<Self> {
+    pub fn start(path: PathBuf, merge: bool, symbolizer: Symbolizer) -> std::io::Result<Self> {
         let (work, queue) = mpsc::channel();
         let progress = Arc::<Progress>::default();
         let shared = Arc::clone(&progress);
         let thread = thread::Builder::new().name("ptally-write".to_owned());
-        let thread =
-            thread.spawn(move || write_all(Writer::start(&path)?, &queue, &shared, merge))?;
+        let thread = thread
+            .spawn(move || write_all(Writer::start(&path)?, &queue, &shared, merge, symbolizer))?;
         Ok(Self {
             work,
             thread,
@@ -95,9 +95,9 @@ fn write_all(
     queue: &Receiver<(Batch, Additions)>,
     progress: &Progress,
     merge: bool,
+    mut symbolizer: Symbolizer,
 ) -> Result<(), Error> {
     const WRITES_BETWEEN_THINNINGS: usize = 16;
-    let mut symbolizer = Symbolizer::default();
     for (count, (mut batch, additions)) in (1..).zip(queue) {
         symbolizer.complete(additions, &mut batch);
         let start = Instant::now();

@@ -2,14 +2,15 @@
 
 use crate::cpu;
 use crate::heap::{self, Heap, Link};
-use crate::ledgers::{self, History, Ledgers, Request};
+use crate::ledgers::{self, Ledgers, Request};
 use crate::model::Model;
+use crate::pace::{History, Pace};
 use crate::processes::{Birth, Origin, Witness};
 use crate::scribe::Scribe;
 use crate::source::Source;
+use crate::symbolizer::Symbolizer;
 use ptally_agent::wire::Header;
 use ptally_os::OpenError;
-use ptally_os::cgroup::Cgroup;
 use ptally_os::linux::channel;
 use ptally_os::linux::vitals::{self, Vitals};
 use ptally_store::{Reason, Value, key};
@@ -39,6 +40,8 @@ pub struct Options {
     pub events: Vec<&'static str>,
     /// How to record the heap, if at all.
     pub heap: Option<heap::Options>,
+    /// Whether detail matters more than cost.
+    pub exact: bool,
     /// The time between snapshots. Without it they grow further apart, and old ones are merged.
     pub every: Option<Duration>,
     /// The time before the first snapshot, if not the usual.
@@ -72,17 +75,6 @@ struct Watched {
     history: History,
     /// Its ledgers fail, and the user has been told.
     refused: bool,
-    /// Its cgroup's limit, once it is large enough to be asked about.
-    limit: Option<Option<u64>>,
-}
-
-impl Watched {
-    fn is_near_limit(&mut self, pid: u32, rss: u64) -> bool {
-        let limit = self
-            .limit
-            .get_or_insert_with(|| Cgroup::of_process(pid)?.charge()?.limit);
-        limit.is_some_and(|limit| rss >= limit / 4 * 3)
-    }
 }
 
 /// A recording in progress.
@@ -93,6 +85,7 @@ pub struct Session {
     sources: Vec<Box<dyn Source>>,
     scribe: Scribe,
     ledgers: Ledgers,
+    pace: Pace,
     watched: FxHashMap<u32, Watched>,
     last_looked_at: u32,
     /// Ended images and when they ended.
@@ -124,11 +117,16 @@ impl Session {
                 .as_ref()
                 .map(|heap| (key::INTERVAL, Value::Number(heap.interval))),
         );
-        let mut scribe = Scribe::start(options.path.clone(), options.every.is_none())?;
+        let mut scribe = Scribe::start(
+            options.path.clone(),
+            options.every.is_none(),
+            Symbolizer::new(options.exact),
+        )?;
         scribe.send(&mut model);
         let mut session = Self {
             heap: Heap::new(link, options.heap.clone()),
-            ledgers: Ledgers::start(header, Waker(header), start)?,
+            ledgers: Ledgers::start(header, Waker(header))?,
+            pace: Pace::new(options.every.map(nanos), start),
             options,
             model,
             scribe,
@@ -285,17 +283,10 @@ impl Session {
             let row = &self.model.processes.get(upid).row;
             if (rss >= SMALL_BYTES || row.pid == self.model.processes.get(0).row.pid)
                 && !self.heap.is_leaving(upid)
+                && !self.ledgers.is_busy()
+                && let Some(reason) = self.pace.due(&mut watched.history, row.pid, rss, now)
             {
-                let near_limit = rss >= SMALL_BYTES && watched.is_near_limit(row.pid, rss);
-                if let Some(reason) = self.ledgers.due(
-                    &mut watched.history,
-                    rss,
-                    near_limit,
-                    self.options.every.map(nanos),
-                    now,
-                ) {
-                    self.request_ledger(upid, reason, None);
-                }
+                self.request_ledger(upid, reason, None);
             }
         }
         let running = self.model.processes.running();
@@ -320,7 +311,6 @@ impl Session {
             vitals: Vitals::of(pid),
             history: History::default(),
             refused: false,
-            limit: None,
         };
         let rss = self
             .watched
@@ -357,9 +347,12 @@ impl Session {
     }
 
     fn collect_ledgers(&mut self, wait: bool) {
-        while let Some(taken) = self.ledgers.next_taken(wait, vitals::now()) {
+        while let Some(taken) = self.ledgers.next_taken(wait) {
             // Unless the process waited, it may have exec'd under the walk.
             let paused = !matches!(taken.reason, Reason::Growth | Reason::Periodic);
+            if !paused {
+                self.pace.charge(taken.cost, vitals::now());
+            }
             match taken.ledger {
                 Ok(ledger) if paused || self.model.processes.running().contains(&taken.upid) => {
                     self.raise_peak_rss(

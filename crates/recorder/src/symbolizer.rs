@@ -4,7 +4,6 @@ use crate::modules::ModuleFile;
 use crate::stacks::{Callsite, Frame};
 use ptally_binary::Module;
 use ptally_store::{self as store, Batch, FrameKind, Symbol};
-use std::path::Path;
 
 /// Functions that only pass a request on to the allocator. Their callers are to blame.
 const ENTRY_POINTS: [&str; 20] = [
@@ -30,15 +29,6 @@ const ENTRY_POINTS: [&str; 20] = [
     "__rustc::__rdl_realloc",
 ];
 
-/// libc's functions at the root of every stack.
-const THREAD_ROOTS: [&str; 5] = [
-    "__libc_start_main",
-    "__libc_start_call_main",
-    "start_thread",
-    "clone3",
-    "clone",
-];
-
 /// What the model has gained since the last snapshot.
 #[derive(Default)]
 pub(crate) struct Additions {
@@ -49,6 +39,9 @@ pub(crate) struct Additions {
 
 #[derive(Default)]
 pub(crate) struct Symbolizer {
+    /// Whether libc's frames get files and lines. They tell little, and inflating its debug
+    /// file takes longer than all the rest of a short recording.
+    lines_in_libc: bool,
     modules: Vec<ModuleFile>,
     /// By frame.
     is_entry_point: Vec<bool>,
@@ -57,6 +50,13 @@ pub(crate) struct Symbolizer {
 }
 
 impl Symbolizer {
+    pub fn new(lines_in_libc: bool) -> Self {
+        Self {
+            lines_in_libc,
+            ..Self::default()
+        }
+    }
+
     /// Adds the rows for `additions` to `batch`, and takes entry points off its heap sites.
     pub fn complete(&mut self, additions: Additions, batch: &mut Batch) {
         for module in additions.modules {
@@ -70,7 +70,7 @@ impl Symbolizer {
         for frame in &additions.frames {
             let row = store::Frame {
                 id: self.is_entry_point.len() as u32,
-                ..frame_row(frame, |id| &self.modules[id])
+                ..frame_row(frame, self.lines_in_libc, |id| &self.modules[id])
             };
             self.is_entry_point
                 .push(ENTRY_POINTS.contains(&row.name.as_str()));
@@ -131,7 +131,11 @@ fn mapping_row(id: u32, module: &ModuleFile) -> store::Mapping {
     }
 }
 
-fn frame_row<'a>(frame: &Frame, module_at: impl Fn(usize) -> &'a ModuleFile) -> store::Frame {
+fn frame_row<'a>(
+    frame: &Frame,
+    lines_in_libc: bool,
+    module_at: impl Fn(usize) -> &'a ModuleFile,
+) -> store::Frame {
     let plain = |kind, name: &str| store::Frame {
         name: name.to_owned(),
         kind,
@@ -142,7 +146,11 @@ fn frame_row<'a>(frame: &Frame, module_at: impl Fn(usize) -> &'a ModuleFile) -> 
             let file = module_at(module.0 as usize);
             store::Frame {
                 mapping: Some(module.0),
-                ..native_frame(file.object.as_deref(), &file.path, *address)
+                ..native_frame(
+                    file,
+                    *address,
+                    lines_in_libc || !file.path.ends_with("libc.so.6"),
+                )
             }
         }
         Frame::Jit { address } => store::Frame {
@@ -155,29 +163,9 @@ fn frame_row<'a>(frame: &Frame, module_at: impl Fn(usize) -> &'a ModuleFile) -> 
     }
 }
 
-fn functions_at(object: &Module, is_libc: bool, address: u64) -> Vec<ptally_binary::Frame> {
-    // Their lines tell nothing, and are often the only reason to inflate libc's debug information.
-    let aliases = if is_libc {
-        object.symbols_at(address)
-    } else {
-        Vec::new()
-    };
-    let is_named = |root: &&str| {
-        aliases
-            .iter()
-            .any(|alias| alias.name.split('@').next() == Some(root))
-    };
-    match THREAD_ROOTS.into_iter().find(is_named) {
-        Some(root) => vec![ptally_binary::Frame {
-            name: Some(root.to_owned()),
-            ..Default::default()
-        }],
-        None => object.symbolize(address),
-    }
-}
-
-/// The row for `address` of the module at `path`, without its ids.
-pub fn native_frame(object: Option<&Module>, path: &Path, address: u64) -> store::Frame {
+/// The row for `address` in `module`, without its ids. Debug information is read only `with_lines`.
+pub(crate) fn native_frame(module: &ModuleFile, address: u64, with_lines: bool) -> store::Frame {
+    let (object, path) = (module.object.as_deref(), &module.path);
     let by_offset = || {
         format!(
             "{}+{address:#x}",
@@ -185,7 +173,13 @@ pub fn native_frame(object: Option<&Module>, path: &Path, address: u64) -> store
         )
     };
     let found = object
-        .map(|object| functions_at(object, path.ends_with("libc.so.6"), address))
+        .map(|object| {
+            if with_lines {
+                object.symbolize(address)
+            } else {
+                object.name_only(address)
+            }
+        })
         .unwrap_or_default();
     let symbol = |frame: ptally_binary::Frame| Symbol {
         name: frame.name.unwrap_or_else(by_offset),

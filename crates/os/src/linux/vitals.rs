@@ -14,6 +14,13 @@ pub fn thread_cpu_time() -> u64 {
     read_clock(libc::CLOCK_THREAD_CPUTIME_ID)
 }
 
+/// The CPU time of all threads of `pid`, in nanoseconds; 0 if it is gone.
+pub fn process_cpu_time(pid: u32) -> u64 {
+    /// The kernel's code for the scheduler's clock, in the id that it gives a process's clocks.
+    const SCHEDULER: i32 = 2;
+    read_clock(!(pid as i32) << 3 | SCHEDULER)
+}
+
 fn read_clock(clock: libc::clockid_t) -> u64 {
     let mut time = libc::timespec {
         tv_sec: 0,

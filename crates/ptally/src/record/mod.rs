@@ -55,10 +55,10 @@ pub struct Args {
     #[arg(long)]
     exact: bool,
 
-    /// CPU samples for each second that a thread runs
-    #[arg(long, value_name = "N", default_value_t = 999)]
+    /// CPU samples for each second that a thread runs [default: 999 with -e cpu, or else 99]
+    #[arg(long, value_name = "N")]
     #[arg(value_parser = clap::value_parser!(u32).range(1..=20_000))]
-    hz: u32,
+    hz: Option<u32>,
 
     /// How to sample CPU time [default: perf, or timers where that is denied]
     #[arg(long, value_name = "ENGINE")]

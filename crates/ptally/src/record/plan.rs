@@ -102,6 +102,7 @@ impl<'a> Plan<'a> {
             command,
             events: events.iter().map(|event| event.name()).collect(),
             heap,
+            exact: args.exact,
             every: args.every.or(config.every),
             first_after: config.first_after.filter(|_| args.every.is_none()),
             duration: args.duration.or(config.duration),

@@ -87,7 +87,9 @@ impl Plan<'_> {
     }
 
     fn sample_cpu(&self, session: &mut Session, pid: u32, subject: Subject) -> Result<()> {
-        let period = Duration::from_secs(1) / self.args.hz;
+        // Unasked, sampling must cost next to nothing.
+        let usual = if self.args.events.is_empty() { 99 } else { 999 };
+        let period = Duration::from_secs(1) / self.args.hz.unwrap_or(usual);
         let started = match self.args.cpu_engine {
             Some(CpuEngine::Timers) if subject == Subject::WithAgent => {
                 session.use_cpu_timers(period);

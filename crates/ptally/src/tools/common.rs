@@ -63,18 +63,6 @@ pub fn shown(name: &str, demangled: bool) -> Cow<'_, str> {
     }
 }
 
-/// As [`printable`], with a first test that runs on many bytes at once: answers are mostly names.
-pub fn safe(text: &str) -> Cow<'_, str> {
-    let is_plain = text
-        .bytes()
-        .fold(true, |plain, byte| plain & matches!(byte, b' '..=b'~'));
-    if is_plain {
-        Cow::Borrowed(text)
-    } else {
-        printable(text)
-    }
-}
-
 pub fn base_name(path: &str) -> &str {
     path.rsplit('/').next().unwrap_or(path)
 }

@@ -104,7 +104,7 @@ impl Knowledge {
 
 /// The function at `address`, or else the module: a ledger's paths hold no addresses.
 fn owner_name(module: &ModuleFile, address: u64) -> String {
-    let frame = native_frame(module.object.as_deref(), &module.path, address);
+    let frame = native_frame(module, address, false);
     match frame.name.rsplit_once("+0x") {
         Some((file_name, _)) => file_name.to_owned(),
         None => frame.name,

@@ -1,0 +1,137 @@
+//! Decides when a ledger is worth its cost.
+//!
+//! A ledger reads the whole heap, so those that nobody waits for share a budget of CPU time. It
+//! is larger when the next ledger is likely to be the one that the user will want.
+
+use ptally_os::cgroup::Cgroup;
+use ptally_os::linux::vitals;
+use ptally_store::Reason;
+
+const MILLISECOND: u64 = 1_000_000;
+const MIB: u64 = 1 << 20;
+/// Less growth than this does not call for a ledger, however small the process.
+const LEAST_GROWTH: u64 = 4 * MIB;
+/// From this size on, a process that has doubled may be on its way to being killed.
+const LARGE: u64 = 256 * MIB;
+const USUAL_PERIOD: u64 = 1000 * MILLISECOND;
+
+/// Lets work take one part in `share` of a core.
+struct Budget {
+    share: u64,
+    /// The time up to which earlier work has spent it.
+    spent_until: u64,
+}
+
+impl Budget {
+    fn charge(&mut self, cost: u64, now: u64) {
+        /// Quiet time saves up for at most this much work, which a burst of growth may spend.
+        const MOST_SAVED: u64 = 1000 * MILLISECOND;
+        self.spent_until = self
+            .spent_until
+            .max(now.saturating_sub(MOST_SAVED * self.share))
+            + cost * self.share;
+    }
+}
+
+/// The budgets of a recording.
+pub(crate) struct Pace {
+    /// The user's wish for the time between ledgers.
+    period: Option<u64>,
+    first_from: u64,
+    pressing: Budget,
+    growth: Budget,
+    periodic: Budget,
+}
+
+/// What is remembered of one process.
+#[derive(Default)]
+pub(crate) struct History {
+    last_ts: u64,
+    highest_rss: u64,
+    /// When it was last looked at, and its CPU time then.
+    last_look: (u64, u64),
+    /// Its cgroup's limit, once it is large enough to be asked about.
+    limit: Option<Option<u64>>,
+}
+
+impl History {
+    fn is_near_limit(&mut self, pid: u32, rss: u64) -> bool {
+        rss >= 4 * LEAST_GROWTH
+            && self
+                .limit
+                .get_or_insert_with(|| Cgroup::of_process(pid)?.charge()?.limit)
+                .is_some_and(|limit| rss >= limit / 4 * 3)
+    }
+
+    /// Whether the process has hardly run since the last look, so that a ledger slows nothing.
+    fn is_resting(&mut self, pid: u32, now: u64) -> bool {
+        let used = vitals::process_cpu_time(pid);
+        let (then, used_then) = std::mem::replace(&mut self.last_look, (now, used));
+        then != 0 && used.saturating_sub(used_then) < (now - then) / 50
+    }
+}
+
+impl Pace {
+    pub fn new(period: Option<u64>, now: u64) -> Self {
+        let budget = |share, spent_until| Budget { share, spent_until };
+        // The head start lets a short program's peak have a ledger even right after another.
+        let pressing = budget(25, now.saturating_sub(2000 * MILLISECOND));
+        Self {
+            period,
+            first_from: now + 60 * MILLISECOND,
+            pressing,
+            growth: budget(100, now),
+            periodic: budget(200, now),
+        }
+    }
+
+    /// Why the process `pid` should have a ledger now, if it should.
+    pub fn due(&self, history: &mut History, pid: u32, rss: u64, now: u64) -> Option<Reason> {
+        let (highest, near_limit, resting) = (
+            history.highest_rss,
+            history.is_near_limit(pid, rss),
+            history.is_resting(pid, now),
+        );
+        let step = if near_limit {
+            highest / 200
+        } else {
+            (highest / 20).max(LEAST_GROWTH)
+        };
+        let (reason, budget) = if highest == 0 || rss > highest + step {
+            let pressing = near_limit || resting || rss >= LARGE.max(2 * highest);
+            (
+                Reason::Growth,
+                if pressing {
+                    &self.pressing
+                } else {
+                    &self.growth
+                },
+            )
+        } else if now - history.last_ts >= self.period.unwrap_or(USUAL_PERIOD) {
+            (
+                Reason::Periodic,
+                if resting || self.period.is_some() {
+                    &self.pressing
+                } else {
+                    &self.periodic
+                },
+            )
+        } else {
+            return None;
+        };
+        if now < budget.spent_until.max(self.first_from) {
+            return None;
+        }
+        (history.last_ts, history.highest_rss) = (now, rss.max(highest));
+        Some(reason)
+    }
+
+    /// Notes that a ledger took `cost` nanoseconds of CPU time.
+    pub fn charge(&mut self, cost: u64, now: u64) {
+        for budget in [&mut self.pressing, &mut self.growth, &mut self.periodic] {
+            budget.charge(cost, now);
+            // What a pressing ledger overdraws from the smaller budgets is not owed for ever.
+            budget.spent_until = budget.spent_until.min(now + cost * budget.share);
+        }
+    }
+}
