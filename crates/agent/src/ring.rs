@@ -27,10 +27,8 @@ impl Ring {
     #[inline(always)]
     pub unsafe fn at(address: usize, capacity: u64) -> Self {
         // SAFETY: the header is all atomics, so any content is valid.
-        Self {
-            header: unsafe { &*(address as *const Header) },
-            capacity,
-        }
+        let header = unsafe { &*(address as *const Header) };
+        Self { header, capacity }
     }
 
     #[inline(always)]

@@ -63,11 +63,7 @@ impl Recording {
         let mut statements = rusqlite::Batch::new(&self.db, sql);
         let mut results = Vec::new();
         while let Some(mut statement) = statements.next()? {
-            let columns: Vec<_> = statement
-                .column_names()
-                .into_iter()
-                .map(str::to_owned)
-                .collect();
+            let columns: Vec<_> = statement.column_names().map(str::to_owned).collect();
             let cell = |value: rusqlite::types::ValueRef| match value {
                 rusqlite::types::ValueRef::Text(bytes) => {
                     Cell::Text(String::from_utf8_lossy(bytes).into_owned())

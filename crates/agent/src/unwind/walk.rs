@@ -211,10 +211,8 @@ impl Walk {
             for address in [if needs_fp { fp } else { 0 }, pc, sp] {
                 if address != 0 {
                     // SAFETY: `read` has just read this address.
-                    self.checks[checks] = Check {
-                        address,
-                        value: unsafe { load(address) },
-                    };
+                    let value = unsafe { load(address) };
+                    self.checks[checks] = Check { address, value };
                     checks += 1;
                 }
             }

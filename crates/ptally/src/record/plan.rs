@@ -63,7 +63,7 @@ impl<'a> Plan<'a> {
             bail!("--purge needs the heap's hooks\nhelp: add `heap` to -e");
         }
         let interval = args.interval.or(config.interval).unwrap_or(USUAL_INTERVAL);
-        let heap = events.contains(&Event::Heap).then(|| heap::Options {
+        let heap = events.contains(&Event::Heap).then_some(heap::Options {
             interval: if args.exact || interval == 1 {
                 0
             } else {

@@ -59,7 +59,7 @@ impl Demangling {
 pub fn shown(name: &str, demangled: bool) -> Cow<'_, str> {
     match demangled.then(|| demangle::full(name)) {
         Some(Cow::Owned(name)) => Cow::Owned(printable(&name).into_owned()),
-        _ => safe(name),
+        _ => printable(name),
     }
 }
 

@@ -12,6 +12,9 @@ use ptally_ledger::{LiveBlock, LiveSet, OwnedMapping, Recorded, SampledBlock};
 use ptally_store::Blocks;
 use std::ops::Range;
 
+/// The module and address of the code that made a mapping.
+type Maker = (ModuleFile, u64);
+
 pub(crate) struct Knowledge {
     /// `None` if the hooks do not see the program's heap.
     live: Option<Blocks>,
@@ -21,8 +24,8 @@ pub(crate) struct Knowledge {
     blocks: Vec<LiveBlock>,
     samples: Vec<SampledBlock>,
     own_ranges: Vec<Range<u64>>,
-    /// Each anonymous mapping, and the module and address of the code that made it.
-    mappings: Vec<(Range<u64>, Option<(ModuleFile, u64)>)>,
+    /// Each anonymous mapping, and who made it.
+    mappings: Vec<(Range<u64>, Option<Maker>)>,
 }
 
 impl Knowledge {
@@ -83,7 +86,7 @@ impl Knowledge {
                 }
             }
         };
-        let owned = |(range, maker): &(Range<u64>, Option<(ModuleFile, u64)>)| OwnedMapping {
+        let owned = |(range, maker): &(Range<u64>, Option<Maker>)| OwnedMapping {
             range: range.clone(),
             owner: maker.as_ref().map_or_else(
                 || "generated code".to_owned(),
