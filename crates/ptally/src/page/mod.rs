@@ -19,7 +19,11 @@ use serde_json::{Value, json};
 use std::io::{self, Write};
 
 const MARKUP: &str = include_str!("web/page.html");
-const STYLES: [&str; 2] = [include_str!("web/theme.css"), include_str!("web/page.css")];
+const STYLES: [&str; 3] = [
+    include_str!("web/theme.css"),
+    include_str!("web/page.css"),
+    include_str!("web/panels.css"),
+];
 /// Each after those that it imports.
 const SCRIPTS: &[&str] = &[
     include_str!("web/parts.js"),

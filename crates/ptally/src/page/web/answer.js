@@ -163,9 +163,7 @@ function diffInWords({ ledgers: [before, after] }) {
   const { bytes, phrase } = largestBand(after.bands.map((own, band) => own - before.bands[band]));
   return [
     headline,
-    bytes === 0
-      ? ""
-      : `The largest change, ${amount(bytes, "bytes", true)}, is ${phrase}.`,
+    bytes === 0 ? "" : `The largest change, ${amount(bytes, "bytes", true)}, is ${phrase}.`,
   ];
 }
 
