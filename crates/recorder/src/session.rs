@@ -50,6 +50,8 @@ pub struct Options {
     pub duration: Option<Duration>,
     /// The recording ends when its file has this many bytes.
     pub max_size: Option<u64>,
+    /// Whether to take ledgers.
+    pub ledgers: bool,
 }
 
 /// Ends the session's sleep, from any thread.
@@ -333,10 +335,12 @@ impl Session {
     }
 
     fn request_ledger(&mut self, upid: u32, reason: Reason, ticket: Option<u32>) {
-        match (self.model.processes.get(upid).row.pid, ticket) {
-            (0, Some(ticket)) => ledgers::answer(self.heap.header(), ticket),
-            (0, None) => {}
-            (pid, _) => self.ledgers.request(Request {
+        let pid = Some(self.model.processes.get(upid).row.pid)
+            .filter(|&pid| pid != 0 && self.options.ledgers);
+        match (pid, ticket) {
+            (None, Some(ticket)) => ledgers::answer(self.heap.header(), ticket),
+            (None, None) => {}
+            (Some(pid), _) => self.ledgers.request(Request {
                 upid,
                 pid,
                 reason,

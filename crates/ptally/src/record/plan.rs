@@ -107,6 +107,9 @@ impl<'a> Plan<'a> {
             first_after: config.first_after.filter(|_| args.every.is_none()),
             duration: args.duration.or(config.duration),
             max_size: args.max_size,
+            ledgers: args.pid.is_some()
+                || events.contains(&Event::Heap)
+                || events.contains(&Event::Faults),
         };
         Ok(Self {
             args,

@@ -24,6 +24,7 @@ fn samples_go_to_the_threads_that_burn_even_with_every_signal_blocked() {
             ],
         );
         assert_eq!(metadata(&scratch, "cpu_engine"), engine);
+        assert_eq!(sql(&scratch, "SELECT count(*) FROM ledger"), ["0"]);
         let cpu = Folded::of(&scratch, "cpu");
         cpu.assert_percent("start_thread;thrice;burn", 72.0..=78.0);
         cpu.assert_percent("start_thread;once;burn", 22.0..=28.0);
