@@ -5,6 +5,7 @@
 #![forbid(unsafe_code)]
 
 mod error;
+mod frames;
 mod history;
 mod ledgers;
 mod profile;

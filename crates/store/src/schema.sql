@@ -22,15 +22,16 @@ CREATE TABLE stack_profile_mapping (
   id INTEGER PRIMARY KEY, name TEXT NOT NULL, build_id TEXT NOT NULL, start INTEGER NOT NULL, end INTEGER NOT NULL,
   exact_offset INTEGER DEFAULT 0, start_offset INTEGER DEFAULT 0, load_bias INTEGER DEFAULT 0
 );
-CREATE TABLE stack_profile_frame (
-  id INTEGER PRIMARY KEY, name TEXT NOT NULL, mapping INTEGER, rel_pc INTEGER NOT NULL, symbol_set_id INTEGER,
-  type TEXT NOT NULL, deobfuscated_name TEXT
+-- Function names and source paths, each once: a C++ name can fill a page.
+CREATE TABLE string (id INTEGER PRIMARY KEY, text TEXT NOT NULL);
+CREATE TABLE frame (
+  id INTEGER PRIMARY KEY, name_id INTEGER NOT NULL, mapping INTEGER, rel_pc INTEGER NOT NULL, symbol_set_id INTEGER,
+  type TEXT NOT NULL
 );
-CREATE TABLE stack_profile_symbol (
-  id INTEGER PRIMARY KEY, symbol_set_id INTEGER NOT NULL, name TEXT NOT NULL, source_file TEXT, line_number INTEGER,
-  inlined INTEGER NOT NULL
-);
-CREATE INDEX symbols_by_set ON stack_profile_symbol (symbol_set_id);
+CREATE TABLE symbol (
+  symbol_set_id INTEGER, depth INTEGER, name_id INTEGER NOT NULL, file_id INTEGER, line_number INTEGER,
+  inlined INTEGER NOT NULL, PRIMARY KEY (symbol_set_id, depth)
+) WITHOUT ROWID;
 CREATE TABLE stack_profile_callsite (id INTEGER PRIMARY KEY, depth INTEGER NOT NULL, parent_id INTEGER, frame_id INTEGER NOT NULL);
 
 -- What every figure is keyed by. heap_name is NULL for figures that are not about a heap.
@@ -64,6 +65,16 @@ CREATE TABLE ledger_site (
   ledger_id INTEGER, site_id INTEGER, resident INTEGER NOT NULL, pinned INTEGER NOT NULL,
   unclassified INTEGER NOT NULL, claimed_twice INTEGER NOT NULL, PRIMARY KEY (ledger_id, site_id)
 ) WITHOUT ROWID;
+
+CREATE VIEW stack_profile_frame AS
+  SELECT id, (SELECT text FROM string WHERE id = name_id) AS name, mapping, rel_pc, symbol_set_id, type,
+    NULL AS deobfuscated_name
+  FROM frame;
+
+CREATE VIEW stack_profile_symbol AS
+  SELECT symbol_set_id + depth AS id, symbol_set_id, (SELECT text FROM string WHERE id = name_id) AS name,
+    (SELECT text FROM string WHERE id = file_id) AS source_file, line_number, inlined
+  FROM symbol;
 
 CREATE VIEW heap_profile_allocation AS
   SELECT 2 * c.rowid AS id, ts, upid, heap_name, callsite_id, allocated_count AS count, allocated AS size, utid, owner

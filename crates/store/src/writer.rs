@@ -1,6 +1,7 @@
 //! Creates a recording and appends to it.
 
-use crate::{APPLICATION_ID, Batch, Error, FORMAT_VERSION, Frame, Value, key, ledgers, thinning};
+use crate::frames::FrameWriter;
+use crate::{APPLICATION_ID, Batch, Error, FORMAT_VERSION, Value, key, ledgers, thinning};
 use rusqlite::types::ValueRef;
 use rusqlite::{Connection, OpenFlags};
 use std::fs::{self, File};
@@ -13,6 +14,7 @@ use std::time::Duration;
 pub struct Writer {
     connection: Connection,
     path: PathBuf,
+    frames: FrameWriter,
 }
 
 impl Writer {
@@ -49,7 +51,7 @@ impl Writer {
         let mut writer = Self::reopen(path)?;
         let schema = include_str!("schema.sql");
         writer.connection.execute_batch(&format!(
-            "PRAGMA journal_mode = MEMORY; BEGIN; PRAGMA application_id = {APPLICATION_ID};
+            "PRAGMA page_size = 1024; PRAGMA journal_mode = MEMORY; BEGIN; PRAGMA application_id = {APPLICATION_ID};
              PRAGMA user_version = {FORMAT_VERSION}; {schema} COMMIT; PRAGMA journal_mode = WAL"
         ))?;
         let version = Value::Text(env!("CARGO_PKG_VERSION").to_owned());
@@ -72,6 +74,7 @@ impl Writer {
         connection.execute_batch("PRAGMA synchronous = OFF; PRAGMA trusted_schema = OFF")?;
         Ok(Self {
             connection,
+            frames: FrameWriter::default(),
             path: path.to_owned(),
         })
     }
@@ -81,11 +84,12 @@ impl Writer {
         &self.path
     }
 
-    /// Adds `batch`, wholly or not at all.
+    /// Adds `batch`, wholly or not at all. After a failure, nothing more may be added.
     pub fn write(&mut self, batch: &Batch) -> Result<(), Error> {
         let db = self.connection.transaction()?;
         write_subjects(&db, batch)?;
         write_stacks(&db, batch)?;
+        self.frames.write(&db, &batch.frames)?;
         write_figures(&db, batch)?;
         for ledger in &batch.ledgers {
             ledgers::write(&db, ledger)?;
@@ -151,7 +155,7 @@ pub(crate) fn text(value: &str) -> ValueRef<'_> {
     ValueRef::Text(value.as_bytes())
 }
 
-fn or_null<'a, T>(value: Option<T>, convert: fn(T) -> ValueRef<'a>) -> ValueRef<'a> {
+pub(crate) fn or_null<'a, T>(value: Option<T>, convert: fn(T) -> ValueRef<'a>) -> ValueRef<'a> {
     value.map_or(ValueRef::Null, convert)
 }
 
@@ -236,9 +240,6 @@ fn write_stacks(db: &Connection, batch: &Batch) -> Result<(), Error> {
             number(mapping.end),
         ]
     })?;
-    if !batch.frames.is_empty() {
-        write_frames(db, &batch.frames)?;
-    }
     insert(
         db,
         "INSERT OR IGNORE INTO stack_profile_callsite",
@@ -264,59 +265,6 @@ fn write_stacks(db: &Connection, batch: &Batch) -> Result<(), Error> {
             heap,
             owner,
             id(site.callsite),
-        ]
-    })
-}
-
-fn write_frames(db: &Connection, frames: &[Frame]) -> Result<(), Error> {
-    let first: u32 = db.query_row(
-        "SELECT coalesce(max(id) + 1, 0) FROM stack_profile_symbol",
-        [],
-        |row| row.get(0),
-    )?;
-    let (mut symbols, mut sets) = (Vec::new(), Vec::new());
-    for frame in frames {
-        // As in Perfetto, a set's id is that of its first row.
-        let set = first + symbols.len() as u32;
-        sets.push((frame, (!frame.symbols.is_empty()).then_some(set)));
-        let outermost = frame.symbols.len().wrapping_sub(1);
-        symbols.extend(
-            frame
-                .symbols
-                .iter()
-                .enumerate()
-                .map(|(index, symbol)| (set + index as u32, set, symbol, index != outermost)),
-        );
-    }
-    insert(
-        db,
-        "INSERT OR IGNORE INTO stack_profile_symbol",
-        &symbols,
-        |&(own, set, symbol, inlined)| {
-            let (file, line) = (
-                or_null(symbol.file.as_deref(), text),
-                or_null(symbol.line, id),
-            );
-            [
-                id(own),
-                id(set),
-                text(&symbol.name),
-                file,
-                line,
-                id(inlined.into()),
-            ]
-        },
-    )?;
-    let head = "REPLACE INTO stack_profile_frame (id, name, mapping, rel_pc, symbol_set_id, type)";
-    insert(db, head, &sets, |&(frame, set)| {
-        let (mapping, set) = (or_null(frame.mapping, id), or_null(set, id));
-        [
-            id(frame.id),
-            text(&frame.name),
-            mapping,
-            number(frame.rel_pc),
-            set,
-            text(frame.kind.name()),
         ]
     })
 }
