@@ -29,6 +29,13 @@ const ENTRY_POINTS: [&str; 20] = [
     "__rustc::__rdl_realloc",
 ];
 
+/// How the names start of our own functions that are inlined into a custom allocator.
+const INLINED_HOOKS: [&str; 3] = [
+    "ptally_allocated",
+    "ptally_reporter::agent::",
+    "ptally_reporter::allocator::",
+];
+
 /// What the model has gained since the last snapshot.
 #[derive(Default)]
 pub(crate) struct Additions {
@@ -186,7 +193,14 @@ pub(crate) fn native_frame(module: &ModuleFile, address: u64, with_lines: bool) 
         file: frame.file,
         line: frame.line,
     };
-    let symbols: Vec<_> = found.into_iter().map(symbol).collect();
+    let mut symbols: Vec<_> = found.into_iter().map(symbol).collect();
+    let is_hook = |symbol: &&Symbol| {
+        INLINED_HOOKS
+            .iter()
+            .any(|hook| symbol.name.trim_start_matches('<').starts_with(hook))
+    };
+    let hooks = symbols.iter().take_while(is_hook).count();
+    symbols.drain(..hooks.min(symbols.len().saturating_sub(1)));
     let name = symbols
         .last()
         .map_or_else(by_offset, |outermost| outermost.name.clone());

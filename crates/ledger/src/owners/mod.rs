@@ -9,7 +9,7 @@ mod scopes;
 
 pub use declared::*;
 
-use crate::{Claims, Explanation, How, LiveSet, Process, Recorded, Runs, path};
+use crate::{Claims, Explanation, How, LiveSet, Process, Reconciliation, Recorded, Runs, path};
 use scopes::Scoped;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
@@ -173,6 +173,13 @@ pub(crate) fn add(
         .map_or(0, |bridge| bridge.live);
     let is_exact = matches!(recorded.live, LiveSet::Exact(_));
 
+    let matched = ledger
+        .reconciliation
+        .as_ref()
+        .filter(|_| is_exact)
+        .and_then(recorded_usable)
+        .unwrap_or(0);
+
     let mut problems = Vec::new();
     let mut runs = reports::usable_runs(&declared.runs, &mut problems);
     // A reporter that does not fit is left out with its claims, which changes all the rest.
@@ -184,6 +191,10 @@ pub(crate) fn add(
         } else {
             walked
         };
+        // A custom heap does not tell its blocks' usable sizes, but the walk may have.
+        scoped.rounding = scoped
+            .rounding
+            .saturating_add(matched.saturating_sub(scoped.usable));
         let shares = reports::share_out(&runs, &claimed, &mut scoped.rows);
         let counted = scoped.rows.iter().filter(|row| row.how == How::Counted);
         let room = [
@@ -226,6 +237,13 @@ pub(crate) fn add(
         });
         return;
     }
+}
+
+/// The walked sizes of the recorded blocks: the reconciliation's first step is their rounding.
+fn recorded_usable(bridge: &Reconciliation) -> Option<u64> {
+    bridge
+        .requested?
+        .checked_add_signed(bridge.to_live.first()?.bytes)
 }
 
 fn total<'a>(rows: impl IntoIterator<Item = &'a OwnerRow>, kind: Kind) -> u64 {

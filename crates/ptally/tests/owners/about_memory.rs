@@ -16,11 +16,9 @@ fn explain(scratch: &Scratch, arguments: &[&str]) -> Explanation {
 /// The mebibytes in the first line of a page that names `row`.
 fn shown(page: &Value, row: &str) -> f64 {
     let text = page["text"].as_str().unwrap();
-    let (before, _) = text
-        .split_once(&format!("── {row}"))
-        .or_else(|| text.split_once(&format!("-- {row}")))
-        .expect(text);
-    let (before, _) = before.rsplit_once(" MB").unwrap();
+    let name = format!(" {row}");
+    let line = text.lines().find(|line| line.ends_with(&name)).expect(text);
+    let (before, _) = line.rsplit_once(" MB").unwrap();
     let number = before
         .rsplit(|c: char| !c.is_ascii_digit() && !".,".contains(c))
         .next()
@@ -69,7 +67,12 @@ fn firefox_loads_our_export_and_we_read_its_report_as_it_does() {
     );
 
     let main = explain(&scratch, &["theirs.json.gz", "--process", "Main Process"]);
-    assert_shown(&theirs, "explicit", main.rss);
+    // Not the root: Firefox drops the amount of a path that also has paths below it.
+    assert_shown(
+        &theirs,
+        "js-non-window",
+        main.resident_under("explicit/js-non-window"),
+    );
     assert_shown(
         &theirs,
         "heap-unclassified",

@@ -159,5 +159,7 @@ fn a_rust_program_is_profiled_in_full_whatever_its_allocator() {
         );
         assert_eq!(folded(&scratch, "allocated", "load_dictionary"), 301_000);
         assert_eq!(folded(&scratch, "live", "load_dictionary"), 0);
+        assert_eq!(folded(&scratch, "allocated", "ptally_reporter::agent"), 0);
+        assert!(tree.bytes_under("heap-rounding") > 0);
     }
 }
