@@ -26,7 +26,7 @@ fn live_changes(diff: &Value) -> Vec<(String, u64)> {
         let main = names.iter().position(|name| *name == "main");
         (
             names[main.unwrap_or(names.len() - 1)..].join(";"),
-            stack["change"].as_u64().unwrap(),
+            stack["change"].as_i64().unwrap().cast_unsigned(),
         )
     };
     list(live.unwrap(), "stacks").iter().map(change).collect()
