@@ -18,7 +18,7 @@ const RECORD: [&str; 4] = ["record", "--force", "-o", "r.ptally"];
 #[test]
 fn timers_take_over_where_perf_events_are_denied() {
     let scratch = with_burners();
-    for events in [&[][..], &["-e", "cpu"]] {
+    for events in [["--hz", "999"], ["-e", "cpu"]] {
         stdout_of(
             without_perf(&scratch, &RECORD)
                 .args(events)

@@ -91,6 +91,11 @@ impl Scratch {
                 .arg(target_source(source))
                 .args(flags),
         );
+        // Otherwise its pages turn from dirty to clean at some moment during the test.
+        std::fs::File::open(self.path(name))
+            .unwrap()
+            .sync_all()
+            .unwrap();
         self.path(name)
     }
 }
