@@ -87,7 +87,13 @@ pub fn refresh(session: Session) {
 pub fn rule_at(session: Session, pc: usize) -> Rule {
     let rule_in = |module: &Loaded| {
         announce(session, module);
-        dwarf::rule_at(module, pc)
+        match dwarf::rule_at(module, pc) {
+            // The loader's entry point, which runs constructors, has no table.
+            rule if rule.base == Base::Unknown && crate::hooks::is_in_loader(pc) => {
+                Rule::plain(Base::Root)
+            }
+            rule => rule,
+        }
     };
     if FIND_OBJECT.known_address() != 0 {
         let mut found = Found {

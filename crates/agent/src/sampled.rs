@@ -1,7 +1,7 @@
 //! Poisson sampling by bytes, and the set of sampled blocks that `free` consults.
 //!
 //! The set has two parts. A byte per page of address space answers "no" for all but about one
-//! free in a hundred, however large the heap. The rest are looked up in exact tables.
+//! free in a hundred, in heaps of up to some gigabytes. The rest are looked up in exact tables.
 
 use crate::{session, sys};
 use core::sync::atomic::{AtomicU8, AtomicUsize, Ordering::Relaxed};
@@ -39,8 +39,9 @@ fn natural_log(value: f64) -> f64 {
     f64::from(exponent) * core::f64::consts::LN_2 + 2.0 * ratio * series
 }
 
-/// Covers 16 GiB of address space before pages share a cell. Only cells in use are resident.
-const CELLS: usize = 1 << 22;
+/// Covers 8 GiB of address space before pages share a cell. Only cells in use are resident, but
+/// all count toward the limit of a program that locks its memory.
+const CELLS: usize = 1 << 21;
 /// A cell's top three bits count the page's sampled blocks; the rest is the XOR of their tags.
 const ONE: u8 = 1 << 5;
 /// A cell that reaches this count stays there, and always sends its frees to the tables.

@@ -19,6 +19,13 @@ extern "C" fn dlopen(_: &Call) -> Outcome {
 }
 spilling_entry!("dlopen", dlopen);
 
+/// gcc's address sanitizer refuses to start unless it is loaded first. It works as well behind
+/// the agent, which passes every call on to it.
+extern "C" fn sanitizer_options() -> *const core::ffi::c_char {
+    c"verify_asan_link_order=0".as_ptr()
+}
+entry!("__asan_default_options", sanitizer_options);
+
 unsafe extern "C" fn dlclose(handle: usize) -> usize {
     static NEXT: Next = Next::new(c"dlclose");
     // SAFETY: the program's own argument.

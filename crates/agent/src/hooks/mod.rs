@@ -53,6 +53,11 @@ impl Extent {
     }
 }
 
+/// Whether `address` is in the dynamic loader.
+pub(crate) fn is_in_loader(address: usize) -> bool {
+    LOADER.contains(address)
+}
+
 /// The definition of `name` that the program's own calls reach, unless it is the agent's.
 fn overriding(name: &CStr) -> Option<usize> {
     elf::links()

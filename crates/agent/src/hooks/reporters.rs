@@ -230,7 +230,7 @@ fn run_all(session: Session, any_thread: bool) {
 }
 
 unsafe extern "C" fn report(call: &Call) -> Outcome {
-    let [sink, path, path_length, kind, amount, description] = call.arguments;
+    let [sink, path, path_length, kind, amount, description, ..] = call.arguments;
     if let (Some(reporter), Some(session)) = (Reporter::of(sink), session::current()) {
         // SAFETY: the program passes its own texts, and the second's length as the last argument.
         let texts = unsafe { [text(path, path_length), text(description, call.argument(6))] };

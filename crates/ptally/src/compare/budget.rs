@@ -8,6 +8,9 @@ use ptally_ledger::{Entry, How, path};
 use ptally_store::{Amount, At, Error, Filter, LedgerInfo, Metric, Recording, key};
 use std::time::Duration;
 
+/// A smaller rise in RSS between ledgers casts no doubt on them.
+const LEAST_MISSED_PEAK: u64 = 8 << 20;
+
 /// The rows whose names are the ledger's own.
 pub const FIXED_ROWS: [&str; 12] = [
     path::REQUESTED,
@@ -217,7 +220,7 @@ impl<'a> Gauge<'a> {
         let reading = match quantity {
             Quantity::Rss => self.rss()?,
             Quantity::Total(metric) => self.total(*metric)?,
-            Quantity::Row(row) => self.row(row),
+            Quantity::Row(row) => self.allow_for_missed_peak(row, self.row(row))?,
         };
         let is_cut_short = match self.source.recording() {
             Some(_) if matches!(self.at, Some(At::Time(_))) => false,
@@ -255,6 +258,24 @@ impl<'a> Gauge<'a> {
             }
         }
         reading
+    }
+
+    /// If RSS was once far above every ledger, the live heap may have been too.
+    fn allow_for_missed_peak(&self, row: &str, mut reading: Reading) -> Result<Reading> {
+        if self.at.is_none() && path::is_under(path::REQUESTED, row) {
+            let (highest, in_ledgers) = (self.rss()?.bytes, self.row("").bytes);
+            let missed = highest.saturating_sub(in_ledgers);
+            if missed > in_ledgers.max(LEAST_MISSED_PEAK)
+                && reading.bytes.saturating_add(missed) > reading.at_most
+            {
+                reading.at_most = reading.bytes.saturating_add(missed);
+                reading.doubt = Some(format!(
+                    "RSS was once {} above every ledger; try peak-heap, or --at end",
+                    size(missed)
+                ));
+            }
+        }
+        Ok(reading)
     }
 
     fn rss(&self) -> Result<Reading> {
@@ -299,6 +320,17 @@ impl<'a> Gauge<'a> {
             error => format!("estimated, ± {}", size(error)),
         };
         let reading = Reading::exact(total.value.max(0).unsigned_abs(), remark);
+        let processes = recording.select(self.process)?;
+        if let Some(unseen) = processes
+            .iter()
+            .find(|process| process.heap_unseen.is_some())
+        {
+            let advice = "--process checks the others";
+            return Ok(reading.doubted(format!(
+                "the heap of {} (pid {}) was not seen; {advice}",
+                unseen.name, unseen.pid
+            )));
+        }
         Ok(match recording.number(key::HEAP_DROPPED)? {
             Some(1..) => reading.doubted(format!("{name} lost heap events")),
             _ => reading,

@@ -193,7 +193,8 @@ fn finish(
 fn conclude(plan: &Plan, written: Result<(), ptally_store::Error>) -> bool {
     let path = &plan.options.path;
     if let Err(error) = written {
-        let advice = "it is whole up to its last snapshot; check the space left on that disk";
+        let advice =
+            "check that disk's free space, and `ulimit -a`; the snapshots written so far are whole";
         let error = anyhow::anyhow!("cannot write {}: {error}\nhelp: {advice}", path.display());
         failure::report(&error, 0);
         return false;

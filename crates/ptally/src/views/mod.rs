@@ -2,6 +2,7 @@
 
 mod export;
 mod folded;
+mod ledgers;
 mod report;
 mod sql;
 pub mod summary;

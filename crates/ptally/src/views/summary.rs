@@ -1,15 +1,11 @@
 //! A recording in words: its totals, its ledger, its largest stacks and its limits.
 
-use super::top_stacks;
-use crate::inspect::{Detail, name_stacks_to_change, write_ledger};
-use crate::owners::{self, Rules};
+use super::{ledgers, top_stacks};
+use crate::compare::growth;
 use crate::text::{printable, shell_word};
 use crate::units::{count, duration, size};
 use anyhow::Result;
-use ptally_ledger::Explanation;
-use ptally_store::{
-    Amount, At, Error, Filter, LedgerInfo, Metric, Process, Reason, Recording, key,
-};
+use ptally_store::{Amount, At, Error, Filter, Metric, Process, Recording, key};
 use std::collections::BTreeMap;
 use std::io::Write;
 use std::path::Path;
@@ -122,26 +118,20 @@ pub fn write(out: &mut dyn Write, recording: &Recording, scope: &Scope) -> Resul
     if let Some((process, ledger)) =
         if_present(recording.find_ledger(scope.process.as_deref(), At::End))?
     {
-        writeln!(out, "\nLedger {}", moment(recording, &process, &ledger)?)?;
-        let mut explanation = recording.explanation(ledger.id)?;
-        name_stacks_to_change(recording, &mut explanation)?;
-        if scope.frames.is_some() {
-            let rules = Rules::load(scope.rules.as_deref())?;
-            owners::complete(recording, &ledger, &mut explanation, &rules)?;
+        ledgers::write(out, recording, scope, &process, &ledger)?;
+    }
+    if recording.has_event("heap")? {
+        for finding in growth::findings(recording, &processes, 0..=u64::MAX)? {
+            writeln!(
+                out,
+                "
+Likely leak
+{:>10}  {}",
+                size(finding.bytes),
+                printable(&finding.text)
+            )?;
+            writeln!(out, "{:>10}  remedy: {}", "", printable(&finding.remedy))?;
         }
-        write_ledger(
-            out,
-            &explanation,
-            if scope.frames.is_some() {
-                Detail::Full
-            } else {
-                Detail::Brief
-            },
-        )?;
-        if recording.has_event("heap")? {
-            write_blind_spots(out, &explanation)?;
-        }
-        write_purges(out, recording, &process)?;
     }
     for (metric, title, stacks) in &lists {
         top_stacks::write(out, recording, *metric, title, stacks, scope)?;
@@ -153,7 +143,7 @@ fn named(process: &Process) -> String {
     format!("{} (pid {})", printable(&process.name), process.pid)
 }
 
-fn between(from: u64, to: u64) -> String {
+pub(super) fn between(from: u64, to: u64) -> String {
     duration(Duration::from_nanos(to.saturating_sub(from)))
 }
 
@@ -255,81 +245,6 @@ fn write_cpu(
     Ok(())
 }
 
-/// When a ledger was taken, and how old it was when its process ended.
-fn moment(recording: &Recording, process: &Process, ledger: &LedgerInfo) -> Result<String> {
-    let at = between(recording.start()?, ledger.ts);
-    Ok(match (ledger.reason, process.end_ts) {
-        (Reason::End, _) => format!("at the end ({at})"),
-        (_, Some(end)) => format!(
-            "at {at}, the last one, {} before the process ended",
-            between(ledger.ts, end)
-        ),
-        (_, None) => format!("at {at}"),
-    })
-}
-
-/// Warns when the heap figures, though right, leave out most of what the program allocates.
-fn write_blind_spots(out: &mut dyn Write, ledger: &Explanation) -> Result<()> {
-    /// Below this, a sample says little and a gap matters little.
-    const WORTH_A_WARNING: u64 = 4 << 20;
-    let (heap, mapped) = (
-        ledger.resident_under("heap/live"),
-        ledger.resident_under("mmap"),
-    );
-    if let Some(share) = ledger
-        .hooks_saw
-        .filter(|&share| share < 0.5 && heap > WORTH_A_WARNING)
-    {
-        writeln!(
-            out,
-            "note: the hooks saw only {:.0}% of the live heap: the program calls an allocator directly, or has one built in",
-            share * 100.0
-        )?;
-    }
-    if mapped > WORTH_A_WARNING.max(heap) {
-        writeln!(
-            out,
-            "note: {} did not come through malloc, and so is not in the heap figures: the program maps it for an allocator of its own. The metric `mapped` has its stacks",
-            size(mapped)
-        )?;
-    }
-    Ok(())
-}
-
-/// Sets what each purge was predicted to return beside what it did.
-fn write_purges(out: &mut dyn Write, recording: &Recording, process: &Process) -> Result<()> {
-    let mut ledgers = recording.ledgers()?;
-    ledgers.retain(|ledger| {
-        ledger.upid == process.upid
-            && !matches!(
-                ledger.reason,
-                Reason::Growth | Reason::Periodic | Reason::Report
-            )
-    });
-    for pair in ledgers
-        .windows(2)
-        .filter(|pair| pair[1].reason == Reason::AfterPurge)
-    {
-        let (before, after) = (
-            recording.explanation(pair[0].id)?,
-            recording.explanation(pair[1].id)?,
-        );
-        let predicted: u64 = before.heaps.iter().map(|heap| heap.predicted_release).sum();
-        // Anonymous memory only: the purge itself faults a few pages of code in.
-        let returned = before.anonymous.saturating_sub(after.anonymous);
-        let at = between(recording.start()?, pair[1].ts);
-        writeln!(
-            out,
-            "\nPurge at {at}: predicted {}, returned {}; RSS went from {} to {}",
-            size(predicted),
-            size(returned),
-            size(before.rss),
-            size(after.rss)
-        )?;
-    }
-    Ok(())
-}
-
 fn list(names: &[String]) -> String {
     let more = names
         .len()
@@ -353,11 +268,12 @@ pub fn limits(recording: &Recording, processes: &[Process]) -> Result<Vec<String
         }),
     );
     if recording.number(key::COMPLETE)? != Some(1) {
-        notes.push("the recording is not complete: it is still being written, or ptally was killed. It is whole up to its last snapshot".to_owned());
+        notes.push("the recording is not complete: it is still being written, or ptally was killed or could not write. It is whole up to its last snapshot".to_owned());
     } else if recording.text(key::OUTCOME)?.is_some() {
         let running: Vec<_> = processes
             .iter()
-            .filter(|process| process.end_ts.is_none())
+            // One in another pid namespace cannot be watched.
+            .filter(|process| process.end_ts.is_none() && process.pid != 0)
             .map(named)
             .collect();
         if !running.is_empty() {

@@ -158,3 +158,14 @@ fn kills_at_random_moments_harm_no_program_and_spoil_no_recording() {
         report(&scratch);
     }
 }
+
+#[test]
+fn a_program_with_the_address_sanitizer_runs_and_is_recorded() {
+    let scratch = Scratch::new();
+    scratch.compile("record/blocks.c", "blocks", &["-fsanitize=address", "-ldl"]);
+    silently(
+        recorder(&scratch, EXACT, &["./blocks", "brief_peak"])
+            .env("ASAN_OPTIONS", "detect_leaks=0"),
+    );
+    check(&scratch, "live", &[("brief_peak;leak", 3 << 20)]);
+}

@@ -111,6 +111,8 @@ fn a_heap_that_the_hooks_cannot_see_is_never_shown_as_empty() {
     }
     record(&scratch, &["sh", "-c", "./static started; :"]);
     assert!(report(&scratch).contains("could not see the heap of static"));
+    let budget = output(&mut scratch.ptally(&["check", RECORDING, "--max", "peak-heap=1G"]));
+    assert_eq!(budget.status.code(), Some(2));
 }
 
 #[test]
