@@ -4,6 +4,7 @@
 //! arrays indexed by address, so the recorder's memory accesses are as local as the program's
 //! own. A hash table would miss the cache on nearly every event of a large heap.
 
+use ptally_agent::wire::Message;
 use rustc_hash::FxHashMap;
 
 /// Allocators align all but their tiniest blocks to this.
@@ -12,6 +13,7 @@ const GRAINS_PER_STRETCH: usize = 1024;
 const STRETCH: u64 = GRAIN * GRAINS_PER_STRETCH as u64;
 /// An array costs half the bytes that it covers. For larger blocks a table is smaller.
 const LARGEST_SMALL: u64 = 512;
+const HINTS: usize = 1 << 14;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) struct Block {
@@ -20,6 +22,18 @@ pub(super) struct Block {
     pub site: u32,
     /// The bytes that the allocator added, plus one; 0 if unknown.
     pub added: u32,
+}
+
+impl Block {
+    /// The block that an allocation's `message` tells of.
+    #[inline(always)]
+    pub fn of(message: Message, site: u32) -> Self {
+        Self {
+            size: message.b,
+            site,
+            added: (message.c >> 32) as u32,
+        }
+    }
 }
 
 /// A small block, with its size plus one. All zeroes is no block.
@@ -53,6 +67,8 @@ impl Packed {
 }
 
 struct Stretch {
+    /// Its first address divided by [`STRETCH`].
+    number: u64,
     count: u32,
     grains: Box<[Packed; GRAINS_PER_STRETCH]>,
 }
@@ -61,8 +77,11 @@ struct Stretch {
 pub(super) struct LiveBlocks {
     /// Samples lie too far apart for arrays.
     dense: bool,
-    /// By address divided by [`STRETCH`].
-    small: FxHashMap<u64, Stretch>,
+    small: Vec<Stretch>,
+    /// The index in `small`, by number.
+    places: FxHashMap<u64, u32>,
+    /// The same by the number's low bits. It spares the hashing, and may be out of date.
+    hints: Vec<u32>,
     others: FxHashMap<u64, Block>,
 }
 
@@ -76,6 +95,7 @@ impl LiveBlocks {
     pub fn dense() -> Self {
         Self {
             dense: true,
+            hints: vec![0; HINTS],
             ..Self::default()
         }
     }
@@ -88,28 +108,46 @@ impl LiveBlocks {
         else {
             return self.others.insert(address, block);
         };
-        let stretch = match self.small.get_mut(&(address / STRETCH)) {
-            Some(stretch) => stretch,
-            None => self.add_stretch(address),
-        };
+        let place = self
+            .place(address)
+            .unwrap_or_else(|| self.add_stretch(address));
+        let stretch = &mut self.small[place];
         let old = std::mem::replace(&mut stretch.grains[grain(address)], packed).block();
         stretch.count += u32::from(old.is_none());
         old
     }
 
+    #[inline(always)]
+    fn hinted(&self, address: u64) -> Option<usize> {
+        let place = *self.hints.get((address / STRETCH) as usize % HINTS)? as usize;
+        (self.small.get(place)?.number == address / STRETCH).then_some(place)
+    }
+
+    #[inline(always)]
+    fn place(&mut self, address: u64) -> Option<usize> {
+        self.hinted(address).or_else(|| {
+            let place = *self.places.get(&(address / STRETCH))?;
+            self.hints[(address / STRETCH) as usize % HINTS] = place;
+            Some(place as usize)
+        })
+    }
+
     #[cold]
-    fn add_stretch(&mut self, address: u64) -> &mut Stretch {
-        let empty = Stretch {
+    fn add_stretch(&mut self, address: u64) -> usize {
+        let (number, place) = (address / STRETCH, self.small.len());
+        self.small.push(Stretch {
+            number,
             count: 0,
             grains: Box::new([Packed::default(); GRAINS_PER_STRETCH]),
-        };
-        self.small.entry(address / STRETCH).or_insert(empty)
+        });
+        self.places.insert(number, place as u32);
+        place
     }
 
     #[inline(always)]
     pub fn remove(&mut self, &address: &u64) -> Option<Block> {
         if address.is_multiple_of(GRAIN)
-            && let Some(stretch) = self.small.get_mut(&(address / STRETCH))
+            && let Some(stretch) = self.place(address).map(|place| &mut self.small[place])
             && let Some(block) = std::mem::take(&mut stretch.grains[grain(address)]).block()
         {
             stretch.count -= 1;
@@ -121,14 +159,22 @@ impl LiveBlocks {
     /// Brings the places for `addresses` into the cache. Loaded together, they wait for memory
     /// once instead of once each.
     pub fn warm(&self, addresses: impl Iterator<Item = u64>) {
-        let site_at =
-            |address| Some(self.small.get(&(address / STRETCH))?.grains[grain(address)].site);
+        let site_at = |address| Some(self.small[self.hinted(address)?].grains[grain(address)].site);
         std::hint::black_box(addresses.filter_map(site_at).fold(0, u32::wrapping_add));
     }
 
     /// Frees the arrays that hold no block. Doing so at once would free and make one over and over.
     pub fn shrink(&mut self) {
-        self.small.retain(|_, stretch| stretch.count > 0);
+        let before = self.small.len();
+        self.small.retain(|stretch| stretch.count > 0);
+        if self.small.len() < before {
+            self.places = self
+                .small
+                .iter()
+                .map(|stretch| stretch.number)
+                .zip(0..)
+                .collect();
+        }
     }
 
     /// The small blocks in order of address, then the others in any order.
@@ -136,11 +182,11 @@ impl LiveBlocks {
         let mut stretches: Vec<_> = self
             .small
             .iter()
-            .filter(|(_, stretch)| stretch.count > 0)
+            .filter(|stretch| stretch.count > 0)
             .collect();
-        stretches.sort_unstable_by_key(|&(number, _)| number);
-        let small = stretches.into_iter().flat_map(|(number, stretch)| {
-            let addresses = (0..).map(move |grain| number * STRETCH + grain * GRAIN);
+        stretches.sort_unstable_by_key(|stretch| stretch.number);
+        let small = stretches.into_iter().flat_map(|stretch| {
+            let addresses = (0..).map(move |grain| stretch.number * STRETCH + grain * GRAIN);
             addresses
                 .zip(stretch.grains.iter())
                 .filter_map(|(address, packed)| Some((address, packed.block()?)))

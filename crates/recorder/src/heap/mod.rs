@@ -87,8 +87,8 @@ pub(crate) struct Heap {
     /// When the messages at hand were read. They carry no time of their own.
     now: u64,
     abandoned: bool,
-    /// The image that last freed a block, and most likely the next one too.
-    busy_image: u32,
+    /// The thread that last allocated, and most likely the next one too.
+    busy_thread: u32,
 }
 
 /// The pages that a call covers if it is given `bytes` at `address`; none if it must fail.
@@ -121,7 +121,7 @@ impl Heap {
             peaks_written: 0,
             now: 0,
             abandoned: false,
-            busy_image: 0,
+            busy_thread: 0,
         }
     }
 
@@ -155,17 +155,52 @@ impl Heap {
     fn handle_some(&mut self, end: u64, model: &mut Model) -> bool {
         const AT_ONCE: u64 = 64;
         let end = end.min(self.reader.tail() + AT_ONCE);
-        if let Some(image) = self
-            .images
-            .get(&self.busy_image)
-            .filter(|_| self.interval == 0)
-        {
+        let thread = self
+            .threads
+            .get(&self.busy_thread)
+            .filter(|_| self.interval == 0);
+        if let Some(image) = thread.and_then(|thread| self.images.get(&thread.image)) {
             image.blocks.warm(self.reader.coming_addresses(end));
         }
-        while let Some(message) = self.reader.next(end) {
+        while let Some(message) = self.handle_run(end, model) {
             self.handle(message, model);
         }
         self.reader.tail() >= end
+    }
+
+    /// Handles the busy thread's allocations and its image's frees without looking either up
+    /// again. Returns the first other message.
+    #[inline(always)]
+    fn handle_run(&mut self, end: u64, model: &mut Model) -> Option<Message> {
+        let thread = self
+            .threads
+            .get_mut(&self.busy_thread)
+            .filter(|_| self.interval == 0);
+        let Some((image, thread)) =
+            thread.and_then(|thread| Some((self.images.get_mut(&thread.image)?, thread)))
+        else {
+            return self.reader.next(end);
+        };
+        loop {
+            let message = self.reader.next(end)?;
+            let (address, sender) = (message.a, message.c as u32);
+            if message.kind == Kind::Free && sender == thread.image {
+                if let Some(block) = image.blocks.remove(&address) {
+                    image.count_free(address, block, 0, &mut self.tree);
+                }
+            } else if message.kind == Kind::Allocate && sender == self.busy_thread {
+                let site = thread.site(message.extra, image, &self.names, model);
+                image.allocate(
+                    address,
+                    Block::of(message, site),
+                    0,
+                    &mut self.tree,
+                    self.now,
+                );
+            } else {
+                return Some(message);
+            }
+        }
     }
 
     /// Gives `None` for a message about an image that is unknown or not recorded.
@@ -173,12 +208,12 @@ impl Heap {
     fn handle(&mut self, message: Message, model: &mut Model) -> Option<()> {
         match message.kind {
             Kind::Free => {
-                self.busy_image = message.c as u32;
                 let image = self.images.get_mut(&(message.c as u32))?;
                 let block = image.blocks.remove(&message.a)?;
                 image.count_free(message.a, block, self.interval, &mut self.tree);
             }
             Kind::Allocate | Kind::Reallocate => {
+                self.busy_thread = message.c as u32;
                 let thread = self.threads.get_mut(&(message.c as u32))?;
                 let image = self.images.get_mut(&thread.image)?;
                 if message.kind == Kind::Reallocate
@@ -187,11 +222,10 @@ impl Heap {
                     image.count_free(address, old, self.interval, &mut self.tree);
                 }
                 if message.a != 0 {
-                    let block = Block {
-                        size: message.b,
-                        site: thread.site(message.extra, image, &self.names, model),
-                        added: (message.c >> 32) as u32,
-                    };
+                    let block = Block::of(
+                        message,
+                        thread.site(message.extra, image, &self.names, model),
+                    );
                     image.allocate(message.a, block, self.interval, &mut self.tree, self.now);
                 }
             }
