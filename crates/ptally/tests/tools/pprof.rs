@@ -42,7 +42,8 @@ fn top_list_and_disasm() {
             "{list}"
         );
 
-        let listing = pprof("-disasm=churn");
+        // Unless libc's frames are hidden, pprof fails now and then, with GNU's tools too.
+        let listing = pprof("-show=churn|mix -disasm=churn");
         assert!(
             listing.contains("ROUTINE ======================== churn")
                 && listing.contains("hot_line.c:"),

@@ -25,6 +25,18 @@ fn wait_for_trace_of(scratch: &Scratch, text: &str) {
 }
 
 #[track_caller]
+/// If a tracer leaves while a thread is stopped on its way into `epoll_wait`, the kernel fails that
+/// call with EINTR. So the tests end ptally once the wait has begun.
+fn wait_until_asleep(pid: &str) {
+    let status = format!("/proc/{}/status", pid.trim());
+    while !std::fs::read_to_string(&status)
+        .unwrap()
+        .contains("(sleeping)")
+    {
+        std::thread::yield_now();
+    }
+}
+
 fn assert_echoes(program: &mut Running) {
     program
         .child
@@ -120,6 +132,7 @@ fn attaching_and_leaving_in_any_way_disturbs_no_wait() {
         wait_for_trace_of(&scratch, "(chatter+0x");
         wait_for_trace_of(&scratch, "<unfinished ...>");
         assert_echoes(&mut program);
+        wait_until_asleep(&program.pid());
         signal(&scratch, ending, &ptally.pid());
         assert_eq!(ptally.child.wait().unwrap().code(), code);
         assert_echoes(&mut program);
@@ -133,6 +146,9 @@ fn a_launched_program_outlives_ptally() {
     let mut ptally =
         Running::start(&mut scratch.ptally(&["trace", "-k", "-o", "trace", "./behave", "echo"]));
     ptally.line();
+    wait_until_asleep(&stdout_of(
+        &mut scratch.command("pgrep", &["-P", &ptally.pid()]),
+    ));
     // Waiting for a child closes its stdin, which the program shares.
     let stdin = ptally.child.stdin.take();
     ptally.child.kill().unwrap();
