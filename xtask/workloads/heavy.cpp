@@ -4,7 +4,6 @@
 #include <functional>
 #include <map>
 #include <memory>
-#include <regex>
 #include <string>
 
 template <int N> struct Tagged {
@@ -21,5 +20,5 @@ template <int N> size_t exercise(const std::string &text) {
 }
 
 size_t everything(const std::string &text) {
-    return exercise<1>(text) + exercise<2>(text) + std::regex_search(text, std::regex("a+b*"));
+    return exercise<1>(text) + exercise<2>(text);
 }
