@@ -10,6 +10,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/uio.h>
 #include <unistd.h>
 
 #define WEAK __attribute__((weak))
@@ -108,9 +109,13 @@ static void corrupt(void) {
         else
             block->at = NULL;
     }
-    for (size_t i = 0; i < BLOCKS / 2; i += 3)
-        if (blocks[0][i].at)
-            *(volatile uintptr_t *)blocks[0][i].at = i % 2 ? (uintptr_t)blocks[0][i].at : ~i;
+    /* Through the kernel, since the allocator may have taken an emptied page away by now. */
+    for (size_t i = 0; i < BLOCKS / 2; i += 3) {
+        uintptr_t link = i % 2 ? (uintptr_t)blocks[0][i].at : ~i;
+        struct iovec from = {&link, sizeof link}, to = {blocks[0][i].at, sizeof link};
+        if (to.iov_base)
+            process_vm_writev(getpid(), &from, 1, &to, 1, 0);
+    }
 }
 
 static size_t counter(void) {
