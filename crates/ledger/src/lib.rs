@@ -31,7 +31,7 @@ mod target;
 pub use claims::{Claims, Owner};
 pub use engine::{explain, map};
 pub use explanation::*;
-pub use heap::{Checkpoint, Heap, PagePicture};
+pub use heap::{Heap, PagePicture};
 pub use process::{Module, Process};
 pub use recorded::*;
 pub use runs::Runs;

@@ -18,8 +18,6 @@ pub struct Recorded<'a> {
     pub mappings: Vec<OwnedMapping>,
     /// What the program has said about its own memory.
     pub declared: Option<&'a crate::owners::Declared>,
-    /// The allocator's own counter, if the agent asked for it at this moment.
-    pub counter: Option<CounterReading>,
 }
 
 /// The live blocks that the hooks saw.
@@ -52,8 +50,6 @@ pub struct LiveBlock {
     pub usable: u64,
     /// The recorder's id of the allocating stack.
     pub stack: u32,
-    /// Whether a parent allocated it before `fork`.
-    pub inherited: bool,
 }
 
 impl LiveBlock {
@@ -82,13 +78,4 @@ pub struct OwnedMapping {
     pub range: Range<u64>,
     /// Who made it, such as the calling function. Its row is `mmap/OWNER`.
     pub owner: String,
-}
-
-/// A counter's value as the allocator itself returned it.
-#[derive(Clone, Debug, PartialEq)]
-pub struct CounterReading {
-    /// How the name of the source's [`crate::Counter`] starts, such as `mallinfo2`.
-    pub name: String,
-    /// The value in bytes.
-    pub value: u64,
 }

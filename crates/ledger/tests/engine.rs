@@ -82,7 +82,6 @@ fn block(address: u64, requested: u64, usable: u64, stack: u32) -> LiveBlock {
         requested,
         usable,
         stack,
-        inherited: false,
     }
 }
 
@@ -161,14 +160,11 @@ fn crossing_claims_surface_and_a_guess_yields_to_proof() {
 }
 
 #[test]
-fn a_page_reported_twice_is_unsplit_unless_the_walk_is_taken_back() {
+fn a_page_reported_twice_is_unsplit() {
     let twice = |_: &Process, heap: &mut Heap| {
         heap.span(pages(0..8), "toy heap");
         heap.live(pages(0..4));
         heap.free(pages(3..4));
-        let checkpoint = heap.checkpoint();
-        heap.live(pages(4..8));
-        heap.roll_back(&checkpoint, pages(4..8));
         heap.free(pages(4..8));
     };
     let explanation = target().explain_with(&[], &[twice], &Recorded::default());
@@ -189,12 +185,12 @@ fn an_exact_live_set_splits_live_blocks_and_checks_the_walk() {
         block(BASE + 16, 90, 0, 7),
         // The walk calls this one free.
         block(pages(1..2).start, 10, 16, 8),
-        LiveBlock {
-            inherited: true,
-            ..block(pages(5..6).start, 7 * PAGE, 0, 9)
-        },
     ];
-    let explanation = target().explain_with(&[], &[allocator], &recorded(LiveSet::Exact(&blocks)));
+    let in_a_child = Recorded {
+        forked: true,
+        ..recorded(LiveSet::Exact(&blocks))
+    };
+    let explanation = target().explain_with(&[], &[allocator], &in_a_child);
     let live = [
         ("heap/live/inherited", 3 * PAGE),
         ("heap/live/requested", 90),

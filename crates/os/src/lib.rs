@@ -4,18 +4,21 @@
 //! [`ptally_ledger::Target`], and [`processes`] lists those that run.
 
 pub mod cgroup;
+mod clock;
 mod code_mapping;
-#[cfg(target_os = "linux")]
+#[cfg(any(target_os = "linux", target_os = "android"))]
 pub mod linux;
 #[cfg(any(target_os = "macos", test))]
 pub mod macos;
 mod registers;
+#[cfg(not(target_os = "android"))]
 pub mod sampling;
 
+pub use clock::now;
 pub use code_mapping::CodeMapping;
 pub use registers::Registers;
 
-#[cfg(target_os = "linux")]
+#[cfg(any(target_os = "linux", target_os = "android"))]
 pub use linux::{LiveProcess, open, processes};
 #[cfg(target_os = "macos")]
 pub use macos::{LiveProcess, open, processes};

@@ -9,10 +9,11 @@ mod manual;
 mod output;
 mod owners;
 mod page;
-#[cfg(target_os = "linux")]
+#[cfg(any(target_os = "linux", target_os = "macos"))]
 mod program;
 mod progress;
-#[cfg(target_os = "linux")]
+#[cfg(any(target_os = "linux", target_os = "macos"))]
+#[cfg_attr(target_os = "macos", path = "record/macos.rs")]
 mod record;
 mod text;
 mod tools;
@@ -40,7 +41,7 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
-    #[cfg(target_os = "linux")]
+    #[cfg(any(target_os = "linux", target_os = "macos"))]
     Record(record::Args),
     #[command(flatten)]
     Inspect(inspect::Command),
@@ -75,7 +76,7 @@ fn parse() -> Cli {
 
 fn main() -> ExitCode {
     let outcome = tools::run_if_named().unwrap_or_else(|| match parse().command {
-        #[cfg(target_os = "linux")]
+        #[cfg(any(target_os = "linux", target_os = "macos"))]
         Command::Record(args) => Ok(args.run()),
         Command::Inspect(command) => command.run(),
         Command::Watch(args) => args.run(),

@@ -1,7 +1,10 @@
 //! The command that `record` and `trace` run: finding it, failing to, and ending as it did.
 
 use crate::failure::OWN_FAILURE;
-use ptally_os::linux::ptrace;
+#[cfg(target_os = "linux")]
+use ptally_os::linux::ptrace::die_by;
+#[cfg(target_os = "macos")]
+use ptally_os::macos::job::die_by;
 use std::ffi::OsStr;
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::ExitStatusExt;
@@ -50,10 +53,18 @@ pub fn exit_code_for(error: &anyhow::Error) -> u8 {
     }
 }
 
+/// How the command ended, in words.
+pub fn outcome(status: ExitStatus) -> String {
+    match status.code() {
+        Some(code) => format!("exited with status {code}"),
+        None => format!("was killed by signal {}", status.signal().unwrap_or(0)),
+    }
+}
+
 /// Exits with the same code, or dies by the same signal.
 pub fn end_like(status: ExitStatus) -> ExitCode {
     if let Some(signal) = status.signal() {
-        ptrace::die_by(signal);
+        die_by(signal);
         return ExitCode::from(128 + signal as u8);
     }
     ExitCode::from(status.code().unwrap_or_default() as u8)

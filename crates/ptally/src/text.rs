@@ -1,7 +1,6 @@
 //! Keeps the target's text (symbols, paths, thread names) from acting on a terminal.
 
 use std::borrow::Cow;
-use std::ffi::OsStr;
 
 /// Returns `text` with control and direction-changing characters spelled out.
 pub fn printable(text: &str) -> Cow<'_, str> {
@@ -26,7 +25,8 @@ pub fn printable(text: &str) -> Cow<'_, str> {
 }
 
 /// Returns `word` as it would be typed into a shell.
-pub fn shell_word(word: &OsStr) -> String {
+#[cfg(not(target_os = "android"))]
+pub fn shell_word(word: &std::ffi::OsStr) -> String {
     let word = word.to_string_lossy();
     let is_plain = |c: char| c.is_alphanumeric() || "+-_./:=,@%".contains(c);
     if !word.is_empty() && word.chars().all(is_plain) {

@@ -92,7 +92,7 @@ fn take(request: Request) -> Taken {
         mut knowledge,
         ..
     } = request;
-    let (ts, cpu_before) = (vitals::now(), vitals::thread_cpu_time());
+    let (ts, cpu_before) = (ptally_os::now(), vitals::thread_cpu_time());
     let ledger = ptally_os::open(pid).and_then(|target| {
         let recorded = knowledge
             .as_mut()

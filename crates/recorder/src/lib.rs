@@ -3,6 +3,8 @@
 //! A [`Session`] runs on three threads. The caller's reads events and keeps the [`model`]. A
 //! second symbolizes and writes snapshots, and a third takes ledgers, so that neither makes the
 //! recorded program wait.
+// Nothing is recorded on Android.
+#![cfg(not(target_os = "android"))]
 #![forbid(unsafe_code)]
 
 pub mod cpu;
@@ -15,6 +17,7 @@ pub mod modules;
 #[cfg(target_os = "linux")]
 mod pace;
 pub mod processes;
+mod ranges;
 mod scribe;
 #[cfg(target_os = "linux")]
 mod session;

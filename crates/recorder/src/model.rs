@@ -3,9 +3,10 @@
 use crate::modules::Modules;
 use crate::processes::Processes;
 use crate::stacks::{CallsiteId, Stacks};
-use ptally_store::{Batch, Metric, MetricChange, Note, Site};
+use ptally_store::{Batch, Metric, MetricChange, Note, Site, Value, key};
 use rustc_hash::FxHashMap;
 use std::sync::Arc;
+use std::time::SystemTime;
 
 /// The state of a recording.
 #[derive(Default)]
@@ -54,6 +55,17 @@ impl Model {
         };
         let total = self.changes.entry((site, metric)).or_default();
         *total = total.saturating_add(value);
+    }
+
+    /// Records that the recording of `command` began at `ts`, which is now.
+    pub(crate) fn declare_start(&mut self, ts: u64, command: String, events: &[&str]) {
+        let unix_time = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+        self.batch.metadata.extend([
+            (key::COMMAND, Value::Text(command)),
+            (key::EVENTS, Value::Text(events.join(","))),
+            (key::START, Value::Number(ts)),
+            (key::START_UNIX, Value::Number(unix_time.as_nanos() as u64)),
+        ]);
     }
 
     /// Tells the user of something that limits the recording.
@@ -108,6 +120,7 @@ impl Model {
     }
 
     /// Frees what only a running image needs.
+    #[cfg(target_os = "linux")]
     pub(crate) fn release(&mut self, upid: u32) {
         self.sites.remove(&upid);
         self.processes.release(upid);

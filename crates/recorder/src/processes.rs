@@ -250,6 +250,7 @@ impl Processes {
     }
 
     /// Frees what only a running image needs.
+    #[cfg(target_os = "linux")]
     pub(crate) fn release(&mut self, upid: u32) {
         let image = &mut self.images[upid as usize];
         (image.space, image.threads, image.pooled) = Default::default();

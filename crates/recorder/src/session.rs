@@ -12,14 +12,14 @@ use crate::symbolizer::Symbolizer;
 use ptally_agent::wire::Header;
 use ptally_os::OpenError;
 use ptally_os::linux::channel;
-use ptally_os::linux::vitals::{self, Vitals};
+use ptally_os::linux::vitals::Vitals;
 use ptally_store::{Reason, Value, key};
 use rustc_hash::FxHashMap;
 use std::collections::VecDeque;
 use std::io;
 use std::path::PathBuf;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 const TICK: Duration = Duration::from_millis(20);
 /// So many processes are looked at in one tick, in turn.
@@ -104,15 +104,9 @@ fn nanos(time: Duration) -> u64 {
 impl Session {
     /// Starts the recording's threads, so every fork of ptally must be over.
     pub fn start(options: Options, link: Link) -> io::Result<Self> {
-        let (start, header) = (vitals::now(), link.header());
-        let unix_time = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+        let (start, header) = (ptally_os::now(), link.header());
         let mut model = Model::default();
-        model.batch.metadata = vec![
-            (key::COMMAND, Value::Text(options.command.clone())),
-            (key::EVENTS, Value::Text(options.events.join(","))),
-            (key::START, Value::Number(start)),
-            (key::START_UNIX, Value::Number(nanos(unix_time))),
-        ];
+        model.declare_start(start, options.command.clone(), &options.events);
         model.batch.metadata.extend(
             options
                 .heap
@@ -176,7 +170,7 @@ impl Session {
             parent_pid: 0,
             origin: Origin::Exec,
             witness: Witness::Agent,
-            ts: vitals::now(),
+            ts: ptally_os::now(),
         };
         let upid = self.model.processes.begin(birth);
         self.model.processes.name(upid, arguments);
@@ -197,7 +191,7 @@ impl Session {
         header.asleep.0.store(1, SeqCst);
         let over = is_over();
         let more_waits = self.read_events();
-        let now = vitals::now();
+        let now = ptally_os::now();
         if now >= self.next_tick {
             self.next_tick = now + nanos(TICK);
             self.look_at_processes(now);
@@ -355,7 +349,7 @@ impl Session {
             // Unless the process waited, it may have exec'd under the walk.
             let paused = !matches!(taken.reason, Reason::Growth | Reason::Periodic);
             if !paused {
-                self.pace.charge(taken.cost, vitals::now());
+                self.pace.charge(taken.cost, ptally_os::now());
             }
             match taken.ledger {
                 Ok(ledger) if paused || self.model.processes.running().contains(&taken.upid) => {
@@ -376,7 +370,7 @@ impl Session {
                         .and_modify(|watched| watched.refused = true);
                     let text = error.to_string().replace("\nhelp: ", "; ");
                     self.model.note(
-                        vitals::now(),
+                        ptally_os::now(),
                         Some(taken.upid),
                         format!("no ledger was taken: {text}"),
                     );
@@ -402,7 +396,7 @@ impl Session {
         for source in &mut self.sources {
             source.finish(&mut self.model);
         }
-        let now = vitals::now();
+        let now = ptally_os::now();
         for upid in self.model.processes.running().clone() {
             self.look_at(upid, now);
         }
@@ -418,7 +412,7 @@ impl Session {
             .batch
             .metadata
             .extend(outcome.map(|outcome| (key::OUTCOME, Value::Text(outcome))));
-        self.snapshot(vitals::now());
+        self.snapshot(ptally_os::now());
         let written = self.scribe.finish();
         self.heap.see_launches_out();
         written

@@ -4,6 +4,7 @@
 //! a sample that is read late still meets the library that was loaded when it was taken.
 
 use crate::modules::ModuleId;
+use crate::ranges::{Ranged, cut_out};
 use crate::stacks::Frame;
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
@@ -25,6 +26,16 @@ pub struct Mapping {
     pub bias: u64,
 }
 
+impl Ranged for Mapping {
+    fn range(&self) -> Range<u64> {
+        self.range.clone()
+    }
+
+    fn over(&self, range: Range<u64>) -> Self {
+        Self { range, ..*self }
+    }
+}
+
 /// The modules of one process image. A forked child starts with a clone.
 #[derive(Clone, Default)]
 pub struct AddressSpace {
@@ -44,25 +55,12 @@ impl AddressSpace {
 
     /// Notes that `range` ceased to hold modules at `time`.
     pub fn unmap(&mut self, range: Range<u64>, time: u64) {
-        while let Some((&start, last)) = self.current.range(..range.end).next_back()
-            && last.range.end > range.start
-            && !range.is_empty()
-            && let Some(hit) = self.current.remove(&start)
-        {
-            let part = |range| Mapping { range, ..hit };
-            for rest in [hit.range.start..range.start, range.end..hit.range.end] {
-                if !rest.is_empty() {
-                    self.current.insert(rest.start, part(rest));
-                }
-            }
+        cut_out(&mut self.current, range, |piece| {
             if self.past.len() == REMEMBERED_UNMAPPINGS {
                 self.past.pop_front();
             }
-            self.past.push_back((
-                part(start.max(range.start)..hit.range.end.min(range.end)),
-                time,
-            ));
-        }
+            self.past.push_back((piece, time));
+        });
     }
 
     /// What held `address` at `time`.

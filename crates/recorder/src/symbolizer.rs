@@ -195,9 +195,10 @@ pub(crate) fn native_frame(module: &ModuleFile, address: u64, with_lines: bool) 
     };
     let mut symbols: Vec<_> = found.into_iter().map(symbol).collect();
     let is_hook = |symbol: &&Symbol| {
-        INLINED_HOOKS
-            .iter()
-            .any(|hook| symbol.name.trim_start_matches('<').starts_with(hook))
+        ENTRY_POINTS.contains(&symbol.name.as_str())
+            || INLINED_HOOKS
+                .iter()
+                .any(|hook| symbol.name.trim_start_matches('<').starts_with(hook))
     };
     let hooks = symbols.iter().take_while(is_hook).count();
     symbols.drain(..hooks.min(symbols.len().saturating_sub(1)));

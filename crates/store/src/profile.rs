@@ -270,16 +270,6 @@ impl Recording {
         Ok(amounts)
     }
 
-    /// How each site's figure changed in the snapshots of `times`. `peak` gives the change in
-    /// live bytes with ended images taken out; `resident` and `pinned` have no changes.
-    pub fn profile_between(
-        &self,
-        metric: Metric,
-        times: RangeInclusive<u64>,
-    ) -> Result<Vec<Sample>, Error> {
-        self.samples(self.changes(metric, times)?, &self.processes()?)
-    }
-
     fn samples(
         &self,
         amounts: FxHashMap<u32, Amount>,

@@ -1,6 +1,6 @@
 //! What follows from the finished rows: the reconciliation and the findings.
 
-use crate::{Census, CensusRow, Claims, Counter, Explanation, HeapSummary, Recorded, Term, path};
+use crate::{Census, CensusRow, Claims, Counter, Explanation, HeapSummary, Term, path};
 use std::cmp::Reverse;
 
 /// A finding is worth its line from this size, and from this share of RSS.
@@ -8,16 +8,7 @@ const LEAST_FINDING: u64 = 1 << 20;
 const LEAST_FINDING_PERCENT: u64 = 2;
 const CENSUS_ROWS_KEPT: usize = 40;
 
-pub(super) fn draw(mut claims: Claims, recorded: &Recorded, explanation: &mut Explanation) {
-    if let Some(reading) = &recorded.counter {
-        let counters = explanation
-            .heaps
-            .iter_mut()
-            .filter_map(|heap| heap.counter.as_mut());
-        for counter in counters.filter(|counter| counter.name.starts_with(&reading.name)) {
-            counter.value = Some(reading.value);
-        }
-    }
+pub(super) fn draw(mut claims: Claims, explanation: &mut Explanation) {
     if let Some(mut bridge) = explanation.reconciliation.take() {
         bridge.counter = way_to_counter(&explanation.heaps, bridge.live);
         bridge.to_rss = way_to_rss(explanation, bridge.live);

@@ -74,7 +74,7 @@ pub(crate) fn run(process: &Process, recorded: &Recorded, sources: &Sources) -> 
     let claims = heap.finish(&mut rows, &mut explanation);
     explanation.entries = rows.into_entries();
     crate::owners::add(process, &claims, recorded, &mut explanation);
-    conclusions::draw(claims, recorded, &mut explanation);
+    conclusions::draw(claims, &mut explanation);
     explanation
 }
 

@@ -24,7 +24,7 @@ pub(super) fn measure(
         };
         let own = (piece.end - piece.start - tally.taken_from(cell, &piece)) as f64;
         // An exact recording knows every block's requested bytes; otherwise only sizes are known.
-        let live = sum(Column::Live) + sum(Column::Requested) + sum(Column::Inherited);
+        let live = sum(Column::Live) + sum(Column::Requested);
         match live > 0.0 {
             true => sum(Column::Free) * (own / live).min(1.0),
             false => 0.0,
@@ -32,11 +32,9 @@ pub(super) fn measure(
     };
     let mut stacks: FxHashMap<u32, (f64, f64)> = FxHashMap::default();
     let mut add = |block: &LiveBlock, extent: Range<u64>, weight: f64| {
-        if !block.inherited {
-            let (resident, pinned) = stacks.entry(block.stack).or_default();
-            *resident += weight * process.resident_bytes(block.requested_range()) as f64;
-            *pinned += weight * tally.pieces(extent).map(pinned_by).sum::<f64>();
-        }
+        let (resident, pinned) = stacks.entry(block.stack).or_default();
+        *resident += weight * process.resident_bytes(block.requested_range()) as f64;
+        *pinned += weight * tally.pieces(extent).map(pinned_by).sum::<f64>();
     };
     match live_set {
         LiveSet::Unknown => {}
@@ -70,10 +68,8 @@ pub(super) fn most_rounded(live_set: LiveSet) -> Vec<(u32, u64)> {
     const STACKS_KEPT: usize = 32;
     let mut stacks: FxHashMap<u32, f64> = FxHashMap::default();
     let mut add = |block: &LiveBlock, weight: f64| {
-        if !block.inherited {
-            *stacks.entry(block.stack).or_default() +=
-                weight * block.usable.saturating_sub(block.requested) as f64;
-        }
+        *stacks.entry(block.stack).or_default() +=
+            weight * block.usable.saturating_sub(block.requested) as f64;
     };
     match live_set {
         LiveSet::Unknown => {}

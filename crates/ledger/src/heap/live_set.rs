@@ -46,20 +46,11 @@ impl<'a> Matcher<'a> {
         self.matched[self.next] = true;
         self.next += 1;
         let size = walked.end.saturating_sub(walked.start);
-        if block.inherited {
-            totals.inherited += size;
-            return tally.add(walked, Column::Inherited);
-        }
         totals.recorded += size;
         let requested_end = block.requested_range().end.min(walked.end);
         tally.add(walked.start..block.address, Column::Rounding)
             + tally.add(block.address..requested_end, Column::Requested)
             + tally.add(requested_end..walked.end, Column::Rounding)
-    }
-
-    pub fn forget(&mut self, range: &Range<u64>) {
-        let indices = self.first_from(range.start)..self.first_from(range.end.max(range.start));
-        self.matched[indices].fill(false);
     }
 
     fn unmatched(&self) -> Vec<&'a LiveBlock> {

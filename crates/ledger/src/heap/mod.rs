@@ -51,23 +51,19 @@ struct Allocator {
 }
 
 /// Sums over the reported blocks, resident or not unless named so.
-#[derive(Clone, Default)]
+#[derive(Default)]
 struct Totals {
     live_blocks: u64,
     live: u64,
     live_resident: u64,
     moved: u64,
-    /// The parts of `live` that the exact live set accounts for.
+    /// The part of `live` that the exact live set accounts for.
     recorded: u64,
-    inherited: u64,
     cached: u64,
     free: u64,
     free_resident: u64,
     counts: Counts,
 }
-
-/// A state to return to when a walk turns out torn.
-pub struct Checkpoint(Totals);
 
 impl<'a> Heap<'a> {
     /// Takes over `claims`, which hold what the earlier sources found.
@@ -243,21 +239,6 @@ impl<'a> Heap<'a> {
     /// For findings, notes, and claims outside `heap`.
     pub fn claims(&mut self) -> &mut Claims {
         &mut self.claims
-    }
-
-    /// Remembers the totals before a walk that may have to be taken back. It copies a few KiB.
-    pub fn checkpoint(&self) -> Checkpoint {
-        Checkpoint(self.current.totals.clone())
-    }
-
-    /// Takes back the blocks reported since `checkpoint`. They all lie on the pages of `range`,
-    /// and no earlier block does. Spans stay.
-    pub fn roll_back(&mut self, checkpoint: &Checkpoint, range: Range<u64>) {
-        self.current.totals.clone_from(&checkpoint.0);
-        if let Some(matcher) = &mut self.matcher {
-            matcher.forget(&range);
-        }
-        self.tally.clear(range);
     }
 
     /// Records that a span of allocator `heap` won `range`.

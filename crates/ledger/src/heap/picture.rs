@@ -46,10 +46,7 @@ impl Tile {
             let of = |column: Column| u64::from(cell[column as usize]);
             self.owned += of(Column::Owned);
             if reported(cell) <= of(Column::Owned) {
-                self.live += of(Column::Live)
-                    + of(Column::Requested)
-                    + of(Column::Rounding)
-                    + of(Column::Inherited);
+                self.live += of(Column::Live) + of(Column::Requested) + of(Column::Rounding);
                 free += of(Column::Free);
             }
         }

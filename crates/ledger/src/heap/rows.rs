@@ -58,7 +58,6 @@ impl Split {
 struct SampleSums {
     requested: f64,
     rounding: f64,
-    inherited: f64,
 }
 
 impl SampleSums {
@@ -66,19 +65,15 @@ impl SampleSums {
         let mut sums = Self::default();
         for SampledBlock { block, weight } in samples {
             let usable = weight * measure(block.usable_range()) as f64;
-            if block.inherited {
-                sums.inherited += usable;
-            } else {
-                let requested = weight * measure(block.requested_range()) as f64;
-                sums.requested += requested;
-                sums.rounding += usable - requested;
-            }
+            let requested = weight * measure(block.requested_range()) as f64;
+            sums.requested += requested;
+            sums.rounding += usable - requested;
         }
         sums
     }
 
     fn total(&self) -> f64 {
-        self.requested + self.rounding + self.inherited
+        self.requested + self.rounding
     }
 }
 
@@ -156,7 +151,6 @@ impl Heap<'_> {
         for (path, bytes) in [
             (path::REQUESTED, split.of(Column::Requested)),
             (path::ROUNDING, split.of(Column::Rounding)),
-            (path::INHERITED, split.of(Column::Inherited)),
             (path::CACHED, split.of(Column::Cached)),
             (path::METADATA, split.of(Column::Metadata)),
             (path::RELEASABLE, split.releasable),
@@ -173,11 +167,12 @@ impl Heap<'_> {
         let LiveSet::Sampled { blocks, .. } = self.live_set else {
             return None;
         };
-        let mut sums = SampleSums::new(blocks, |range| self.process.resident_bytes(range));
-        if self.forked {
-            sums.inherited += (live as f64 - sums.total()).max(0.0);
-        }
-        (sums.total() > 0.0).then(|| [sums.rounding, sums.inherited].map(|sum| sum / sums.total()))
+        let sums = SampleSums::new(blocks, |range| self.process.resident_bytes(range));
+        let total = match self.forked {
+            true => sums.total().max(live as f64),
+            false => sums.total(),
+        };
+        (total > 0.0).then(|| [sums.rounding, total - sums.total()].map(|sum| sum / total))
     }
 
     /// Some rounding is the price of any allocator, so only more than the usual is a finding.
@@ -208,16 +203,15 @@ impl Heap<'_> {
         let seen = match self.live_set {
             LiveSet::Unknown => None,
             LiveSet::Exact(blocks) => {
-                let own = blocks.iter().filter(|block| !block.inherited);
-                let requested = own
+                let requested = blocks
+                    .iter()
                     .map(|block| block.requested)
                     .fold(0, u64::saturating_add);
-                let (recorded, inherited) =
-                    (sum(|a| a.totals.recorded), sum(|a| a.totals.inherited));
+                let recorded = sum(|a| a.totals.recorded);
                 let inherited = if self.forked {
                     live.saturating_sub(recorded)
                 } else {
-                    inherited
+                    0
                 };
                 bridge.requested = Some(requested);
                 bridge.to_live = vec![
@@ -237,11 +231,10 @@ impl Heap<'_> {
                 // rounding. The walk bounds it.
                 let least_requested = requested.saturating_sub(standard_error.saturating_mul(3));
                 let rounding = (sums.rounding as u64).min(live.saturating_sub(least_requested));
-                let inherited = sums.inherited as u64;
                 let inherited = if self.forked {
                     live.saturating_sub(requested.saturating_add(rounding))
                 } else {
-                    inherited
+                    0
                 };
                 let seen = requested.saturating_add(rounding).saturating_add(inherited);
                 bridge.requested = Some(requested);

@@ -17,7 +17,6 @@ pub(super) enum Column {
     Live,
     Requested,
     Rounding,
-    Inherited,
     Cached,
     Metadata,
     Free,
@@ -156,7 +155,7 @@ impl<'a> Tally<'a> {
             let bytes = &mut self.cells[index][column as usize];
             *bytes = bytes.saturating_add(kept as u16);
             counted += kept;
-            if column as usize <= Column::Inherited as usize {
+            if column as usize <= Column::Rounding as usize {
                 self.moved += taken;
             }
         }
@@ -174,13 +173,6 @@ impl<'a> Tally<'a> {
         inner
             .map(|(s, _)| s.range.end.min(piece.end) - s.range.start.max(piece.start))
             .sum()
-    }
-
-    /// Forgets what was reported on the pages of `range`.
-    pub fn clear(&mut self, range: Range<u64>) {
-        for (index, _) in self.pieces(range) {
-            self.cells[index][..Column::Owned as usize].fill(0);
-        }
     }
 
     /// Records that a span of allocator `heap` won `range`.

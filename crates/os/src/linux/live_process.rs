@@ -3,6 +3,7 @@
 use super::access::{Refusal, refusal};
 use super::pagemap::PageMap;
 use super::procfs::{self, Stat, status_field, status_size};
+use super::remote;
 use crate::OpenError;
 use ptally_ledger::{Region, Share, Snapshot, Target};
 use std::cell::RefCell;
@@ -57,28 +58,8 @@ fn without_memory(pid: u32) -> OpenError {
     }
 }
 
-/// A thread of `pid` that still has the address space, and its `status`.
-fn thread_with_memory(pid: u32) -> io::Result<Option<(u32, String)>> {
-    let has_memory = |status: &String| status_field(status, "VmRSS").is_some();
-    let status = procfs::text(format!("/proc/{pid}/status"))?;
-    if has_memory(&status) {
-        return Ok(Some((pid, status)));
-    }
-    let of = |id| {
-        Some((
-            id,
-            procfs::text(format!("/proc/{id}/status"))
-                .ok()
-                .filter(has_memory)?,
-        ))
-    };
-    Ok(procfs::numbered(format!("/proc/{pid}/task"))?
-        .into_iter()
-        .find_map(of))
-}
-
 fn read(pid: u32) -> io::Result<Option<LiveProcess>> {
-    let Some((thread, status)) = thread_with_memory(pid)? else {
+    let Some((thread, status)) = procfs::thread_with_memory(pid)? else {
         return Ok(None);
     };
     let pid = status_field(&status, "Tgid")
@@ -88,7 +69,7 @@ fn read(pid: u32) -> io::Result<Option<LiveProcess>> {
     let in_pid_namespace = status_field(&status, "NSpid").is_some_and(|ids| ids.contains('\t'));
     let mut snapshot = Snapshot {
         pid,
-        name: stat.name().to_owned(),
+        name: Stat::read(pid)?.name().to_owned(),
         page_size: procfs::page_size(),
         threads: procfs::threads(pid, in_pid_namespace),
         regions: procfs::regions(thread)?,
@@ -154,22 +135,6 @@ impl LiveProcess {
             .all(|region| region.proportional == region.resident)
     }
 
-    fn read_directly(&self, address: u64, buffer: &mut [u8]) -> bool {
-        let local = libc::iovec {
-            iov_base: buffer.as_mut_ptr().cast(),
-            iov_len: buffer.len(),
-        };
-        let remote = libc::iovec {
-            iov_base: address as *mut _,
-            iov_len: buffer.len(),
-        };
-        // SAFETY: the kernel writes at most `buffer.len()` bytes to `buffer`, which is borrowed
-        // exclusively. `remote` is an address in the other process, never used as a pointer here.
-        let read =
-            unsafe { libc::process_vm_readv(self.thread.cast_signed(), &local, 1, &remote, 1, 0) };
-        usize::try_from(read) == Ok(buffer.len())
-    }
-
     /// Opens the very file that is mapped, wherever it is mounted and even if it was deleted.
     fn open_backing(&self, region: &Region) -> Option<File> {
         let thread = self.thread;
@@ -206,7 +171,8 @@ impl Target for LiveProcess {
     /// `process_vm_readv` is the faster way, but it pins pages, and pinning a page that is shared
     /// since a fork gives the target a copy of its own. The `mem` file leaves it shared.
     fn read_memory(&self, address: u64, buffer: &mut [u8]) -> bool {
-        (self.is_exclusive(address, buffer.len()) && self.read_directly(address, buffer))
+        (self.is_exclusive(address, buffer.len())
+            && remote::read(self.thread, address, buffer) == buffer.len())
             || self
                 .memory
                 .as_ref()

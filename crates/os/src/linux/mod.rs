@@ -1,18 +1,30 @@
 //! Linux: procfs and the system calls that read another process.
+//!
+//! Android gets only what `explain` and `map` need.
 
 mod access;
+#[cfg(target_os = "linux")]
 pub mod channel;
 mod live_process;
 mod pagemap;
+#[cfg(target_os = "linux")]
 mod pause;
+#[cfg(target_os = "linux")]
 pub mod perf;
 mod procfs;
+#[cfg(target_os = "linux")]
 pub mod ptrace;
+mod remote;
+#[cfg(target_os = "linux")]
 pub mod seccomp;
+#[cfg(target_os = "linux")]
 pub mod tasks;
+#[cfg(target_os = "linux")]
 pub mod vitals;
+#[cfg(target_os = "linux")]
 pub mod wrapper;
 
 pub use live_process::{LiveProcess, open};
+#[cfg(target_os = "linux")]
 pub use pause::{PauseError, while_paused};
 pub use procfs::processes;

@@ -38,6 +38,7 @@ pub(super) struct Stat(String);
 impl Stat {
     pub const PARENT: usize = 4;
     pub const FLAGS: usize = 9;
+    pub const THREADS: usize = 20;
     pub const RESIDENT_PAGES: usize = 24;
     pub const START_OF_BRK: usize = 47;
 
@@ -74,7 +75,27 @@ pub(super) fn numbered(folder: impl AsRef<Path>) -> io::Result<Vec<u32>> {
     Ok(numbers)
 }
 
-pub(super) fn page_size() -> u64 {
+/// A thread of `pid` that still has the address space, and its `status`. The main thread may
+/// have ended before the others.
+pub(super) fn thread_with_memory(pid: u32) -> io::Result<Option<(u32, String)>> {
+    let has_memory = |status: &String| status_field(status, "VmRSS").is_some();
+    let status = text(format!("/proc/{pid}/status"))?;
+    if has_memory(&status) {
+        return Ok(Some((pid, status)));
+    }
+    let of = |id| {
+        Some((
+            id,
+            text(format!("/proc/{id}/status")).ok().filter(has_memory)?,
+        ))
+    };
+    Ok(numbered(format!("/proc/{pid}/task"))?
+        .into_iter()
+        .find_map(of))
+}
+
+/// The size of a page in bytes.
+pub fn page_size() -> u64 {
     // SAFETY: sysconf takes no pointers.
     let size = unsafe { libc::sysconf(libc::_SC_PAGESIZE) };
     size.unsigned_abs()
@@ -125,14 +146,24 @@ pub(super) fn threads(pid: u32, in_pid_namespace: bool) -> Vec<Thread> {
 pub fn processes() -> io::Result<Vec<ProcessEntry>> {
     let read = |pid: u32| {
         let stat = Stat::read(pid).ok()?;
-        let program = fs::read_link(format!("/proc/{pid}/exe")).unwrap_or_default();
+        let (thread, pages) = match stat.number(Stat::RESIDENT_PAGES)? {
+            0 if stat.number(Stat::THREADS)? > 1 => {
+                let (thread, _) = thread_with_memory(pid).ok()??;
+                (
+                    thread,
+                    Stat::read(thread).ok()?.number(Stat::RESIDENT_PAGES)?,
+                )
+            }
+            pages => (pid, pages),
+        };
+        let program = fs::read_link(format!("/proc/{thread}/exe")).unwrap_or_default();
         let program = program.file_name().unwrap_or_default().to_string_lossy();
         Some(ProcessEntry {
             pid,
             parent: stat.number(Stat::PARENT)?.try_into().ok()?,
             name: stat.name().to_owned(),
             program: program.trim_end_matches(" (deleted)").to_owned(),
-            resident: stat.number(Stat::RESIDENT_PAGES)? * page_size(),
+            resident: pages * page_size(),
         })
     };
     Ok(numbered("/proc")?.into_iter().filter_map(read).collect())

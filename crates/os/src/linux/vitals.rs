@@ -1,45 +1,34 @@
-//! The clock, and the cheap questions that a recorder asks about a process many times a second.
+//! The cheap questions that a recorder asks about a process many times a second.
 
-use super::tasks;
+use super::{procfs, tasks};
+use crate::clock;
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
 
-/// Nanoseconds since boot, the time of every recording.
-pub fn now() -> u64 {
-    crate::sampling::now()
-}
+pub use procfs::page_size;
 
 /// The CPU time of the calling thread, in nanoseconds.
 pub fn thread_cpu_time() -> u64 {
-    read_clock(libc::CLOCK_THREAD_CPUTIME_ID)
+    clock::read(libc::CLOCK_THREAD_CPUTIME_ID)
 }
 
 /// The CPU time of all threads of `pid`, in nanoseconds; 0 if it is gone.
 pub fn process_cpu_time(pid: u32) -> u64 {
     /// The kernel's code for the scheduler's clock, in the id that it gives a process's clocks.
     const SCHEDULER: i32 = 2;
-    read_clock(!(pid as i32) << 3 | SCHEDULER)
-}
-
-fn read_clock(clock: libc::clockid_t) -> u64 {
-    let mut time = libc::timespec {
-        tv_sec: 0,
-        tv_nsec: 0,
-    };
-    // SAFETY: the call only fills in `time`.
-    unsafe { libc::clock_gettime(clock, &mut time) };
-    time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64
-}
-
-/// The size of a page in bytes.
-pub fn page_size() -> u64 {
-    // SAFETY: the call takes and returns plain numbers.
-    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as u64 }
+    clock::read(!(pid as i32) << 3 | SCHEDULER)
 }
 
 /// The arguments of `pid`, each ended by a NUL.
 pub fn command_line(pid: u32) -> Vec<u8> {
-    fs::read(format!("/proc/{pid}/cmdline")).unwrap_or_default()
+    let of = |thread| {
+        fs::read(format!("/proc/{thread}/cmdline"))
+            .ok()
+            .filter(|text| !text.is_empty())
+    };
+    of(pid)
+        .or_else(|| of(procfs::thread_with_memory(pid).ok()??.0))
+        .unwrap_or_default()
 }
 
 /// Watches one process. It holds the process's own file, so a reused pid cannot mislead it.

@@ -60,6 +60,11 @@ pub fn open(pid: u32) -> Result<LiveProcess, OpenError> {
     }))
 }
 
+/// Whether `pid` exists and is no zombie.
+pub fn is_running(pid: u32) -> bool {
+    libproc::info::<libc::proc_bsdshortinfo>(pid, 0).is_ok()
+}
+
 /// Lists the running processes. Those of other users have no resident size.
 pub fn processes() -> io::Result<Vec<ProcessEntry>> {
     let entry = |pid| {

@@ -2,6 +2,8 @@
 //! `regions`, which is tested on every system.
 
 #[cfg(target_os = "macos")]
+pub mod job;
+#[cfg(target_os = "macos")]
 mod libproc;
 #[cfg(target_os = "macos")]
 mod live_process;
@@ -11,6 +13,6 @@ mod suspend;
 mod tags;
 
 #[cfg(target_os = "macos")]
-pub use live_process::{LiveProcess, open, processes};
+pub use live_process::{LiveProcess, is_running, open, processes};
 #[cfg(target_os = "macos")]
 pub use suspend::Suspender;

@@ -31,21 +31,6 @@ pub struct Totals {
     pub lost: u64,
 }
 
-/// The time by the clock of [`Record::time`].
-pub fn now() -> u64 {
-    #[cfg(target_os = "linux")]
-    const CLOCK: libc::clockid_t = libc::CLOCK_BOOTTIME;
-    #[cfg(not(target_os = "linux"))]
-    const CLOCK: libc::clockid_t = libc::CLOCK_MONOTONIC;
-    let mut time = libc::timespec {
-        tv_sec: 0,
-        tv_nsec: 0,
-    };
-    // SAFETY: the call writes one `timespec`.
-    unsafe { libc::clock_gettime(CLOCK, &mut time) };
-    Duration::new(time.tv_sec as u64, time.tv_nsec as u32).as_nanos() as u64
-}
-
 /// Something that happened to a thread.
 #[derive(Debug)]
 pub struct Record {

@@ -1,7 +1,8 @@
 //! Sampling without the kernel's help: watch each thread's CPU time, and stop a thread for a
 //! moment when it has used a period's worth. Each sample is weighted by the time it stands for.
 
-use super::{Engine, Kind, Record, Sample, Totals, now};
+use super::{Engine, Kind, Record, Sample, Totals};
+use crate::now;
 use std::collections::HashMap;
 use std::os::fd::BorrowedFd;
 use std::time::Duration;

@@ -7,10 +7,11 @@ use crate::inspect::parse_at;
 use crate::progress::Progress;
 use crate::text::printable;
 use crate::units::size;
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use ptally_store::At;
 use serde::Serialize;
 use std::io::{self, Write};
+use std::path::Path;
 use std::process::ExitCode;
 
 const OVER_BUDGET: u8 = 1;
@@ -29,18 +30,19 @@ Examples:
   ptally check run.ptally --max rss=512M --max peak-heap=300M
   ptally check run.ptally --at end --max heap/free/fragmented=20M
   ptally check branch.ptally --baseline main.ptally --max-growth peak-heap=5%")]
+#[command(override_usage = "ptally check [OPTIONS] <FILE> <--max|--max-growth> <PATH=SIZE>...")]
 #[command(group = clap::ArgGroup::new("budgets").required(true).multiple(true))]
 pub struct Args {
     /// A recording, the output of `explain --json`, a saved map, a pid or a name
     #[arg(value_name = "FILE", value_hint = clap::ValueHint::FilePath)]
-    source: String,
+    source: Option<String>,
     /// The most that PATH may be
-    #[arg(long, value_name = "PATH=SIZE", value_parser = absolute, num_args = 1.., group = "budgets")]
-    max: Vec<Budget>,
+    #[arg(long, value_name = "PATH=SIZE", num_args = 1.., group = "budgets")]
+    max: Vec<String>,
     /// The most that PATH may exceed the baseline's, as a size or as N%
-    #[arg(long, value_name = "PATH=SIZE", value_parser = Budget::parse, num_args = 1..)]
+    #[arg(long, value_name = "PATH=SIZE", num_args = 1..)]
     #[arg(group = "budgets", requires = "baseline")]
-    max_growth: Vec<Budget>,
+    max_growth: Vec<String>,
     /// What --max-growth compares with
     #[arg(long, value_name = "FILE", requires = "max_growth", value_hint = clap::ValueHint::FilePath)]
     baseline: Option<String>,
@@ -59,6 +61,11 @@ fn absolute(text: &str) -> Result<Budget, String> {
     Some(Budget::parse(text)?)
         .filter(|budget| matches!(budget.limit, Limit::Bytes(_)))
         .ok_or_else(|| "a share needs --max-growth and --baseline".to_owned())
+}
+
+fn budgets(words: &[String], parse: fn(&str) -> Result<Budget, String>) -> Result<Vec<Budget>> {
+    let budget = |word: &String| parse(word).map_err(|why| anyhow!("`{word}` is no budget: {why}"));
+    words.iter().map(budget).collect()
 }
 
 /// From best to worst: a budget that is known to be broken outweighs one that is in doubt.
@@ -134,9 +141,12 @@ impl<'a> Outcome<'a> {
 }
 
 impl Args {
-    pub fn run(self) -> Result<ExitCode> {
+    pub fn run(mut self) -> Result<ExitCode> {
+        let source = self.take_source().context("there is nothing to check\nhelp: name a file, as in `ptally check run.ptally --max rss=1G`")?;
+        let max = budgets(&self.max, absolute)?;
+        let max_growth = budgets(&self.max_growth, Budget::parse)?;
         let progress = Progress::start("checking");
-        let outcomes = self.outcomes()?;
+        let outcomes = self.outcomes(&source, &max, &max_growth)?;
         drop(progress);
         let worst = outcomes.iter().map(|outcome| outcome.verdict).max();
         let text = if self.json {
@@ -163,23 +173,34 @@ impl Args {
         })
     }
 
-    fn outcomes(&self) -> Result<Vec<Outcome<'_>>> {
+    /// A flag takes several budgets, so a file that follows one is found among them.
+    fn take_source(&mut self) -> Option<String> {
+        let from = |words: &mut Vec<String>| {
+            let is_file = |word: &String| !word.contains('=') || Path::new(word).exists();
+            let place = words.iter().skip(1).rposition(is_file)?;
+            Some(words.remove(place + 1))
+        };
+        (self.source.take())
+            .or_else(|| from(&mut self.max))
+            .or_else(|| from(&mut self.max_growth))
+    }
+
+    fn outcomes<'a>(
+        &self,
+        source: &String,
+        max: &'a [Budget],
+        max_growth: &'a [Budget],
+    ) -> Result<Vec<Outcome<'a>>> {
         let process = self.process.as_deref();
         let open = |name: &String| Source::open(name, process);
-        let (source, baseline) = (
-            open(&self.source)?,
-            self.baseline.as_ref().map(open).transpose()?,
-        );
+        let (source, baseline) = (open(source)?, self.baseline.as_ref().map(open).transpose()?);
         let gauge_of = |source| Gauge::new(source, process, self.at);
         let (gauge, baseline) = (
             gauge_of(&source)?,
             baseline.as_ref().map(gauge_of).transpose()?,
         );
-        let absolute = self.max.iter().map(|budget| (budget, None));
-        let relative = self
-            .max_growth
-            .iter()
-            .map(|budget| (budget, baseline.as_ref()));
+        let absolute = max.iter().map(|budget| (budget, None));
+        let relative = max_growth.iter().map(|budget| (budget, baseline.as_ref()));
         let mut outcomes = Vec::new();
         for (budget, baseline) in absolute.chain(relative) {
             if let Quantity::Row(row) = &budget.quantity {

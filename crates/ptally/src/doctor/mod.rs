@@ -1,14 +1,14 @@
 //! `ptally doctor`: what works on this machine, what does not, and how to fix it.
 
+#[cfg(not(target_os = "linux"))]
+mod elsewhere;
 #[cfg(target_os = "linux")]
 mod linux;
-#[cfg(target_os = "macos")]
-mod macos;
 
+#[cfg(not(target_os = "linux"))]
+use elsewhere::checks;
 #[cfg(target_os = "linux")]
 use linux::checks;
-#[cfg(target_os = "macos")]
-use macos::checks;
 
 use crate::text::printable;
 use serde::Serialize;

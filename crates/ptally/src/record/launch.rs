@@ -6,7 +6,6 @@ use anyhow::{Context, Result};
 use ptally_os::linux::ptrace::{Exec, HeldChild, send_signal};
 use ptally_os::linux::wrapper::{self, Reaped, Relay, Relayed};
 use ptally_recorder::{Session, Waker};
-use std::os::unix::process::ExitStatusExt;
 use std::process::{ExitCode, ExitStatus};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
@@ -28,7 +27,7 @@ pub fn record(plan: &Plan) -> Result<ExitCode> {
     let pusher = super::Pusher::start(plan);
     while session.turn(|| ending.over.load(SeqCst)) {}
     let status = ending.status.try_recv().ok();
-    let written = super::finish(plan, session, pusher, status.map(outcome));
+    let written = super::finish(plan, session, pusher, status.map(program::outcome));
     if let Some(error) = status.and_then(|_| child.exec_error()) {
         return Err(plan.abandon(NotRun::new(&plan.program, error).into()));
     }
@@ -100,11 +99,4 @@ fn stand_between(mut relay: Relay, pid: u32, waker: Waker, plan: &Plan) -> Resul
         .spawn(work)
         .context("cannot start a thread")?;
     Ok(ending)
-}
-
-fn outcome(status: ExitStatus) -> String {
-    match status.code() {
-        Some(code) => format!("exited with status {code}"),
-        None => format!("was killed by signal {}", status.signal().unwrap_or(0)),
-    }
 }

@@ -2,6 +2,7 @@
 
 mod attach;
 mod detach;
+mod file;
 mod heapprofd;
 mod launch;
 mod plan;
@@ -35,13 +36,8 @@ Examples:
   ptally record -e syscalls -- ./job           which stacks make which system calls
   ptally record -p 4182 --duration 1m          CPU and ledgers over time, from outside")]
 pub struct Args {
-    /// Where to write the recording [default: a fresh name in this folder]
-    #[arg(short, long, value_name = "FILE")]
-    output: Option<PathBuf>,
-
-    /// Replace FILE if it exists
-    #[arg(long)]
-    force: bool,
+    #[command(flatten)]
+    file: file::Args,
 
     /// What to record, with commas between [default: all that is cheap and available]
     #[arg(short, long, value_name = "EVENTS", value_delimiter = ',')]

@@ -9,10 +9,9 @@ use ptally_os::linux::wrapper;
 use ptally_recorder::heap::{self, Link};
 use ptally_recorder::syscalls::Custody;
 use ptally_recorder::{Options, Session};
-use ptally_store::{Error, Writer};
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStrExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 const USUAL_INTERVAL: u64 = 32 << 10;
 
@@ -98,7 +97,7 @@ impl<'a> Plan<'a> {
         };
         let push = args.push.destination(&name)?;
         let options = Options {
-            path: reserve(args, &name)?,
+            path: args.file.reserve(&name)?,
             command,
             events: events.iter().map(|event| event.name()).collect(),
             heap,
@@ -169,25 +168,5 @@ impl<'a> Plan<'a> {
     pub fn abandon(&self, error: anyhow::Error) -> anyhow::Error {
         let _ = std::fs::remove_file(&self.options.path);
         error
-    }
-}
-
-fn reserve(args: &Args, name: &str) -> Result<PathBuf, Error> {
-    if let Some(path) = &args.output {
-        return Writer::reserve(path, args.force).map(|()| path.clone());
-    }
-    let name = name.replace(|c: char| !c.is_alphanumeric() && !"+-_.".contains(c), "_");
-    let name = name.trim_start_matches(['-', '.']);
-    let mut attempt = 1;
-    loop {
-        let path = if attempt == 1 {
-            format!("{name}.ptally")
-        } else {
-            format!("{name}.{attempt}.ptally")
-        };
-        match Writer::reserve(Path::new(&path), false) {
-            Err(Error::Exists(_) | Error::NotAFile(_)) => attempt += 1,
-            reserved => return reserved.map(|()| path.into()),
-        }
     }
 }

@@ -4,7 +4,7 @@ use super::plan::Plan;
 use super::{CpuEngine, Event};
 use anyhow::{Context, Result, anyhow};
 use ptally_os::linux::perf::{self, Begin, Sampler};
-use ptally_os::linux::{tasks, vitals};
+use ptally_os::linux::tasks;
 use ptally_recorder::Session;
 use ptally_recorder::cpu::{Cpu, Faults};
 use ptally_recorder::syscalls::{Custody, Syscalls};
@@ -108,7 +108,7 @@ impl Plan<'_> {
                     let text = format!(
                         "CPU time was sampled with timers, as perf events are not available: {why}"
                     );
-                    session.model().note(vitals::now(), None, text);
+                    session.model().note(ptally_os::now(), None, text);
                     session.use_cpu_timers(period);
                     return Ok(());
                 }
@@ -132,7 +132,7 @@ impl Plan<'_> {
             .metadata
             .push((key::EVENTS, Value::Text(events.join(","))));
         model.note(
-            vitals::now(),
+            ptally_os::now(),
             None,
             format!("{error:#}").replace("\nhelp: ", "; "),
         );

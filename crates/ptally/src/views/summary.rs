@@ -2,13 +2,12 @@
 
 use super::{ledgers, top_stacks};
 use crate::compare::growth;
-use crate::text::{printable, shell_word};
+use crate::text::printable;
 use crate::units::{count, duration, size};
 use anyhow::Result;
 use ptally_store::{Amount, At, Error, Filter, Metric, Process, Recording, key};
 use std::collections::BTreeMap;
 use std::io::Write;
-use std::path::Path;
 use std::time::Duration;
 
 /// The figures that get a list of stacks, their titles, and whether the short form has them.
@@ -42,7 +41,12 @@ pub struct Scope {
 }
 
 /// Writes what `record` says when it ends.
-pub fn write_short(out: &mut dyn Write, recording: &Recording, path: &Path) -> Result<()> {
+#[cfg(not(target_os = "android"))]
+pub fn write_short(
+    out: &mut dyn Write,
+    recording: &Recording,
+    path: &std::path::Path,
+) -> Result<()> {
     writeln!(out)?;
     write(
         out,
@@ -57,7 +61,7 @@ pub fn write_short(out: &mut dyn Write, recording: &Recording, path: &Path) -> R
     Ok(writeln!(
         out,
         "\nNext: ptally report {}",
-        printable(&shell_word(path.as_os_str()))
+        printable(&crate::text::shell_word(path.as_os_str()))
     )?)
 }
 

@@ -12,7 +12,7 @@ mod redis;
 
 use ptally_ledger::{Explanation, HeapSummary};
 use std::env::consts::ARCH;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::Command;
 use support::{PTALLY, stdout_of};
 
@@ -104,9 +104,7 @@ fn system_library(name: &str) -> PathBuf {
 /// A file that scripts/tools/allocators installs.
 #[cfg(target_arch = "x86_64")]
 fn installed(path: &str) -> PathBuf {
-    let cache = || Path::new(&std::env::var_os("HOME").unwrap()).join(".cache/ptally-tools");
-    let tools = std::env::var_os("PTALLY_TOOLS").map_or_else(cache, Into::into);
-    tools.join("allocators").join(path)
+    support::tool("allocators").join(path)
 }
 
 /// What tests/targets/any_allocator.c knows about its heap.

@@ -50,6 +50,17 @@ fn exit_codes_tell_within_over_and_could_not_check() {
             words,
         );
     }
+    for (line, code, words) in [
+        ("check --max rss=1G heap=14M new.ptally", 1, "OVER"),
+        (
+            "check --baseline old.ptally --max-growth live=9M new.ptally --max rss=1G",
+            0,
+            "ok",
+        ),
+        ("check --max rss=1G", 2, "nothing to check"),
+    ] {
+        expect(&scratch, line, code, words);
+    }
     expect(
         &scratch,
         "check missing.ptally --max rss=1G",

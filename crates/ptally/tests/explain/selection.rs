@@ -46,6 +46,38 @@ fn a_name_finds_every_process_and_totals_use_pss() {
 }
 
 #[test]
+fn a_process_keeps_its_name_when_its_main_thread_has_ended() {
+    let name = format!("headless-server-{}", std::process::id());
+    let scratch = Scratch::new();
+    let program = scratch.compile("main_thread_ends.c", &name, &[]);
+    let target = Target::run(scratch.command(program, &["argument"]), scratch);
+    let pid = target.pid();
+    crate::wait_until("the main thread is a zombie", || {
+        std::fs::read_to_string(format!("/proc/{pid}/stat"))
+            .unwrap()
+            .contains(") Z ")
+    });
+
+    let ledger = Ledger::of(&[&name]).0;
+    assert_eq!(ledger["pid"].to_string(), pid);
+    assert_eq!(ledger["name"], "headless-server");
+
+    let run = |args: &[&str]| stdout_of(&mut target.scratch.ptally(args));
+    run(&[
+        "record",
+        "-q",
+        "-o",
+        "r.ptally",
+        "--duration",
+        "1ms",
+        "-p",
+        &pid,
+    ]);
+    let recorded = run(&["sql", "--csv", "r.ptally", "select cmdline from process"]);
+    assert!(recorded.contains(&format!("{name} argument")), "{recorded}");
+}
+
+#[test]
 fn the_bridge_leads_from_rss_to_the_charge_in_both_versions() {
     let target = Target::start("known_heap.c", &[], &["0", "1000"]).settled();
     let others = 40 * MIB;

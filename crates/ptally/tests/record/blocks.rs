@@ -194,6 +194,9 @@ fn libraries_keep_their_names_when_replaced_or_deleted() {
             (&by("first"), 600),
             (&by("second"), 2700),
             (&by("doomed"), 500),
+            // The loader has wrappers of these names, which are inlined.
+            ("calloc", 0),
+            ("malloc", 0),
         ],
     );
 }

@@ -96,7 +96,7 @@ fn the_agent_works_from_glibc_2_17_to_2_39() {
 /// Cross-compiles the agent with the oldest supported Rust.
 fn agent_for_aarch64() -> PathBuf {
     let (rust, build) = (
-        tool("arm-rust").join("bin"),
+        tool("cross-rust").join("bin"),
         Path::new(env!("CARGO_TARGET_TMPDIR")).join("aarch64"),
     );
     let mut cargo = Command::new(rust.join("cargo"));

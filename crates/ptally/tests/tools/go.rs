@@ -1,6 +1,6 @@
 //! Go's line table in stripped binaries.
 
-use crate::helpers::{assert_same_lines, installed};
+use crate::helpers::assert_same_lines;
 use crate::support::Scratch;
 
 /// The frames at each address without their names, and the innermost name.
@@ -68,7 +68,7 @@ fn the_systems_go() {
 fn a_recent_go() {
     check(&format!(
         "env -u GOROOT CGO_ENABLED=0 {}",
-        installed("go/bin/go")
+        crate::support::tool("go/bin/go").display()
     ));
 }
 

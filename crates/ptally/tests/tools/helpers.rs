@@ -2,7 +2,6 @@
 
 use crate::support::{PTALLY, Scratch, output, stdout_of, target_source};
 use std::fs::{self, File};
-use std::path::{Path, PathBuf};
 use std::process::Command;
 
 pub const LIBC: &str = "/lib/x86_64-linux-gnu/libc.so.6";
@@ -103,16 +102,6 @@ pub fn known_chain() -> String {
     ["inner", "middle", "outer"]
         .map(frame)
         .join(" (inlined by) ")
-}
-
-/// A program that scripts/tools installs.
-pub fn installed(path: &str) -> String {
-    let default = || Path::new(&std::env::var_os("HOME").unwrap()).join(".cache/ptally-tools");
-    std::env::var_os("PTALLY_TOOLS")
-        .map_or_else(default, PathBuf::from)
-        .join(path)
-        .display()
-        .to_string()
 }
 
 /// Fails at the first line that differs, without printing all the others.

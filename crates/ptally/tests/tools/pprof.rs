@@ -1,6 +1,5 @@
 //! The real pprof, with nothing on its PATH but our links.
 
-use crate::helpers::installed;
 use crate::support::{Scratch, stdout_of};
 
 #[test]
@@ -12,8 +11,10 @@ fn top_list_and_disasm() {
     );
     for links in ["all", "gnu"] {
         let pprof = |report: &str| {
-            let mut command =
-                scratch.line(&format!("{} {report} a cpu.prof", installed("pprof/pprof")));
+            let mut command = scratch.line(&format!(
+                "{} {report} a cpu.prof",
+                crate::support::tool("pprof/pprof").display()
+            ));
             stdout_of(
                 command
                     .env_clear()

@@ -5,7 +5,6 @@ use super::samples::Samples;
 use crate::model::Model;
 use crate::source::Source;
 use ptally_os::linux::perf::{Begin, Sampler, Trigger};
-use ptally_os::sampling;
 use ptally_store::{Value, key};
 use std::io;
 
@@ -50,7 +49,7 @@ impl Source for Faults {
         let lost =
             (self.samples.lost.max(totals.lost) + self.pump.dropped()) * u64::from(self.every);
         if lost > 0 {
-            model.note(sampling::now(), None, format!("{lost} page faults have no stack, since they came faster than ptally could read them"));
+            model.note(ptally_os::now(), None, format!("{lost} page faults have no stack, since they came faster than ptally could read them"));
         }
     }
 }

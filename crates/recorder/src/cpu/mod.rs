@@ -3,6 +3,8 @@
 //! Engines that watch from outside all report the same records, which one [`Cpu`] source unwinds
 //! and counts. The agent's timers instead send finished stacks along with the heap's events.
 
+#[cfg(any(target_os = "macos", test))]
+mod alone;
 #[cfg(target_os = "linux")]
 mod faults;
 mod late_names;
@@ -12,6 +14,8 @@ mod samples;
 #[cfg(target_os = "linux")]
 mod start;
 
+#[cfg(any(target_os = "macos", test))]
+pub use alone::CpuSession;
 #[cfg(target_os = "linux")]
 pub use faults::Faults;
 pub(crate) use late_names::name_jit_frames;
@@ -85,7 +89,7 @@ pub(crate) fn declare_lost(model: &mut Model, lost: u64) {
     if lost > 0 {
         let text =
             format!("{lost} CPU samples were lost, since ptally fell behind; try a lower --hz");
-        model.note(sampling::now(), None, text);
+        model.note(ptally_os::now(), None, text);
     }
 }
 

@@ -1,6 +1,5 @@
 //! Names for generated code, from the file `/tmp/perf-PID.map` that JIT compilers can write.
 
-use ptally_os::sampling;
 use ptally_store::Process;
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -47,7 +46,7 @@ impl PerfMap {
         };
         #[cfg(not(target_os = "linux"))]
         let (inner_pid, start) = (pid, process.start_ts);
-        let age = Duration::from_nanos(sampling::now().saturating_sub(start));
+        let age = Duration::from_nanos(ptally_os::now().saturating_sub(start));
         let not_before = SystemTime::now() - age - SLACK;
         let owner =
             |process: &str| std::fs::metadata(format!("/proc/{process}")).map_or(0, |it| it.uid());

@@ -1,6 +1,6 @@
 //! A thread that keeps an engine's small buffers empty, however busy the recorder is.
 
-use ptally_os::sampling::{self, Engine, Kind, Record, Totals};
+use ptally_os::sampling::{Engine, Kind, Record, Totals};
 use std::io::{self, PipeWriter, Write};
 use std::os::fd::AsFd;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -54,7 +54,7 @@ impl Pump {
             while !stopping {
                 engine.wait(woken.as_fd());
                 stopping = lock(&shared).stopping;
-                let before = sampling::now();
+                let before = ptally_os::now();
                 engine.drain(&mut |record| lock(&shared).push(record));
                 lock(&shared).settled = if stopping { u64::MAX } else { before };
             }

@@ -4,7 +4,7 @@ use super::{Cpu, Engine};
 use ptally_os::linux::perf::{Begin, Sampler, Trigger};
 use ptally_os::linux::ptrace::Suspender;
 use ptally_os::linux::tasks;
-use ptally_os::sampling::{self, Kind, Polling, Record};
+use ptally_os::sampling::{Kind, Polling, Record};
 use rustc_hash::FxHashSet;
 use std::io;
 use std::time::Duration;
@@ -39,7 +39,7 @@ impl Cpu {
 
 /// Opens events for a running process. The records tell of the threads and code that it has.
 pub(super) fn attach(pid: u32, trigger: Trigger) -> io::Result<(Sampler, Vec<Record>)> {
-    let time = sampling::now();
+    let time = ptally_os::now();
     let (sampler, threads) = open_for_every_thread(pid, trigger)?;
     // Read only now, so that every later change is among the events' records.
     let code = threads.iter().find_map(|&tid| {

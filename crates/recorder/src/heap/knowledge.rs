@@ -39,7 +39,6 @@ impl Knowledge {
                 .checked_sub(1)
                 .map_or(0, |added| block.size.saturating_add(added.into())),
             stack: image.tally.site_id(block.site),
-            inherited: false,
         });
         let mappings = image
             .mappings
@@ -100,7 +99,6 @@ impl Knowledge {
             profiler_ranges: self.own_ranges.clone(),
             profiler_library: Some(format!("/memfd:{}", wire::IMAGE_NAME)),
             mappings: self.mappings.iter().map(owned).collect(),
-            ..Recorded::default()
         }
     }
 }

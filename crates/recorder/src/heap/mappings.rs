@@ -2,6 +2,7 @@
 
 use super::owners::NameId;
 use crate::model::{Model, Place};
+use crate::ranges::{Ranged, cut_out};
 use ptally_store::Metric;
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -12,6 +13,16 @@ pub(super) struct Mapped {
     pub place: Place,
     pub anonymous: bool,
     pub owner: NameId,
+}
+
+impl Ranged for Mapped {
+    fn range(&self) -> Range<u64> {
+        self.range.clone()
+    }
+
+    fn over(&self, range: Range<u64>) -> Self {
+        Self { range, ..*self }
+    }
 }
 
 #[derive(Default)]
@@ -34,24 +45,14 @@ impl Mappings {
     /// Cuts `range` out, and returns the pieces.
     pub fn remove(&mut self, range: Range<u64>, model: &mut Model) -> Vec<Mapped> {
         let mut pieces = Vec::new();
-        while let Some((&start, last)) = self.0.range(..range.end).next_back()
-            && last.range.end > range.start
-            && !range.is_empty()
-            && let Some(hit) = self.0.remove(&start)
-        {
-            for rest in [start..range.start, range.end..hit.range.end]
-                .into_iter()
-                .filter(|rest| !rest.is_empty())
-            {
-                self.0.insert(rest.start, Mapped { range: rest, ..hit });
-            }
-            let piece = start.max(range.start)..hit.range.end.min(range.end);
-            model.count(hit.place, Metric::Mapped, bytes(&piece).wrapping_neg());
-            pieces.push(Mapped {
-                range: piece,
-                ..hit
-            });
-        }
+        cut_out(&mut self.0, range, |piece| {
+            model.count(
+                piece.place,
+                Metric::Mapped,
+                bytes(&piece.range).wrapping_neg(),
+            );
+            pieces.push(piece);
+        });
         pieces
     }
 

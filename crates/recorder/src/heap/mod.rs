@@ -139,7 +139,7 @@ impl Heap {
     /// Returns whether it got to `head`.
     fn drain_to(&mut self, head: u64, final_pass: bool, model: &mut Model) -> bool {
         loop {
-            self.now = vitals::now();
+            self.now = ptally_os::now();
             let end = head.min(self.reader.tail() + self.reader.stride());
             while self.reader.tail() < end && self.handle_some(end, model) {}
             let stuck =

@@ -12,7 +12,7 @@ use crate::processes::{Birth, Origin, Witness};
 use crate::source::Source;
 use crate::stacks::{CallsiteId, Frame};
 use ptally_os::linux::ptrace::Follow;
-use ptally_os::linux::{tasks, vitals};
+use ptally_os::linux::tasks;
 use ptally_store::Metric;
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::borrow::Cow;
@@ -60,7 +60,7 @@ impl Reporter {
             parent_pid,
             origin,
             witness: Witness::Tracer,
-            ts: vitals::now(),
+            ts: ptally_os::now(),
         };
         self.send(Report::Born(birth, tasks::name(pid).unwrap_or_default()));
     }
@@ -144,7 +144,7 @@ impl Observer for Reporter {
             Event::Ended(status) => {
                 self.named.remove(&thread.tid);
                 self.execs.remove(&thread.tid);
-                self.send(Report::Ended(thread, vitals::now()));
+                self.send(Report::Ended(thread, ptally_os::now()));
                 if thread.tid == self.root {
                     self.custody
                         .change(|state| state.collected = Some((thread.tid, status)));
@@ -269,7 +269,7 @@ impl Syscalls {
                     upid,
                     utid: model
                         .processes
-                        .thread(upid, thread.tid, thread_name, vitals::now()),
+                        .thread(upid, thread.tid, thread_name, ptally_os::now()),
                     callsite: model.stacks.callsite(Some(caller), call),
                 };
                 model.count(place, Metric::Syscalls, 1);
@@ -298,7 +298,7 @@ impl Source for Syscalls {
     fn finish(&mut self, model: &mut Model) {
         if let Err(error) = self.join() {
             model.note(
-                vitals::now(),
+                ptally_os::now(),
                 None,
                 format!("tracing system calls ended early: {error}"),
             );

@@ -233,17 +233,7 @@ impl Tracee {
     /// Copies the thread's memory at `address` up to the first unreadable page, and returns how
     /// many bytes that was.
     pub fn read(self, address: u64, buffer: &mut [u8]) -> usize {
-        let local = libc::iovec {
-            iov_base: buffer.as_mut_ptr().cast(),
-            iov_len: buffer.len(),
-        };
-        let remote = libc::iovec {
-            iov_base: address as *mut _,
-            iov_len: buffer.len(),
-        };
-        // SAFETY: `buffer` is borrowed exclusively, and `remote` is an address in another process.
-        let copied = unsafe { libc::process_vm_readv(self.0 as _, &local, 1, &remote, 1, 0) };
-        usize::try_from(copied).unwrap_or(0)
+        super::remote::read(self.0, address, buffer)
     }
 
     fn user_registers(self) -> io::Result<libc::user_regs_struct> {

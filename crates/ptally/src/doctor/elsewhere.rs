@@ -1,4 +1,4 @@
-//! The checks for macOS.
+//! The checks for macOS and Android.
 
 use super::{Check, Finding, Status};
 

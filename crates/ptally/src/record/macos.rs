@@ -1,0 +1,154 @@
+//! `ptally record` on macOS, where it samples the CPU time of one process. This file stands in for
+//! `mod.rs` there. It is type-checked, and has not been run on a Mac.
+
+mod file;
+
+use crate::failure;
+use crate::program::{self, NotRun};
+use crate::units::{parse_duration, parse_size};
+use crate::views::summary;
+use anyhow::{Context, Result};
+use ptally_os::macos::job::{self, Child};
+use ptally_recorder::cpu::{Cpu, CpuSession};
+use ptally_store::Recording;
+use std::ffi::OsString;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::process::{ExitCode, ExitStatus};
+use std::time::{Duration, Instant};
+
+const TICK: Duration = Duration::from_millis(20);
+
+/// Run a command and record where its CPU time goes
+///
+/// Threads are followed, and child processes are not. It needs root, or a debugger's entitlement.
+/// ptally's own failures exit with 125, 126 or 127.
+#[derive(clap::Args)]
+#[command(after_help = "\
+Examples:
+  sudo ptally record -- ./server --port 80
+  sudo ptally record -p 4182 --duration 1m")]
+pub struct Args {
+    #[command(flatten)]
+    file: file::Args,
+
+    /// What to record; the other events need Linux
+    #[arg(short, long, value_name = "EVENTS", value_parser = ["cpu"])]
+    events: Option<String>,
+
+    /// CPU samples for each second that a thread runs
+    #[arg(long, value_name = "N", default_value = "999")]
+    #[arg(value_parser = clap::value_parser!(u32).range(1..=20_000))]
+    hz: u32,
+
+    /// End the recording, but not the command, after this time
+    #[arg(long, value_name = "TIME", value_parser = parse_duration)]
+    duration: Option<Duration>,
+
+    /// End the recording, but not the command, once the file has reached this size
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    max_size: Option<u64>,
+
+    /// Print only errors
+    #[arg(short, long)]
+    quiet: bool,
+
+    /// Follow a running process, until it ends or Ctrl-C
+    #[arg(short, long, conflicts_with = "command")]
+    pid: Option<u32>,
+
+    /// The command to run
+    #[arg(
+        value_name = "CMD",
+        required_unless_present = "pid",
+        trailing_var_arg = true
+    )]
+    command: Vec<OsString>,
+}
+
+impl Args {
+    pub fn run(self) -> ExitCode {
+        let recorded = match self.pid {
+            Some(pid) => self.attach(pid),
+            None => self.launch(),
+        };
+        recorded.unwrap_or_else(|error| failure::report(&error, program::exit_code_for(&error)))
+    }
+
+    fn attach(&self, pid: u32) -> Result<ExitCode> {
+        use ptally_ledger::Target;
+        let name = ptally_os::open(pid)?.snapshot().name.clone();
+        let (mut session, path) = self.start(pid, &name, name.as_bytes())?;
+        let (began, mut ended) = (Instant::now(), false);
+        while !ended && self.goes_on(&mut session, began) && job::take_signal().is_none() {
+            std::thread::sleep(TICK);
+            ended = !ptally_os::macos::is_running(pid);
+        }
+        self.finish(session, &path, ended.then(|| "ended".to_owned()))?;
+        Ok(ExitCode::SUCCESS)
+    }
+
+    fn launch(&self) -> Result<ExitCode> {
+        let file = program::find(&self.command[0])?;
+        let child =
+            Child::start_held(&file, &self.command).map_err(|error| NotRun::new(&file, error))?;
+        let name = file.file_name().unwrap_or_default().to_string_lossy();
+        let arguments: Vec<_> = self.command.iter().map(|word| word.as_bytes()).collect();
+        let (mut session, path) = (self.start(child.pid(), &name, &arguments.join(&0)))
+            .inspect_err(|_| child.signal(libc::SIGKILL))?;
+        child.signal(libc::SIGCONT);
+
+        let (began, mut status) = (Instant::now(), None);
+        while status.is_none() && self.goes_on(&mut session, began) {
+            status = wait_a_tick(&child)?;
+        }
+        if let Err(error) = self.finish(session, &path, status.map(program::outcome)) {
+            failure::report(&error, 0);
+        }
+        loop {
+            match status {
+                Some(status) => return Ok(program::end_like(status)),
+                None => status = wait_a_tick(&child)?,
+            }
+        }
+    }
+
+    fn start(&self, pid: u32, name: &str, arguments: &[u8]) -> Result<(CpuSession, PathBuf)> {
+        let path = self.file.reserve(name)?;
+        job::catch_ending_signals();
+        let session = Cpu::with_mach(pid, Duration::from_secs(1) / self.hz)
+            .with_context(|| format!(
+                "cannot sample {name}\nhelp: use sudo; the system's own programs and hardened ones cannot be sampled"
+            ))
+            .and_then(|cpu| Ok(CpuSession::start(path.clone(), cpu, pid, arguments)?))
+            .inspect_err(|_| drop(std::fs::remove_file(&path)))?;
+        Ok((session, path))
+    }
+
+    fn goes_on(&self, session: &mut CpuSession, began: Instant) -> bool {
+        session.poll()
+            && self
+                .max_size
+                .is_none_or(|limit| session.file_bytes() < limit)
+            && self.duration.is_none_or(|limit| began.elapsed() < limit)
+    }
+
+    fn finish(&self, session: CpuSession, path: &Path, outcome: Option<String>) -> Result<()> {
+        (session.finish(outcome)).with_context(|| format!("cannot write {}", path.display()))?;
+        if !self.quiet {
+            let mut text = Vec::new();
+            summary::write_short(&mut text, &Recording::open(path)?, path)?;
+            eprint!("{}", String::from_utf8_lossy(&text));
+        }
+        Ok(())
+    }
+}
+
+/// Passes signals on, but for those of the terminal's keys, which the command has had itself.
+fn wait_a_tick(child: &Child) -> Result<Option<ExitStatus>> {
+    std::thread::sleep(TICK);
+    if let Some(signal @ (libc::SIGHUP | libc::SIGTERM)) = job::take_signal() {
+        child.signal(signal);
+    }
+    child.try_wait().context("lost track of the command")
+}
