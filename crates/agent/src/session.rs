@@ -24,6 +24,7 @@ const PAGE: usize = 4096;
 
 static MODE: AtomicU8 = AtomicU8::new(Mode::Unstarted as u8);
 static RING_ADDRESS: AtomicUsize = AtomicUsize::new(0);
+static RING_BYTES: AtomicUsize = AtomicUsize::new(0);
 static CAPACITY: AtomicU64 = AtomicU64::new(0);
 static INTERVAL: AtomicU64 = AtomicU64::new(0);
 /// A page that holds the image's id, and that a forked child finds zeroed. So even a fork made
@@ -167,6 +168,7 @@ fn connect(path: &CStr) -> Option<Ring> {
     let page = sys::map_private(PAGE)?;
     // SAFETY: zero means that the image has no id yet.
     unsafe { sys::wipe_on_fork(page, PAGE) };
+    RING_BYTES.store(bytes, Relaxed);
     IMAGE_PAGE.store(page, Relaxed);
     RING_ADDRESS.store(address, Relaxed);
     CAPACITY.store(capacity, Relaxed);
@@ -209,6 +211,17 @@ fn start_child(ring: Ring) -> Session {
         .chain(thread::mappings())
         .for_each(|(address, bytes)| session.send_own(address, bytes));
     session
+}
+
+/// The address and size of the ring and of the image's page, once they are mapped.
+pub fn mappings() -> impl Iterator<Item = (usize, usize)> {
+    [
+        (&RING_ADDRESS, RING_BYTES.load(Relaxed)),
+        (&IMAGE_PAGE, PAGE),
+    ]
+    .into_iter()
+    .map(|(address, bytes)| (address.load(Relaxed), bytes))
+    .filter(|&(address, _)| address != 0)
 }
 
 /// Tells the recorder that a range is the profiler's.

@@ -42,6 +42,11 @@ pub mod call {
     pub const READLINKAT: usize = 267;
     pub const FACCESSAT: usize = 269;
     pub const SIGACTION: usize = 13;
+    pub const MLOCK: usize = 149;
+    pub const MUNLOCK: usize = 150;
+    pub const MLOCKALL: usize = 151;
+    pub const MLOCK2: usize = 325;
+    pub const GETRLIMIT: usize = 97;
     pub const TIMER_CREATE: usize = 222;
     pub const TIMER_SETTIME: usize = 223;
     pub const TIMER_DELETE: usize = 226;

@@ -5,6 +5,7 @@ mod allocators;
 mod blocks;
 mod cxx;
 mod loader;
+mod locking;
 mod malloc;
 mod mapping;
 mod owners;
