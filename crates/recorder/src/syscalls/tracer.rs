@@ -221,6 +221,11 @@ impl<O: Observer> Tracer<O> {
 
     /// Ends the calls in progress as [`Outcome::Detached`]. The calling thread should end next.
     pub fn finish(mut self) -> O {
+        let outside_calls = self
+            .threads
+            .iter()
+            .filter(|(_, state)| state.open.is_none());
+        ptrace::stop_between_calls(outside_calls.map(|(&tid, _)| Tracee(tid)).collect());
         for (tid, ThreadState { pid, open }) in self.threads.drain() {
             if let Some(open) = open {
                 self.observer

@@ -6,6 +6,7 @@
 
 mod exec;
 mod held;
+mod release;
 mod signals;
 mod suspend;
 mod ticker;
@@ -13,6 +14,7 @@ mod wait;
 
 pub use exec::Exec;
 pub use held::HeldChild;
+pub use release::stop_between_calls;
 pub use signals::{Caught, Interruptions, die_by, mute_stops, send_signal};
 pub use suspend::Suspender;
 pub use ticker::Ticker;
