@@ -309,4 +309,50 @@ mod tests {
             None
         );
     }
+
+    /// Reads the notes and unwind tables of a copy of libgcc's readable segments.
+    #[test]
+    fn fuzz_loaded_modules() {
+        let mut found = None;
+        each_loaded(|module| {
+            found = Some(*module).filter(|module| module.name().ends_with(b"/libgcc_s.so.1"));
+            found.is_none()
+        });
+        let real = found.unwrap();
+        let mut whole = vec![0; real.extent(0).end - real.bias];
+        for segment in real
+            .headers(PT_LOAD)
+            .filter(|segment| segment.flags & 2 == 0)
+        {
+            let bytes = real.bytes_from(real.span(segment).start).unwrap();
+            whole[segment.address..][..bytes.len()].copy_from_slice(bytes);
+        }
+        let tables = real.unwind_index().unwrap();
+        let tables =
+            tables - real.bias..tables - real.bias + real.bytes_from(tables).unwrap().len();
+        let notes = real.headers(PT_NOTE).next().unwrap();
+        let parts = [
+            notes.address..notes.address + notes.memory_size,
+            tables.start..tables.start + 16,
+        ];
+        ptally_fuzz::run(200, |random| {
+            let mut copy = whole.clone();
+            copy[tables.clone()]
+                .chunks_mut(1 << (7 + random.below(6)))
+                .skip(1)
+                .for_each(|part| random.damage(part));
+            if random.one_in(4) {
+                let part = random.pick(&parts).clone();
+                random.damage(&mut copy[part]);
+            }
+            let module = Loaded {
+                bias: copy.as_ptr() as usize,
+                ..real
+            };
+            module.build_id();
+            for address in module.code().skip(1).step_by(199) {
+                crate::unwind::dwarf::rule_at(&module, address);
+            }
+        });
+    }
 }

@@ -1,10 +1,10 @@
 //! Finds the file that holds a stripped binary's debug information.
 
-use crate::Debuginfod;
 use crate::cursor::Cursor;
 use crate::file::{Container, Format, ObjectFile, Source, dsym_files};
 use crate::symbols::Table;
 use crate::warnings::Warnings;
+use crate::{Author, Debuginfod};
 use rustc_hash::FxHashMap;
 use std::ffi::OsStr;
 use std::io::{self, Read};
@@ -65,7 +65,7 @@ impl DebugSearch {
         let id = binary.build_id.as_deref();
         let by_name = || match binary.format {
             Format::Elf => self.by_link(binary, path),
-            Format::MachO => self.dsym(id?, path),
+            Format::MachO => self.dsym(binary.source.author(), id?, path),
         };
         id.and_then(|id| self.by_build_id(id))
             .or_else(by_name)
@@ -86,7 +86,7 @@ impl DebugSearch {
             file.build_id.as_ref() == Some(&id)
                 || shared_link(file).is_some_and(|(_, own)| own == id)
         };
-        let found = first_match(paths.into_iter(), is_right)
+        let found = first_match(file.source.author(), paths.into_iter(), is_right)
             .or_else(|| self.by_build_id(&id))
             .or_else(|| self.fetch(&id, warnings));
         if found.is_none() {
@@ -108,12 +108,14 @@ impl DebugSearch {
         let paths = known
             .into_iter()
             .chain(self.folders.iter().map(|folder| folder.join(&name)));
-        first_match(paths, |file| file.build_id.as_deref() == Some(id))
+        first_match(Author::default(), paths, |file| {
+            file.build_id.as_deref() == Some(id)
+        })
     }
 
     fn fetch(&self, id: &[u8], warnings: &Warnings) -> Option<DebugFile> {
         let open = |path: &Path| {
-            first_match([path.to_owned()].into_iter(), |file| {
+            first_match(Author::default(), [path.to_owned()].into_iter(), |file| {
                 file.build_id.as_deref() == Some(id)
             })
         };
@@ -126,7 +128,7 @@ impl DebugSearch {
     }
 
     /// Looks beside the program, and beside each bundle that it is in.
-    fn dsym(&self, id: &[u8], path: &Path) -> Option<DebugFile> {
+    fn dsym(&self, author: Author, id: &[u8], path: &Path) -> Option<DebugFile> {
         let real = path.canonicalize().ok()?;
         let name = real.file_name()?;
         let places = real
@@ -134,7 +136,7 @@ impl DebugSearch {
             .map(Path::to_owned)
             .chain(self.folders.iter().map(|folder| folder.join(name)));
         let paths = places.flat_map(|place| dsym_files(&place.with_added_extension("dSYM")));
-        first_match(paths, |file| file.build_id.as_deref() == Some(id))
+        first_match(author, paths, |file| file.build_id.as_deref() == Some(id))
     }
 
     fn by_link(&self, binary: &ObjectFile, path: &Path) -> Option<DebugFile> {
@@ -156,6 +158,7 @@ impl DebugSearch {
         // The link often names the binary itself, to be found under another root.
         let paths = folders.iter().map(|folder| folder.join(name));
         first_match(
+            binary.source.author(),
             paths.filter(|found| *found != real && found != path),
             |file| match (&binary.build_id, &file.build_id) {
                 (Some(wanted), Some(found)) => wanted == found,
@@ -237,12 +240,14 @@ pub(crate) fn embedded_symbols(binary: &ObjectFile) -> Option<ObjectFile> {
     ObjectFile::parse(Source::from_bytes(bytes)).ok()
 }
 
+/// The first of `paths`, which `author` chose, that leads to a file that `matches`.
 fn first_match(
+    author: Author,
     mut paths: impl Iterator<Item = PathBuf>,
     matches: impl Fn(&ObjectFile) -> bool,
 ) -> Option<DebugFile> {
     paths.find_map(|path| {
-        let members = Container::open(&path).ok()?.members();
+        let members = Container::open_for(author, &path).ok()?.members();
         let file = members
             .into_iter()
             .filter_map(|member| member.file.ok())
@@ -253,7 +258,9 @@ fn first_match(
 
 fn crc32(file: &ObjectFile) -> Option<u32> {
     const BLOCK: u64 = 64 << 10;
-    let len = file.source.len();
+    /// A sparse file can be of any length for free.
+    const LONGEST: u64 = 16 << 30;
+    let len = Some(file.source.len()).filter(|&len| len <= LONGEST)?;
     (0..len).step_by(BLOCK as usize).try_fold(0, |sum, at| {
         Some(zlib_rs::crc32::crc32(
             sum,

@@ -19,6 +19,7 @@ mod intervals;
 mod module;
 mod profile;
 pub mod symbols;
+mod untrusted;
 mod warnings;
 
 pub use debug_files::{DebugFolder, DebugSearch};
@@ -27,3 +28,4 @@ pub use error::Error;
 pub use file::{Architecture, ObjectFile, Segment};
 pub use module::{Function, Module, Place, SectionBytes, SourceFrame};
 pub use profile::Frame;
+pub use untrusted::{Author, open_ordinary};

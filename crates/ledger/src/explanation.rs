@@ -73,6 +73,13 @@ pub struct Explanation {
 }
 
 impl Explanation {
+    /// Why a ledger that was read from a file cannot be shown, if it cannot.
+    pub fn check(&self) -> Result<(), String> {
+        Entry::check_all(&self.entries)?;
+        let mut owners = self.owners.iter().flat_map(|tree| &tree.rows);
+        owners.try_for_each(|row| path::check_depth(&row.path))
+    }
+
     /// The resident bytes of `ancestor` and all below it.
     pub fn resident_under(&self, ancestor: &str) -> u64 {
         let below = |entry: &&Entry| path::is_under(&entry.path, ancestor);
@@ -101,6 +108,21 @@ pub struct Entry {
     pub swapped: u64,
     /// How the number is known.
     pub how: How,
+}
+
+impl Entry {
+    /// Why entries that were read from a file cannot be shown, if they cannot.
+    pub fn check_all(entries: &[Self]) -> Result<(), String> {
+        let sizes = entries
+            .iter()
+            .flat_map(|entry| [entry.resident, entry.swapped]);
+        if sizes.fold(0, u64::saturating_add) > crate::saved::MOST_BYTES {
+            return Err(crate::saved::Error::Impossible.to_string());
+        }
+        entries
+            .iter()
+            .try_for_each(|entry| path::check_depth(&entry.path))
+    }
 }
 
 /// How a number is known, from best to worst.

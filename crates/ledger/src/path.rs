@@ -40,3 +40,15 @@ pub fn is_under(path: &str, ancestor: &str) -> bool {
     path.strip_prefix(ancestor)
         .is_some_and(|rest| rest.is_empty() || ancestor.is_empty() || rest.starts_with('/'))
 }
+
+/// Why a path that was read from a file cannot be shown: the views walk trees by recursion.
+pub fn check_depth(path: &str) -> Result<(), String> {
+    /// An owner's path, which is the deepest that ptally makes, has at most 512 levels.
+    const DEEPEST: usize = 600;
+    match path.split('/').nth(DEEPEST) {
+        Some(_) => Err(format!(
+            "the path `{path:.40}...` is deeper than {DEEPEST} levels"
+        )),
+        None => Ok(()),
+    }
+}

@@ -202,4 +202,27 @@ mod tests {
         );
         assert_eq!(folder("1 0 8:1 / / rw - ext4 /dev/sda1 rw\n"), None);
     }
+
+    #[test]
+    fn fuzz_cgroups() {
+        let mounts = "35 30 0:31 /a\\040b /cg rw - cgroup cgroup rw,memory\n30 2 0:2 / /u rw - cgroup2 x rw\n";
+        let stat = "anon 8192\nfile 4096\nshmem 4096\nslab 10\nsock 1\ninactive_file 7\ntotal_rss 9\ntotal_cache 5\n";
+        ptally_fuzz::run(200, |random| {
+            let membership = random.garble_text("4:memory:/a b/c\n0::/d.service\n");
+            memory_mount(&random.garble_text(mounts)).map(|mount| mount.folder_of(&membership));
+            let folder = tempfile::tempdir().unwrap();
+            let total = *random.pick(&["memory.current", "memory.usage_in_bytes"]);
+            for (name, text) in [
+                ("memory.stat", random.garble_text(stat)),
+                (total, random.edge().to_string()),
+                ("memory.max", random.garble_text("65536\n")),
+                ("cgroup.procs", random.garble_text("1\n20\n")),
+            ] {
+                std::fs::write(folder.path().join(name), text).unwrap();
+            }
+            let cgroup = Cgroup(folder.path().to_owned());
+            assert!(cgroup.processes().is_sorted());
+            cgroup.charge();
+        });
+    }
 }

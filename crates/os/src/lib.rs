@@ -6,6 +6,7 @@
 pub mod cgroup;
 mod clock;
 mod code_mapping;
+pub mod limits;
 #[cfg(any(target_os = "linux", target_os = "android"))]
 pub mod linux;
 #[cfg(any(target_os = "macos", test))]

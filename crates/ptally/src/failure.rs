@@ -12,17 +12,20 @@ pub const OWN_FAILURE: u8 = 125;
 
 /// Prints `error` to stderr and returns `code`. A reader that closed its pipe is no failure.
 pub fn report(error: &anyhow::Error, code: u8) -> ExitCode {
-    let closed_pipe = error.chain().any(|cause| {
-        let direct = cause.downcast_ref::<io::Error>().map(io::Error::kind);
-        let in_json = || cause.downcast_ref::<serde_json::Error>()?.io_error_kind();
-        direct.or_else(in_json) == Some(io::ErrorKind::BrokenPipe)
-    });
-    if closed_pipe {
+    if io_kind(error) == Some(io::ErrorKind::BrokenPipe) {
         return ExitCode::SUCCESS;
     }
     // With stderr gone too, the exit code is all that is left to tell.
     let _ = io::stderr().write_all(describe(error).as_bytes());
     ExitCode::from(code)
+}
+
+/// The kind of the failed read or write behind `error`, if that is its cause.
+pub fn io_kind(error: &anyhow::Error) -> Option<io::ErrorKind> {
+    error.chain().find_map(|cause| {
+        let direct = cause.downcast_ref::<io::Error>().map(io::Error::kind);
+        direct.or_else(|| cause.downcast_ref::<serde_json::Error>()?.io_error_kind())
+    })
 }
 
 fn describe(error: &anyhow::Error) -> String {

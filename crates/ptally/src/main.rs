@@ -24,6 +24,7 @@ mod views;
 mod watch;
 
 use clap::{CommandFactory, Parser, Subcommand};
+use ptally_os::limits;
 use std::process::ExitCode;
 
 /// Tells where a process's memory, CPU time and system calls go.
@@ -59,14 +60,16 @@ enum Command {
     Manual(manual::Command),
 }
 
+/// Whether we pass on a command's exit status, which our own failures must not be taken for.
+fn wraps_command() -> bool {
+    let name = std::env::args_os().nth(1);
+    name.is_some_and(|name| name == "record" || name == "trace")
+}
+
 /// Reads the command line, or exits with help or a usage error.
 fn parse() -> Cli {
     Cli::try_parse().unwrap_or_else(|error| {
-        // These two pass on their command's exit status, which could be clap's usual 2 as well.
-        let wraps_command = std::env::args_os()
-            .nth(1)
-            .is_some_and(|name| name == "record" || name == "trace");
-        if wraps_command && error.use_stderr() {
+        if wraps_command() && error.use_stderr() {
             let _ = error.print();
             std::process::exit(failure::OWN_FAILURE.into());
         }
@@ -75,6 +78,12 @@ fn parse() -> Cli {
 }
 
 fn main() -> ExitCode {
+    limits::exit_when_out_of_memory(if wraps_command() {
+        failure::OWN_FAILURE
+    } else {
+        1
+    });
+    limits::survive_file_size_limit();
     let outcome = tools::run_if_named().unwrap_or_else(|| match parse().command {
         #[cfg(any(target_os = "linux", target_os = "macos"))]
         Command::Record(args) => Ok(args.run()),

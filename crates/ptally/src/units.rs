@@ -121,4 +121,17 @@ mod tests {
         assert_eq!(count(1_002_003), "1,002,003");
         assert_eq!(duration(Duration::from_secs(200)), "3 min 20 s");
     }
+
+    #[test]
+    fn fuzz_sizes_and_times() {
+        ptally_fuzz::run(2000, |random| {
+            let whole = random.pick(&["1.5 GiB", "32k", "100ms", "2 min", "7d"]);
+            let text = random.garble_text(whole);
+            assert!(parse_size(&text).unwrap_or(0) <= i64::MAX as u64, "{text}");
+            duration(parse_duration(&text).unwrap_or_default());
+            let bytes = random.edge() >> 16;
+            let again = parse_size(&size(bytes)).unwrap();
+            assert!(again.abs_diff(bytes) <= bytes / 19, "{bytes}");
+        });
+    }
 }

@@ -3,10 +3,10 @@
 //! A library that is deleted or replaced later therefore still resolves, and one that a
 //! thousand processes load is read once.
 
-use ptally_binary::Module;
+use ptally_binary::{Author, Module, open_ordinary};
 use rustc_hash::FxHashMap;
-use std::fs::{self, File, Metadata};
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::fs::{self, Metadata};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -126,17 +126,12 @@ impl Modules {
         wanted: Option<&[u8]>,
         candidate: &Path,
     ) -> Option<ModuleId> {
-        // The target chose this path, and merely opening a device or a pipe can do harm.
         let key = Key::of(&fs::metadata(candidate).ok().filter(Metadata::is_file)?);
         let is_wanted = |found: &[u8]| wanted.is_none_or(|wanted| found == wanted);
         if let Some(&id) = self.ids.get(&key) {
             return is_wanted(&self.get(id).build_id).then_some(id);
         }
-        let file = File::options()
-            .read(true)
-            .custom_flags(libc::O_NONBLOCK)
-            .open(candidate)
-            .ok()?;
+        let file = open_ordinary(candidate, |status| Key::of(status) == key).ok()?;
         let object = Module::open(file, path).ok()?;
         let build_id = object.build_id().unwrap_or_default().to_vec();
         if !is_wanted(&build_id) {
@@ -177,6 +172,12 @@ pub fn places(pid: u32, path: &Path, address: u64) -> impl Iterator<Item = PathB
             .join(path.strip_prefix("/").unwrap_or(path)),
         path.to_owned(),
     ];
+    // A process may name any file, and must not get one read that it could not read itself.
+    let folder = process.clone();
+    let is_allowed = move |place: &PathBuf| match (folder.metadata(), place.metadata()) {
+        (Ok(process), Ok(file)) => Author::of(&process).may_read(&file),
+        _ => true,
+    };
     let mapped = std::iter::once_with(move || {
         let links = fs::read_dir(process.join("map_files")).ok()?;
         let link = links
@@ -190,6 +191,7 @@ pub fn places(pid: u32, path: &Path, address: u64) -> impl Iterator<Item = PathB
     });
     named
         .into_iter()
+        .filter(is_allowed)
         .chain(mapped.flatten().flatten().flatten())
 }
 

@@ -152,11 +152,13 @@ impl Recording {
 
     /// The leaves of a ledger, sorted by path.
     pub fn ledger_entries(&self, ledger: u32) -> Result<Vec<Entry>, Error> {
-        self.all("SELECT path, resident, swapped, how FROM ledger_entry WHERE ledger_id = ? ORDER BY rowid", [ledger], |row| {
+        let entries = self.all("SELECT path, resident, swapped, how FROM ledger_entry WHERE ledger_id = ? ORDER BY rowid", [ledger], |row| {
             let name: String = row.get(3)?;
             let how = HOW.iter().find(|(_, known)| *known == name).map_or(How::Guessed, |&(how, _)| how);
             Ok(Entry { path: row.get(0)?, resident: unsigned(row, 1)?, swapped: unsigned(row, 2)?, how })
-        })
+        })?;
+        Entry::check_all(&entries).map_err(Error::Damaged)?;
+        Ok(entries)
     }
 
     /// The whole of a ledger. The stack ids in it are site ids.
@@ -179,10 +181,12 @@ impl Recording {
                 })
             },
         )?;
-        Ok(Explanation {
+        let whole = Explanation {
             entries: self.ledger_entries(ledger)?,
             stacks,
             ..serde_json::from_str(&detail)?
-        })
+        };
+        whole.check().map_err(Error::Damaged)?;
+        Ok(whole)
     }
 }

@@ -4,6 +4,7 @@
 //! snapshot whenever the recorder dies. A [`Recording`] reads one, even while it is being written.
 #![forbid(unsafe_code)]
 
+mod distrust;
 mod error;
 mod frames;
 mod history;

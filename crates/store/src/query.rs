@@ -37,14 +37,11 @@ impl Recording {
             ("ledger_site", by_ledger),
             ("perf_sample", "utid IN (SELECT utid FROM temp.thread)"),
         ];
-        // Temporary tables hide the file's own. Its views must be made again to look at them.
+        // Temporary tables hide the file's own, from the views too.
         let copies = tables.map(|(table, kept)| {
             format!("CREATE TEMP TABLE {table} AS SELECT * FROM main.{table} WHERE {kept};")
         });
-        let schema = include_str!("schema.sql");
-        let views = schema[schema.find("CREATE VIEW").unwrap_or(0)..]
-            .replace("CREATE VIEW", "CREATE TEMP VIEW");
-        Ok(self.db.execute_batch(&(copies.concat() + &views))?)
+        Ok(self.db.execute_batch(&copies.concat())?)
     }
 
     /// Runs each statement of `sql`, and returns the results of those that have columns.

@@ -2,9 +2,9 @@
 
 use crate::writer::{plain_path, side_file};
 use crate::{
-    APPLICATION_ID, Error, FORMAT_VERSION, Mapping, Note, PerfSample, Process, Thread, key,
+    APPLICATION_ID, Error, FORMAT_VERSION, Mapping, Note, PerfSample, Process, Thread, distrust,
+    key,
 };
-use rusqlite::config::DbConfig;
 use rusqlite::{Connection, OpenFlags, OptionalExtension, Params, Row};
 use std::fs::{self, File};
 use std::io::Read;
@@ -71,10 +71,9 @@ fn connect(name: &Path) -> Result<Connection, Error> {
         | OpenFlags::SQLITE_OPEN_NO_MUTEX;
     let db = Connection::open_with_flags(name, flags)?;
     db.busy_timeout(Duration::from_secs(2))?;
-    // The file may be someone else's, so its schema gets no say in what runs.
-    db.set_db_config(DbConfig::SQLITE_DBCONFIG_DEFENSIVE, true)?;
-    db.set_db_config(DbConfig::SQLITE_DBCONFIG_TRUSTED_SCHEMA, false)?;
     db.execute_batch("BEGIN")?;
+    distrust::disarm(&db)?;
+    distrust::add_own_views(&db)?;
     db.query_row("SELECT count(*) FROM metadata", [], |_| Ok(()))?;
     Ok(db)
 }
@@ -88,6 +87,7 @@ impl Recording {
     /// Opens a recording: finished, still being written, or left by a crash.
     pub fn open(path: &Path) -> Result<Self, Error> {
         check_header(path)?;
+        distrust::check_side_files(path)?;
         let db = connect(&plain_path(path)).or_else(|error| {
             // An unfinished recording on read-only media: its main file is whole by itself.
             let Error::Storage(_) = error else {

@@ -104,7 +104,8 @@ CREATE VIEW stack AS
       SELECT leaf.parent_id, (SELECT text FROM frame_text WHERE id = leaf.frame_id)
       UNION ALL
       SELECT c.parent_id, (SELECT text FROM frame_text WHERE id = c.frame_id) || ';' || up.text
-      FROM up JOIN stack_profile_callsite c ON c.id = up.parent_id)
+      FROM up JOIN stack_profile_callsite c ON c.id = up.parent_id
+      WHERE c.parent_id IS NULL OR c.parent_id < c.id)
     SELECT text FROM up WHERE parent_id IS NULL) AS stack
   FROM stack_profile_callsite leaf;
 

@@ -8,6 +8,9 @@ const FRAMES: &str =
     "SELECT id, name, mapping, rel_pc, type, symbol_set_id FROM stack_profile_frame";
 const CALLSITES: &str = "SELECT id, depth, parent_id, frame_id FROM stack_profile_callsite";
 
+/// Four times what any unwinder keeps. Views take time and memory by the square of a stack's depth.
+const DEEPEST: u32 = 8192;
+
 /// All frames and stacks of a recording, checked so that no look-up fails or loops.
 pub struct StackTable {
     /// Each at the index of its id.
@@ -49,6 +52,10 @@ fn broken(callsite: &Callsite) -> Error {
         "call site {} does not fit its neighbours",
         callsite.id
     ))
+}
+
+fn too_deep() -> Error {
+    Error::Damaged(format!("a stack has more than {DEEPEST} frames"))
 }
 
 impl Recording {
@@ -95,6 +102,16 @@ impl Recording {
         if let Some((callsite, _)) = callsites.iter().zip(0..).find(|pair| !fits(pair)) {
             return Err(broken(callsite));
         }
+        let mut depths = Vec::with_capacity(callsites.len());
+        for callsite in &callsites {
+            match callsite
+                .parent
+                .map_or(0, |parent| depths[parent as usize] + 1)
+            {
+                DEEPEST.. => return Err(too_deep()),
+                depth => depths.push(depth),
+            }
+        }
         Ok(StackTable { frames, callsites })
     }
 
@@ -108,6 +125,8 @@ impl Recording {
             let callsite = statement.query_row([id], callsite)?;
             if callsite.parent.is_some_and(|parent| parent >= id) {
                 return Err(broken(&callsite));
+            } else if frames.len() >= DEEPEST as usize {
+                return Err(too_deep());
             }
             frames.extend(self.frames("WHERE id = ?", [callsite.frame])?);
             next = callsite.parent;

@@ -2,6 +2,7 @@
 
 use crate::frames::FrameWriter;
 use crate::{APPLICATION_ID, Batch, Error, FORMAT_VERSION, Value, key, ledgers, thinning};
+use rusqlite::config::DbConfig;
 use rusqlite::types::ValueRef;
 use rusqlite::{Connection, OpenFlags};
 use std::fs::{self, File};
@@ -46,8 +47,16 @@ impl Writer {
         Ok(())
     }
 
-    /// Writes the schema into a file from [`Writer::reserve`].
+    /// Writes the schema into a file from [`Writer::reserve`], or removes a file that would not open.
     pub fn start(path: &Path) -> Result<Self, Error> {
+        Self::write_schema(path).inspect_err(|_| {
+            for suffix in ["", "-wal", "-shm", "-journal"] {
+                let _ = fs::remove_file(side_file(path, suffix));
+            }
+        })
+    }
+
+    fn write_schema(path: &Path) -> Result<Self, Error> {
         let mut writer = Self::reopen(path)?;
         let schema = include_str!("schema.sql");
         writer.connection.execute_batch(&format!(
@@ -70,6 +79,7 @@ impl Writer {
         // A reader must never hold the recorder up.
         connection.busy_timeout(Duration::ZERO)?;
         connection.set_prepared_statement_cache_capacity(64);
+        connection.set_db_config(DbConfig::SQLITE_DBCONFIG_ENABLE_TRIGGER, false)?;
         // The file survives the recorder's death without fsync. Only a power cut could spoil it.
         connection.execute_batch("PRAGMA synchronous = OFF; PRAGMA trusted_schema = OFF")?;
         Ok(Self {

@@ -214,4 +214,26 @@ mod tests {
         );
         assert_eq!(flavour_named_in(b"/libjemalloc.d/libz.so"), None);
     }
+
+    #[test]
+    fn fuzz_programs_headers() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("program");
+        std::fs::copy("/bin/true", &path).unwrap();
+        let whole = std::fs::read(&path).unwrap();
+        let name = std::ffi::CString::new(path.to_str().unwrap()).unwrap();
+        ptally_fuzz::run(500, |random| {
+            let mut bytes = whole.clone();
+            match random.below(4) {
+                0 => bytes = random.garble_text("#! /bin/sh -e\nexit\n").into(),
+                1 => bytes
+                    .chunks_mut(64)
+                    .skip(32)
+                    .for_each(|part| random.damage(part)),
+                _ => random.damage(&mut bytes[..1024]),
+            }
+            std::fs::write(&path, bytes).unwrap();
+            probe(&name);
+        });
+    }
 }

@@ -70,7 +70,7 @@ impl Dwarf {
             unlisted: OnceLock::new(),
             searched_unlisted: AtomicBool::new(false),
             functions: Mutex::default(),
-            split_files: SplitFiles::new(paths, warnings.clone()),
+            split_files: SplitFiles::new(paths, file.source.author(), warnings.clone()),
             split_units: Mutex::default(),
             warnings: warnings.clone(),
         }

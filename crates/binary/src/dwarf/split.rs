@@ -3,7 +3,8 @@
 
 use super::sections::Sections;
 use super::unit::{Bases, Unit};
-use crate::file::{ObjectFile, Source};
+use crate::Author;
+use crate::file::{Container, ObjectFile, Source};
 use crate::warnings::Warnings;
 use gimli::{DebugCuIndex, IndexSectionId};
 use std::path::{Path, PathBuf};
@@ -12,6 +13,8 @@ use std::sync::{Arc, OnceLock};
 pub(super) struct SplitFiles {
     /// The binary, and the debug file if there is one.
     owners: Vec<PathBuf>,
+    /// Whose word the paths of the split files are.
+    author: Author,
     package: OnceLock<Option<Package>>,
     warnings: Warnings,
 }
@@ -22,9 +25,10 @@ struct Package {
 }
 
 impl SplitFiles {
-    pub fn new(owners: Vec<PathBuf>, warnings: Warnings) -> Self {
+    pub fn new(owners: Vec<PathBuf>, author: Author, warnings: Warnings) -> Self {
         Self {
             owners,
+            author,
             package: OnceLock::new(),
             warnings,
         }
@@ -33,9 +37,11 @@ impl SplitFiles {
     /// The full unit for `skeleton`, if it is one. A unit from another build is never returned.
     pub fn unit(&self, skeleton: &Arc<Unit>) -> Option<Unit> {
         let name = Path::new(skeleton.root.split_file.as_ref()?);
-        let package = self
-            .package
-            .get_or_init(|| self.owners.iter().find_map(|owner| Package::beside(owner)));
+        let package = self.package.get_or_init(|| {
+            self.owners
+                .iter()
+                .find_map(|owner| Package::beside(self.author, owner))
+        });
         let found = package
             .as_ref()
             .and_then(|package| package.unit(skeleton))
@@ -51,7 +57,7 @@ impl SplitFiles {
                 [compiled_in.join(name)]
                     .into_iter()
                     .chain(moved)
-                    .find_map(|path| from_dwo(&path, skeleton))
+                    .find_map(|path| from_dwo(self.author, &path, skeleton))
             });
         if found.is_none() {
             self.warnings.add(format!(
@@ -63,9 +69,13 @@ impl SplitFiles {
     }
 }
 
-fn from_dwo(path: &Path, skeleton: &Arc<Unit>) -> Option<Unit> {
+fn open(author: Author, path: &Path) -> Option<ObjectFile> {
+    Container::open_for(author, path).ok()?.choose(None).ok()
+}
+
+fn from_dwo(author: Author, path: &Path, skeleton: &Arc<Unit>) -> Option<Unit> {
     // Read whole, because a program can have more of these than we may have open files.
-    let source = ObjectFile::open(path).ok()?.source;
+    let source = open(author, path)?.source;
     let file = ObjectFile::parse(Source::from_bytes(source.read(0, source.len()).ok()?)).ok()?;
     let sections = Arc::new(Sections::split(&file));
     let mut starts = std::iter::successors(Some(0), |&offset| sections.unit_end(offset));
@@ -73,8 +83,8 @@ fn from_dwo(path: &Path, skeleton: &Arc<Unit>) -> Option<Unit> {
 }
 
 impl Package {
-    fn beside(owner: &Path) -> Option<Self> {
-        let file = ObjectFile::open(&owner.with_added_extension("dwp")).ok()?;
+    fn beside(author: Author, owner: &Path) -> Option<Self> {
+        let file = open(author, &owner.with_added_extension("dwp"))?;
         let index = file.bytes(file.debug_section("cu_index")?).ok()?;
         Some(Self {
             sections: Arc::new(Sections::split(&file)),

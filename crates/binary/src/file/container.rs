@@ -1,12 +1,10 @@
 //! Files that hold several object files: archives, fat Mach-O files and dSYM folders.
 
 use super::{Architecture, ObjectFile, Source, text_of};
-use crate::Error;
 use crate::cursor::Cursor;
+use crate::{Author, Error, open_ordinary};
 use object::ReadCache;
 use object::read::archive::ArchiveFile;
-use std::fs::File;
-use std::io;
 use std::path::{Path, PathBuf};
 
 /// Java's class files share the fat magic, with a version of at least this where the count is.
@@ -33,16 +31,18 @@ pub enum Container {
 impl Container {
     /// Reads the headers of everything at `path`, which may be a dSYM folder.
     pub fn open(path: &Path) -> Result<Self, Error> {
+        Self::open_for(Author::default(), path)
+    }
+
+    /// The same, for a path that a file of `author` names.
+    pub(crate) fn open_for(author: Author, path: &Path) -> Result<Self, Error> {
         let inner = path
             .is_dir()
             .then(|| dsym_files(path).into_iter().next())
             .flatten();
         let path = inner.as_deref().unwrap_or(path);
-        // Opening a pipe or a device could block.
-        if !path.metadata()?.is_file() {
-            return Err(io::Error::other("not an ordinary file").into());
-        }
-        Self::parse(Source::from_file(File::open(path)?)?)
+        let file = open_ordinary(path, |status| author.may_read(status))?;
+        Self::parse(Source::from_file(file)?)
     }
 
     pub(crate) fn parse(source: Source) -> Result<Self, Error> {

@@ -1,6 +1,6 @@
 //! A section's bytes, read or inflated only as far as they are asked for.
 
-use super::source::{Source, Stream};
+use super::source::{LARGEST_PART, Source, Stream, zeroed};
 use crate::cursor::Cursor;
 use ruzstd::decoding::{FrameDecoder, StreamingDecoder};
 use std::io::{BufRead, BufReader, Read};
@@ -164,7 +164,7 @@ impl State {
                 loaded,
             } => {
                 if bytes.is_empty() {
-                    *bytes = vec![0; len];
+                    *bytes = zeroed(len as u64).ok()?;
                     *loaded = vec![false; len.div_ceil(BLOCK)];
                 }
                 let blocks = loaded.iter_mut().enumerate();
@@ -179,6 +179,7 @@ impl State {
                 }
                 Some(&bytes[start..end])
             }
+            Self::Compressed { .. } if end as u64 > LARGEST_PART => None,
             Self::Compressed { decoder, bytes } => {
                 // Growing by steps means that a false size in the header allocates nothing.
                 while bytes.len() < end {

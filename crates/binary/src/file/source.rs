@@ -1,6 +1,6 @@
 //! Where a file's bytes come from: a descriptor or memory, whole or in part.
 
-use crate::Error;
+use crate::{Author, Error};
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom};
 use std::os::unix::fs::FileExt;
@@ -9,6 +9,8 @@ use std::time::SystemTime;
 
 /// Enough to hold the headers and the build id, which tell one build from the next.
 const HEAD_SIZE: u64 = 4096;
+/// The most that is held of one section. A sparse or compressed file can claim any size for free.
+pub(super) const LARGEST_PART: u64 = 4 << 30;
 
 #[derive(Clone)]
 pub(crate) struct Source {
@@ -24,6 +26,7 @@ enum Backing {
 
 struct OpenFile {
     file: File,
+    author: Author,
     len: u64,
     modified: SystemTime,
     head: Vec<u8>,
@@ -55,6 +58,19 @@ fn head_of(file: &File, len: u64) -> io::Result<Vec<u8>> {
     Ok(head)
 }
 
+/// Room for `len` bytes of a file, which costs no memory until it is written.
+pub(super) fn zeroed(len: u64) -> io::Result<Vec<u8>> {
+    /// Below this, asking twice would cost more than it could tell.
+    const SURELY_AVAILABLE: u64 = 1 << 20;
+    let is_refused = || Vec::<u8>::new().try_reserve_exact(len as usize).is_err();
+    if len > LARGEST_PART {
+        return Err(io::Error::other("a part of it is larger than 4 GiB"));
+    } else if len > SURELY_AVAILABLE && is_refused() {
+        return Err(io::ErrorKind::OutOfMemory.into());
+    }
+    Ok(vec![0; len as usize])
+}
+
 impl Source {
     pub fn from_file(file: File) -> Result<Self, Error> {
         let metadata = file.metadata()?;
@@ -65,6 +81,7 @@ impl Source {
         let head = head_of(&file, len)?;
         let backing = Arc::new(Backing::File(OpenFile {
             file,
+            author: Author::of(&metadata),
             len,
             modified,
             head,
@@ -89,6 +106,14 @@ impl Source {
         self.len
     }
 
+    /// Who owns the file, and so answers for the paths in it.
+    pub fn author(&self) -> Author {
+        match &*self.backing {
+            Backing::File(file) => file.author,
+            Backing::Memory(_) => Author::default(),
+        }
+    }
+
     pub fn part(&self, offset: u64, len: u64) -> Result<Self, Error> {
         self.check(offset, len)?;
         Ok(Self {
@@ -105,7 +130,7 @@ impl Source {
 
     pub fn read(&self, offset: u64, len: u64) -> Result<Vec<u8>, Error> {
         self.check(offset, len)?;
-        let mut bytes = vec![0; len as usize];
+        let mut bytes = zeroed(len)?;
         self.read_into(offset, &mut bytes)?;
         Ok(bytes)
     }

@@ -23,7 +23,9 @@ use crate::{Census, CensusRow, Explanation, Region, Snapshot, fold};
 use std::fmt;
 
 /// No address space is this large, and sums below it cannot overflow.
-const MOST_BYTES: u64 = 1 << 60;
+pub(crate) const MOST_BYTES: u64 = 1 << 60;
+/// The highest `vm.max_map_count` that distributions set.
+const MOST_MAPPINGS: usize = 1 << 20;
 
 /// Why a file gives no ledger.
 #[derive(Debug, PartialEq)]
@@ -36,6 +38,8 @@ pub enum Error {
     SeveralMaps,
     /// Its sizes cannot be true.
     Impossible,
+    /// It has more rows than a process has mappings.
+    TooMany,
 }
 
 impl fmt::Display for Error {
@@ -48,6 +52,7 @@ impl fmt::Display for Error {
             Self::Rollup => "smaps_rollup has totals but no regions\nhelp: save /proc/PID/smaps",
             Self::SeveralMaps => "it holds more than one map\nhelp: put each in a file of its own",
             Self::Impossible => "its sizes are larger than any address space",
+            Self::TooMany => return write!(f, "it has rows for more than {MOST_MAPPINGS} mappings"),
         })
     }
 }
@@ -90,7 +95,14 @@ pub fn read(file: &[u8]) -> Result<Explanation, Error> {
     let lines = text
         .split(['\n', '\r'])
         .map(|line| line.trim_start_matches(['>', ' ']).trim_end());
-    let lines: Vec<&str> = lines.filter(|line| !line.is_empty()).collect();
+    let lines = lines.filter(|line| !line.is_empty());
+    let is_field = |line: &str| line.split(' ').next().is_some_and(|key| key.ends_with(':'));
+    if text.len() > MOST_MAPPINGS
+        && lines.clone().filter(|line| !is_field(line)).count() > MOST_MAPPINGS
+    {
+        return Err(Error::TooMany);
+    }
+    let lines: Vec<&str> = lines.collect();
     let mut listings = READERS.iter().map(|read| read(&lines));
     let mut listing = listings
         .find(|found| !found.regions.is_empty())

@@ -5,11 +5,12 @@ use super::pagemap::PageMap;
 use super::procfs::{self, Stat, status_field, status_size};
 use super::remote;
 use crate::OpenError;
+use ptally_binary::open_ordinary;
 use ptally_ledger::{Region, Share, Snapshot, Target};
 use std::cell::RefCell;
-use std::fs::{File, OpenOptions};
+use std::fs::File;
 use std::io::{self, ErrorKind};
-use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::{FileExt, MetadataExt};
 
 /// A process whose map was read at one moment, and whose memory is read on demand.
 pub struct LiveProcess {
@@ -149,17 +150,8 @@ impl LiveProcess {
             region.name.clone(),
             format!("/proc/{thread}/exe"),
         ];
-        paths.iter().find_map(|path| {
-            // Opening a device can have effects, and the name is the target's to choose.
-            std::fs::metadata(path)
-                .ok()
-                .filter(|file| file.is_file() && file.ino() == region.inode)?;
-            OpenOptions::new()
-                .read(true)
-                .custom_flags(libc::O_NONBLOCK)
-                .open(path)
-                .ok()
-        })
+        let open = |path: &String| open_ordinary(path.as_ref(), |file| file.ino() == region.inode);
+        paths.iter().find_map(|path| open(path).ok())
     }
 }
 

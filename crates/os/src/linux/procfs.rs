@@ -23,13 +23,8 @@ pub(super) fn status_field<'a>(status: &'a str, key: &str) -> Option<&'a str> {
 
 /// A size in a `status` file, in bytes.
 pub(super) fn status_size(status: &str, key: &str) -> Option<u64> {
-    Some(
-        status_field(status, key)?
-            .strip_suffix(" kB")?
-            .parse::<u64>()
-            .ok()?
-            * 1024,
-    )
+    let kib = status_field(status, key)?.strip_suffix(" kB")?;
+    kib.parse::<u64>().ok()?.checked_mul(1024)
 }
 
 /// The contents of a `stat` file.
@@ -167,4 +162,33 @@ pub fn processes() -> io::Result<Vec<ProcessEntry>> {
         })
     };
     Ok(numbered("/proc")?.into_iter().filter_map(read).collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn fuzz_status_and_smaps() {
+        let whole = "7 (a) b) S 1 7 7 0 -1 4194304 80 0\nVmHWM:\t    1204 kB\n\
+            1000-3000 rw-p 00002000 fe:01 77   /a b\nRss:   8 kB\nPss:   4 kB\nVmFlags: rd mr\n\
+            3000-9000 r-xs 00000000 00:00 0\nRss:  12 kB\nSwap:  4 kB\n";
+        ptally_fuzz::run(2000, |random| {
+            let stat = Stat(random.garble_text(whole));
+            let _ = (
+                stat.name(),
+                stat.number(Stat::FLAGS),
+                status_size(&stat.0, "VmHWM"),
+            );
+            let mut parser = smaps::Parser::default();
+            stat.0.lines().for_each(|line| parser.line(line.as_bytes()));
+            let regions = parser.finish();
+            assert!(
+                regions
+                    .iter()
+                    .flat_map(|region| [region.start, region.end])
+                    .is_sorted()
+            );
+        });
+    }
 }

@@ -85,7 +85,7 @@ fn parse_mapping(line: &[u8]) -> Option<CodeMapping> {
     let hex = |text| u64::from_str_radix(text, 16).ok();
     let ((start, end), (major, minor)) = (range.split_once('-')?, device.split_once(':')?);
     Some(CodeMapping {
-        range: hex(start)?..hex(end)?,
+        range: Some(hex(start)?..hex(end)?).filter(|range| !range.is_empty())?,
         offset: hex(offset)?,
         device: libc::makedev(hex(major)? as u32, hex(minor)? as u32),
         inode: inode.parse().ok()?,
@@ -120,5 +120,13 @@ mod tests {
             (mapping.path.to_str(), mapping.executable),
             (Some("/a b/c.so"), true)
         );
+    }
+
+    #[test]
+    fn fuzz_code_mappings() {
+        ptally_fuzz::run(2000, |random| {
+            let line = random.garble_text("1000-3000 r-xp 00002000 fe:01 77      /a b/c.so");
+            assert!(parse_mapping(line.as_bytes()).is_none_or(|found| !found.range.is_empty()));
+        });
     }
 }

@@ -108,13 +108,17 @@ fn read_json(path: &Path) -> Result<Option<Explanation>> {
         path.display()
     );
     let ledger: Explanation = serde_json::from_value(json).with_context(cannot_read)?;
+    ledger
+        .check()
+        .map_err(anyhow::Error::msg)
+        .with_context(cannot_read)?;
     let sum: u128 = ledger
         .entries
         .iter()
         .map(|entry| u128::from(entry.resident))
         .sum();
     ensure!(
-        sum == u128::from(ledger.rss) && i64::try_from(sum).is_ok(),
+        sum == u128::from(ledger.rss),
         "the entries of {} do not add up to its `rss`\nhelp: save it again with `ptally explain --json`",
         path.display()
     );

@@ -81,7 +81,7 @@ fn write_all_pages(cli: &clap::Command, dir: &std::path::Path, force: bool) -> R
     for command in [cli].into_iter().chain(shown) {
         let name = command.get_display_name().unwrap_or(command.get_name());
         let path = dir.join(format!("{name}.1"));
-        output::write(Some(&path), force, &mut io::sink(), |out| {
+        output::write_with_mode(output::PUBLIC, Some(&path), force, &mut io::sink(), |out| {
             Ok(write_page(out, command)?)
         })?;
     }

@@ -181,6 +181,7 @@ pub fn import(bytes: &[u8], selector: Option<&str>) -> Result<Option<Explanation
     );
     let mut processes = BTreeMap::<&str, Vec<&Report>>::new();
     for report in file.reports.iter().filter(|report| report.units == BYTES) {
+        path::check_depth(&report.path).map_err(anyhow::Error::msg)?;
         processes.entry(&report.process).or_default().push(report);
     }
     let mut ledgers: Vec<_> = processes

@@ -1,13 +1,15 @@
 //! The text of the source lines that stacks pass through.
 //!
 //! A recording names the files, and may be a stranger's, while the page is made to be passed on.
-//! So only regular files that are named like source code are read, and only a few lines of each.
+//! So they are read only on request, only if named like source code, and only a few lines of each.
 
 use super::part::Part;
 use super::stacks::Stacks;
+use ptally_binary::open_ordinary;
 use serde_json::{Map, Value, json};
 use std::collections::BTreeSet;
-use std::fs;
+use std::fs::Metadata;
+use std::io::Read;
 use std::path::Path;
 use std::time::SystemTime;
 
@@ -45,12 +47,15 @@ pub fn part(stacks: &Stacks, recorded: SystemTime) -> Part {
 fn read(path: &Path, recorded: SystemTime) -> Option<String> {
     let path = path.canonicalize().ok()?;
     let extension = path.extension()?.to_str()?.to_ascii_lowercase();
-    let status = fs::metadata(&path).ok()?;
-    let is_wanted = EXTENSIONS.contains(&extension.as_str())
-        && status.is_file()
-        && status.len() <= LARGEST_FILE
-        && status.modified().ok()? <= recorded;
-    let bytes = is_wanted.then(|| fs::read(&path).ok())??;
+    if !EXTENSIONS.contains(&extension.as_str()) {
+        return None;
+    }
+    let is_wanted = |status: &Metadata| {
+        (1..=LARGEST_FILE).contains(&status.len())
+            && status.modified().is_ok_and(|time| time <= recorded)
+    };
+    let (file, mut bytes) = (open_ordinary(&path, is_wanted).ok()?, Vec::new());
+    file.take(LARGEST_FILE).read_to_end(&mut bytes).ok()?;
     Some(String::from_utf8_lossy(&bytes).into_owned())
 }
 

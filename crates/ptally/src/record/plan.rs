@@ -5,7 +5,6 @@ use super::sources::Subject;
 use super::{Args, CpuEngine, Event};
 use crate::text::{printable, shell_word};
 use anyhow::{Context, Result, bail};
-use ptally_os::linux::wrapper;
 use ptally_recorder::heap::{self, Link};
 use ptally_recorder::syscalls::Custody;
 use ptally_recorder::{Options, Session};
@@ -123,7 +122,7 @@ impl<'a> Plan<'a> {
     pub fn link(&self) -> Result<(Link, Injection)> {
         let agent = (self.options.heap.clone())
             .or_else(|| self.needs_timers().then(heap::Options::nothing));
-        let link = wrapper::with_size_limit_as_error(|| Link::create(agent.as_ref()))
+        let link = Link::create(agent.as_ref())
             .context("cannot make the memory that is shared with the program\nhelp: check `ulimit -f`, `-n` and `-v`")?;
         let injection = agent.map(|_| link.environment_for(&self.program));
         Ok((link, injection))

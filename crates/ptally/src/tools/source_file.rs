@@ -1,7 +1,8 @@
 //! The text of a source file that debug information names.
 
 use crate::text::printable;
-use std::fs;
+use ptally_binary::open_ordinary;
+use std::io::Read;
 
 /// No one writes more than this by hand, and the path comes from an untrusted file.
 const MAX_SIZE: u64 = 64 << 20;
@@ -14,10 +15,9 @@ impl SourceFile {
     /// `None` unless `path` is an ordinary file that we may read.
     pub fn read(path: &str) -> Option<Self> {
         // Files that the kernel makes up claim to be empty, and reading some of them blocks.
-        fs::metadata(path)
-            .ok()
-            .filter(|file| file.is_file() && (1..MAX_SIZE).contains(&file.len()))?;
-        let bytes = fs::read(path).ok()?;
+        let mut bytes = Vec::new();
+        let file = open_ordinary(path.as_ref(), |file| (1..MAX_SIZE).contains(&file.len())).ok()?;
+        file.take(MAX_SIZE).read_to_end(&mut bytes).ok()?;
         Some(Self {
             lines: String::from_utf8_lossy(&bytes)
                 .lines()

@@ -62,8 +62,10 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
                 ..Batch::default()
             })
             .with_context(cannot_write)?;
-        copy.as_file()
-            .set_permissions(original.metadata()?.permissions())?;
+        if args.output.is_none() {
+            copy.as_file()
+                .set_permissions(original.metadata()?.permissions())?;
+        }
         copy.as_file().sync_all().with_context(cannot_write)?;
         let kept = if args.output.is_some() {
             copy.persist_noclobber(&destination)

@@ -3,7 +3,8 @@
 use super::stack_text::StackText;
 use super::summary::Summary;
 use super::{Args, json, lines};
-use anyhow::{Context, Result, bail};
+use crate::output;
+use anyhow::{Context, Result};
 use ptally_recorder::stacks::CallsiteId;
 use ptally_recorder::syscalls::{
     Arguments, Call, CallStacks, Decoder, Event, Finished, Observer, Selection, Style, TICK, Thread,
@@ -11,6 +12,7 @@ use ptally_recorder::syscalls::{
 use rustc_hash::FxHashMap;
 use std::fs::File;
 use std::io::{self, BufWriter, Write};
+use std::os::unix::fs::OpenOptionsExt;
 use std::process::ExitStatus;
 use std::time::{Duration, Instant, SystemTime};
 
@@ -79,19 +81,16 @@ impl View {
         let Some(path) = &args.output else {
             return Ok(());
         };
-        // Devices, pipes and empty files have nothing to lose.
-        if !args.force
-            && path
-                .metadata()
-                .is_ok_and(|file| file.is_file() && file.len() > 0)
-        {
-            bail!(
-                "{} exists\nhelp: choose another name, or replace it with --force",
-                path.display()
-            );
-        }
-        let file =
-            File::create(path).with_context(|| format!("cannot write {}", path.display()))?;
+        output::check_replaceable(path, args.force)?;
+        let mut options = File::options();
+        options
+            .write(true)
+            .create(true)
+            .truncate(true)
+            .mode(output::PRIVATE);
+        let file = options
+            .open(path)
+            .with_context(|| format!("cannot write {}", path.display()))?;
         self.out = Box::new(BufWriter::with_capacity(FILE_BUFFER_BYTES, file));
         Ok(())
     }

@@ -42,9 +42,9 @@ pub struct Args {
     #[arg(long, value_name = "FILE", conflicts_with_all = ["top", "frames", "annotate"])]
     html: Option<PathBuf>,
 
-    /// Leave the text of source lines out of the page
+    /// Put source lines into the page, read from the files that the recording names
     #[arg(long, requires = "html")]
-    no_source: bool,
+    source: bool,
 
     /// Replace the page if it exists
     #[arg(long, requires = "html")]
@@ -60,7 +60,7 @@ impl Args {
         if let Some(path) = &self.html {
             let options = page::Options {
                 process: self.process.as_deref(),
-                with_source: !self.no_source,
+                with_source: self.source,
             };
             return output::write(Some(path), self.force, out, |out| {
                 Ok(page::report(&recording, &options)?.write(out)?)

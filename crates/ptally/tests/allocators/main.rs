@@ -4,6 +4,7 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+mod garbled;
 #[cfg(target_arch = "x86_64")]
 mod guide;
 mod outside;

@@ -49,7 +49,7 @@ fn source_file(scratch: &Scratch, name: &str) -> PathBuf {
 fn interactions_show_the_figures_that_were_written() {
     let scratch = Scratch::new();
     fixture::server(&source_file(&scratch, "server.c"), 1).write(&scratch.path("server.ptally"));
-    make_page(&scratch, "server", &[]);
+    make_page(&scratch, "server", &["--source"]);
     browse(&scratch, "interactions.cjs");
 }
 
@@ -65,16 +65,12 @@ fn pages_leave_out_what_is_missing_or_unwanted() {
     let mut no_ledgers = fixture::server(&source, 1);
     no_ledgers.batch.ledgers.clear();
     for (name, fixture, flags) in [
-        (
-            "no-source",
-            fixture::server(&source, 1),
-            &["--no-source"][..],
-        ),
-        ("edited-source", fixture::server(&edited, 1), &[]),
+        ("no-source", fixture::server(&source, 1), &[][..]),
+        ("edited-source", fixture::server(&edited, 1), &["--source"]),
         (
             "not-source",
             fixture::server(&source_file(&scratch, "secret.key"), 1),
-            &[],
+            &["--source"],
         ),
         (
             "one-process",
@@ -145,7 +141,7 @@ fn the_page_of_a_real_program_names_its_faults() {
     for (name, flags) in [("exact", &["--exact"][..]), ("sampled", &[])] {
         let mut record = scratch.ptally(&["record", "-q", "-o", &format!("{name}.ptally")]);
         stdout_of(record.args(flags).args(["--", "./session_cache"]));
-        make_page(&scratch, name, &[]);
+        make_page(&scratch, name, &["--source"]);
     }
     browse(&scratch, "recorded.cjs");
 }

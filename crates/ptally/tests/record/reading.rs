@@ -118,36 +118,6 @@ fn bad_requests_get_an_error_and_leave_the_recording_alone() {
     assert!(std::fs::read(scratch.path(RECORDING)).unwrap() == whole);
 }
 
-#[test]
-fn a_damaged_recording_never_causes_a_panic() {
-    let scratch = with_program("blocks");
-    record(&scratch, &["./blocks", "mappings"]);
-    let whole = std::fs::read(scratch.path(RECORDING)).unwrap();
-    let mut state = 1_u64;
-    for _ in 0..60 {
-        let mut damaged = whole.clone();
-        for _ in 0..40 {
-            state = state
-                .wrapping_mul(6_364_136_223_846_793_005)
-                .wrapping_add(1);
-            // The schema comes first, and damage there would only ever be refused outright.
-            damaged[16384 + (state >> 33) as usize % (whole.len() - 16384)] = (state >> 20) as u8;
-        }
-        std::fs::write(scratch.path("damaged"), damaged).unwrap();
-        for arguments in [
-            &["report", "damaged"][..],
-            &["export", "damaged", "--format", "folded"],
-        ] {
-            let ran = output(&mut scratch.ptally(arguments));
-            assert!(
-                matches!(ran.status.code(), Some(0 | 1)),
-                "{}",
-                String::from_utf8_lossy(&ran.stderr)
-            );
-        }
-    }
-}
-
 /// The fixture recorded `blocks brief_peak` and then `blocks mappings`, with every event.
 /// It must never be made anew: a later format gets a fixture of its own.
 #[test]

@@ -2,67 +2,23 @@
 
 use crate::support::target_source;
 use crate::{Explained, go, jvm};
-use ptally_ledger::{Explanation, Region, Snapshot, Target};
+use ptally_fuzz::{Distorted, garble};
+use ptally_ledger::Explanation;
 use std::path::Path;
 use std::process::Command;
 
-/// A process in which `distort(address, word)` is read in place of each word.
-struct Distorted<'a, F> {
-    real: &'a dyn Target,
-    distort: F,
-}
-
-impl<F: Fn(u64, u64) -> u64> Target for Distorted<'_, F> {
-    fn snapshot(&self) -> &Snapshot {
-        self.real.snapshot()
-    }
-
-    fn read_memory(&self, address: u64, buffer: &mut [u8]) -> bool {
-        let is_read = self.real.read_memory(address, buffer);
-        for (at, word) in (address..).step_by(8).zip(buffer.as_chunks_mut().0) {
-            *word = (self.distort)(at, u64::from_le_bytes(*word)).to_le_bytes();
-        }
-        is_read
-    }
-
-    fn read_file(&self, region: &Region, offset: u64, buffer: &mut [u8]) -> bool {
-        self.real.read_file(region, offset, buffer)
-    }
-}
-
 fn ledger(of: &Explained, distort: impl Fn(u64, u64) -> u64) -> Explanation {
     let real = &ptally_os::open(of.running.child.id()).unwrap();
-    let ledger = ptally_ledger::explain(&Distorted { real, distort }, &Default::default());
-    assert_eq!(ledger.resident_under(""), ledger.rss);
-    ledger
+    Distorted { real, distort }.ledger()
 }
 
 /// The debug build panics on any overflow, and a walk without a bound would never end.
-fn survives_garbling(runtime: &Explained) {
-    for (seed, one_in) in (0..).zip([30, 300, 3000]) {
-        ledger(runtime, |at, word| {
-            let noise = (at ^ seed << 48)
-                .wrapping_mul(0x9e37_79b9_7f4a_7c15)
-                .rotate_left(31)
-                .wrapping_mul(0xbf58_476d_1ce4_e5b9)
-                >> 16;
-            let garbled = [
-                0,
-                u64::MAX,
-                u64::MAX - 4095,
-                at,
-                at - 8,
-                word ^ 1 << (noise >> 32 & 63),
-                word << 8,
-                1 << 40,
-            ];
-            if noise.is_multiple_of(one_in) {
-                garbled[(noise >> 24) as usize % garbled.len()]
-            } else {
-                word
-            }
-        });
-    }
+fn survive_garbling(runtimes: &[Explained]) {
+    let open = |runtime: &Explained| ptally_os::open(runtime.running.child.id()).unwrap();
+    let processes: Vec<_> = runtimes.iter().map(open).collect();
+    ptally_fuzz::run(3 * processes.len() as u64, |random| {
+        garble(&processes[random.index(processes.len())], random);
+    });
 }
 
 fn node() -> Explained {
@@ -74,28 +30,28 @@ fn node() -> Explained {
 }
 
 #[test]
-fn garbled_python_still_adds_up() {
-    survives_garbling(&Explained::start(
-        Command::new("/usr/bin/python3").arg(target_source("held_objects.py")),
-    ));
+fn fuzz_python() {
+    let mut python = Command::new("/usr/bin/python3");
+    survive_garbling(&[Explained::start(
+        python.arg(target_source("held_objects.py")),
+    )]);
 }
 
 #[test]
-fn garbled_node_still_adds_up() {
-    survives_garbling(&node());
+fn fuzz_node() {
+    survive_garbling(&[node()]);
 }
 
 #[test]
-fn garbled_go_still_adds_up() {
-    survives_garbling(&go::start(Path::new("go"), "-s"));
+fn fuzz_go() {
+    survive_garbling(&[go::start(Path::new("go"), "-s")]);
 }
 
 #[test]
-fn garbled_jvms_still_add_up() {
+fn fuzz_jvms() {
     let scratch = jvm::compiled();
-    for collector in jvm::COLLECTORS {
-        survives_garbling(&jvm::start(&scratch, Path::new("java"), collector, &[]));
-    }
+    let start = |collector| jvm::start(&scratch, Path::new("java"), collector, &[]);
+    survive_garbling(&jvm::COLLECTORS.map(start));
 }
 
 #[test]

@@ -37,6 +37,20 @@ pub fn stdout_of(command: &mut Command) -> String {
     String::from_utf8_lossy(&ran.stdout).into_owned()
 }
 
+/// Runs ptally on bad input. It may answer or refuse, but not crash or run out of memory.
+/// Returns its complaint, if it refused.
+#[track_caller]
+pub fn assert_ends_cleanly(ptally: &mut Command) -> Option<String> {
+    let ran = output(ptally);
+    let said = String::from_utf8_lossy(&ran.stderr);
+    assert!(
+        matches!(ran.status.code(), Some(0 | 1)) && !said.contains("out of memory"),
+        "{}: {said:.600}\n{ptally:?}",
+        ran.status
+    );
+    (!ran.status.success()).then(|| said.into_owned())
+}
+
 /// Fails unless `actual` is within `percent` of `truth`.
 #[track_caller]
 pub fn assert_near(what: &str, actual: u64, truth: u64, percent: f64) {
@@ -67,6 +81,15 @@ impl Scratch {
 
     pub fn ptally(&self, args: &[&str]) -> Command {
         self.command(PTALLY, args)
+    }
+
+    /// ptally with the words of `line`, 512 MiB of address space and 30 s of CPU time.
+    pub fn capped_ptally(&self, line: &str) -> Command {
+        let limits = ["--as=536870912", "--cpu=30", "--core=0", PTALLY];
+        let mut command = self.command("prlimit", &limits);
+        // Each thread's arena would reserve 64 MiB.
+        command.args(line.split(' ')).env("MALLOC_ARENA_MAX", "1");
+        command
     }
 
     /// Compiles the C or C++ file `tests/targets/SOURCE` to `name`. Later flags override `-O1`.
@@ -127,6 +150,12 @@ impl Running {
             "the program ended early"
         );
         line.trim_end().to_owned()
+    }
+
+    /// Waits for the program's end, and drops what else it writes.
+    pub fn finish(&mut self) -> std::process::ExitStatus {
+        std::io::copy(&mut self.stdout, &mut std::io::sink()).unwrap();
+        self.child.wait().unwrap()
     }
 }
 

@@ -74,7 +74,7 @@ impl Scratch {
             .skip_while(|&word| word != ".text")
             .collect();
         let (size, start) = (hex(fields[1]), hex(fields[2]));
-        let mut random = Random(1);
+        let mut random = ptally_fuzz::Random::new(1);
         (0..count)
             .map(|_| format!("{:#x}\n", start + random.below(size)))
             .collect()
@@ -112,18 +112,6 @@ pub fn assert_same_lines(ours: &str, theirs: &str, what: &str) {
         assert_eq!(ours, theirs, "{what}, line {number}");
     }
     assert_eq!(ours.lines().count(), theirs.lines().count(), "{what}");
-}
-
-/// SplitMix64, so that a seed means the same everywhere.
-pub struct Random(pub u64);
-
-impl Random {
-    pub fn below(&mut self, limit: u64) -> u64 {
-        self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
-        let mixed = (self.0 ^ self.0 >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-        let mixed = (mixed ^ mixed >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
-        (mixed ^ mixed >> 31) % limit
-    }
 }
 
 /// Builds inline_chain.c as the Mach-O program `name`, with its dSYM.

@@ -1,16 +1,18 @@
 //! Names for generated code, from the file `/tmp/perf-PID.map` that JIT compilers can write.
 
+use ptally_binary::open_ordinary;
 use ptally_store::Process;
 use std::collections::BTreeMap;
-use std::fs::File;
+use std::fs::Metadata;
 use std::io::{Read, Seek, SeekFrom};
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 /// Bounds what one reading takes from a file that anyone may have written.
 const MOST_BYTES_AT_ONCE: u64 = 256 << 20;
+const MOST_FUNCTIONS: usize = 1 << 21;
 const LONGEST_NAME: usize = 1024;
 
 /// One process's perf map, followed as it grows.
@@ -93,19 +95,18 @@ impl PerfMap {
     fn unread(&mut self) -> Option<Vec<u8>> {
         let (place, status) = self.places.iter().find_map(|place| {
             let status = place.symlink_metadata().ok()?;
-            let trusted = status.is_file() && self.owners.contains(&status.uid());
+            // A second name may have been given by someone who cannot read the file.
+            let trusted =
+                status.is_file() && status.nlink() == 1 && self.owners.contains(&status.uid());
             (trusted && status.modified().ok()? >= self.not_before).then_some((place, status))
         })?;
         let version = Some((status.len(), status.modified().ok()?));
         if std::mem::replace(&mut self.version, version) == version {
             return None;
         }
-        let flags = libc::O_NOFOLLOW | libc::O_NONBLOCK;
-        let mut file = File::options()
-            .read(true)
-            .custom_flags(flags)
-            .open(place)
-            .ok()?;
+        let is_same =
+            |opened: &Metadata| (opened.dev(), opened.ino()) == (status.dev(), status.ino());
+        let mut file = open_ordinary(place, is_same).ok()?;
         // node appends, but the JVM writes the whole file anew.
         let mut last_line = vec![0; self.read.1.len()];
         file.seek(SeekFrom::Start(self.read.0 - last_line.len() as u64))
@@ -133,6 +134,9 @@ impl PerfMap {
             && other_end > start
         {
             self.functions.remove(&other);
+        }
+        if self.functions.len() >= MOST_FUNCTIONS {
+            return None;
         }
         self.functions.insert(
             start,
@@ -185,5 +189,25 @@ mod tests {
             &["100 1 a\n", "200 1 b\n300 1 c\n"],
             [Some("a"), Some("b"), Some("c")],
         );
+    }
+
+    #[test]
+    fn fuzz_perf_maps() {
+        let folder = tempfile::tempdir().unwrap();
+        ptally_fuzz::run(300, |random| {
+            let mut map = PerfMap::of(&Process::default());
+            map.places = ["absent", "map"].map(|name| folder.path().join(name));
+            let mut text = "100 10 JS:*f é.js:1\n0x200 0x80 int A.b()\n240 100 g\n".to_owned();
+            for _ in 0..3 {
+                text = random.garble_text(&text);
+                std::fs::write(&map.places[1], &text).unwrap();
+                map.refresh();
+            }
+            let bounds = map
+                .functions
+                .iter()
+                .flat_map(|(&start, &(end, _))| [start, end]);
+            assert!(bounds.is_sorted(), "functions overlap in {text}");
+        });
     }
 }

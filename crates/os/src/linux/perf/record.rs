@@ -142,3 +142,24 @@ fn mapping(mut fields: Fields) -> Option<CodeMapping> {
         executable: true,
     })
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn fuzz_perf_records() {
+        ptally_fuzz::run(2000, |random| {
+            let kind = random.below(u64::from(sys::PERF_RECORD_MMAP2) + 2);
+            let words = (0..random.below(50)).map(|_| random.edge());
+            let bytes: Vec<_> = [kind]
+                .into_iter()
+                .chain(words)
+                .flat_map(u64::to_ne_bytes)
+                .collect();
+            if let Some(Kind::Sample(sample)) = parse(&bytes, 0).map(|record| record.kind) {
+                assert!(sample.stack.len() < bytes.len());
+            }
+        });
+    }
+}

@@ -81,8 +81,7 @@ pub fn step_aside() {
             libc::dup2(nothing.as_raw_fd(), libc::STDIN_FILENO);
             libc::dup2(nothing.as_raw_fd(), libc::STDOUT_FILENO);
         }
-        // A file size limit is then a failed write, and a child's status is kept for us.
-        libc::signal(libc::SIGXFSZ, libc::SIG_IGN);
+        // A child's status is then kept for us.
         libc::signal(libc::SIGCHLD, libc::SIG_DFL);
     }
 }
@@ -100,14 +99,4 @@ pub fn take_all_descriptors() {
             libc::setrlimit(libc::RLIMIT_NOFILE, &limit);
         }
     }
-}
-
-/// Runs `work` such that exceeding the limit on file sizes is an error rather than our death.
-pub fn with_size_limit_as_error<T>(work: impl FnOnce() -> T) -> T {
-    // SAFETY: the disposition is put back as it was, and is no handler of ours.
-    let callers = unsafe { libc::signal(libc::SIGXFSZ, libc::SIG_IGN) };
-    let result = work();
-    // SAFETY: as above.
-    unsafe { libc::signal(libc::SIGXFSZ, callers) };
-    result
 }

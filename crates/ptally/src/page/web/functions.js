@@ -151,7 +151,13 @@ export async function drawSource(profile, fn) {
       ];
     const totals = new Map(own.map(({ key, total }) => [stacks.locationLine[key], total]));
     const missing =
-      !texts[file] && html("p", { class: "empty" }, "The text of this file is not in the page.");
+      !texts[file] &&
+      html(
+        "p",
+        { class: "empty" },
+        "The text of this file is not in the page.",
+        hasPart("sources") ? "" : " --source adds it.",
+      );
     return [place, listing(profile, totals, texts[file] ?? {}, Math.abs(sums[0].total)), missing];
   });
   fill(byId("source"), sections);

@@ -32,9 +32,16 @@ impl Config {
         if bytes.len() as u64 > LARGEST_FILE {
             bail!("{} is over 1 MiB, too large for a config", path.display());
         }
-        Self::parse(&decode(&bytes)).map_err(|SyntaxError(line, problem)| {
+        let config = Self::parse(&decode(&bytes)).map_err(|SyntaxError(line, problem)| {
             anyhow!("{}:{line}: {problem}\nhelp: the file should be a Perfetto text config, such as `sampling_interval_bytes: 4096`", path.display())
-        })
+        })?;
+        if config == Self::default() {
+            bail!(
+                "{} sets nothing\nhelp: give it a setting, such as `sampling_interval_bytes: 4096`, or leave out --config",
+                path.display()
+            );
+        }
+        Ok(config)
     }
 
     fn parse(text: &str) -> Result<Self, SyntaxError> {
@@ -198,5 +205,21 @@ mod tests {
         ] {
             assert_eq!(Config::parse(text).unwrap_err().0, 2, "{text:.20}");
         }
+    }
+
+    #[test]
+    fn fuzz_configs() {
+        let whole = "adb shell perfetto -c - --txt <<EOF\nbuffers: { size_kb: 0x400 } # note\n\
+            data_sources { config < name: 'a\\n\\x41' heapprofd_config { sampling_interval_bytes: 4096,\n\
+            process_cmdline: [\"a\", \"b\"]; shmem_size_bytes: 8388608\n\
+            continuous_dump_config { dump_phase_ms: 10 dump_interval_ms: 20 } } > }\nduration_ms: 5\nEOF\n";
+        assert_eq!(Config::parse(whole).ok().unwrap().interval, Some(4096));
+        ptally_fuzz::run(2000, |random| {
+            let mut bytes = random.garble_text(whole).into_bytes();
+            if random.one_in(4) {
+                random.damage(&mut bytes);
+            }
+            let _ = Config::parse(&decode(&bytes));
+        });
     }
 }
