@@ -286,3 +286,21 @@ fn corrupt_free_lists_end_the_walk_of_their_own_pages_only() {
         assert!(ledger.unexplained() < ledger.rss / 100);
     }
 }
+
+#[test]
+fn a_heap_of_several_gigabytes_is_found_whole() {
+    let scratch = Scratch::new();
+    let program = scratch.compile("wide_heap.c", "program", &[]);
+    for allocator in Allocator::all() {
+        let mut command = scratch.command(&program, &[]);
+        let mut running = Running::start(command.env("LD_PRELOAD", &allocator.library));
+        let left: u64 = running.line().trim().parse().unwrap();
+        let ledger = explain(&[&running.pid()]);
+        let found = allocator.heap_in(&ledger).live_blocks;
+        assert!(
+            (left..left + OTHER_BLOCKS).contains(&found),
+            "{}: {found} blocks of {left}",
+            allocator.name
+        );
+    }
+}

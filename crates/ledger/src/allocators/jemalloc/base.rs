@@ -11,7 +11,7 @@ use std::ops::Range;
 const HUGE_PAGE: u64 = 2 << 20;
 /// jemalloc's page size is chosen when it is built, and may be larger than the kernel's.
 const PAGE_SHIFTS: [u32; 3] = [12, 14, 16];
-/// How many entries of a supposed leaf are tried, since a few may be changing.
+/// How many records of a supposed leaf are tried, since a few may be changing.
 const ENTRIES_TRIED: usize = 8;
 
 pub(super) struct BaseBlock {
@@ -63,7 +63,8 @@ pub(super) fn find_huge_pages(process: &Process, blocks: &[BaseBlock]) -> Runs {
 }
 
 /// Finds the tree of each copy of jemalloc in the process. Its root is an array in a bss, so its
-/// entries are the words there that point at a leaf.
+/// entries are the words there that point at a leaf. One proven leaf gives the root, and the root
+/// gives the others.
 pub(super) fn find_trees(process: &Process, blocks: &[BaseBlock]) -> Vec<(Layout, PageMap)> {
     let tables: Runs = blocks.iter().map(|block| block.range.clone()).collect();
     let block_at = |at: u64| {
@@ -88,10 +89,12 @@ pub(super) fn find_trees(process: &Process, blocks: &[BaseBlock]) -> Vec<(Layout
             };
             let tree = new_tree(layout);
             // The proof of a leaf: an entry leads to a record of that entry's own page.
+            // An entry that was cleared keeps a size class, and so is not zero.
             let described = scan::set_words(process, leaf..leaf + tree.leaf_size())
+                .map(|(entry, word)| (entry, word & tree.pointer_mask))
+                .filter(|&(_, record)| record != 0)
                 .take(ENTRIES_TRIED)
-                .find_map(|(entry, word)| {
-                    let record = word & tree.pointer_mask;
+                .find_map(|(entry, record)| {
                     tables.run_at(record)?;
                     let pages = Extent::read(process, layout, record)?.pages;
                     [pages.start, pages.end - 1]
@@ -103,13 +106,13 @@ pub(super) fn find_trees(process: &Process, blocks: &[BaseBlock]) -> Vec<(Layout
             };
             let root = slot.saturating_sub(8 * index);
             if root >= bss.start && root + root_size <= bss.end {
-                let first = index * tree.reach();
-                trees
-                    .entry(root)
-                    .or_insert((layout, tree))
-                    .1
-                    .leaves
-                    .insert(first, leaf);
+                trees.entry(root).or_insert_with(|| {
+                    let leaves = scan::set_words(process, root..root + root_size)
+                        .filter(|&(_, leaf)| block_at(leaf).is_some())
+                        .map(|(slot, leaf)| ((slot - root) / 8 * tree.reach(), leaf))
+                        .collect();
+                    (layout, PageMap { leaves, ..tree })
+                });
             }
         }
         if !trees.is_empty() {
