@@ -1,9 +1,60 @@
 //! How figures changed over time.
 
 use crate::recording::unsigned;
-use crate::{At, Error, Metric, MetricChange, Recording, key};
+use crate::{At, Blocks, Error, HeapChange, Metric, MetricChange, Recording, key};
+use std::ops::RangeInclusive;
 
 impl Recording {
+    /// The times of the snapshots, in order.
+    pub fn snapshots(&self) -> Result<Vec<u64>, Error> {
+        self.all("SELECT ts FROM snapshot ORDER BY ts", [], |row| {
+            unsigned(row, 0)
+        })
+    }
+
+    /// Every change in the heap, in order of time.
+    pub fn heap_changes(&self) -> Result<Vec<HeapChange>, Error> {
+        let mut changes = Vec::new();
+        self.each_heap_change(|change| changes.push(change))?;
+        changes.sort_by_key(|change| change.ts);
+        Ok(changes)
+    }
+
+    /// Visits every change in the heap, in no particular order.
+    pub(crate) fn each_heap_change(&self, mut visit: impl FnMut(HeapChange)) -> Result<(), Error> {
+        // Each column costs, and a recording of every block has nothing to say in the last four.
+        let is_sampled = self.number(key::INTERVAL)? != Some(0);
+        let of_samples = ", samples, allocated_variance, freed_variance, ended_variance";
+        let sql = format!(
+            "SELECT ts, site_id, allocated, freed, ended, allocated_count, freed_count, ended_count{}
+             FROM heap_change",
+            if is_sampled { of_samples } else { "" }
+        );
+        self.all(&sql, [], |row| {
+            let blocks = |nth: usize| {
+                Ok::<_, rusqlite::Error>(Blocks {
+                    size: row.get(2 + nth)?,
+                    count: row.get(5 + nth)?,
+                    variance: if is_sampled { row.get(9 + nth)? } else { 0.0 },
+                })
+            };
+            let allocated = blocks(0)?;
+            visit(HeapChange {
+                ts: unsigned(row, 0)?,
+                site: row.get(1)?,
+                samples: match is_sampled {
+                    true => unsigned(row, 8)?,
+                    false => allocated.count.cast_unsigned(),
+                },
+                allocated,
+                freed: blocks(1)?,
+                ended: blocks(2)?,
+            });
+            Ok(())
+        })?;
+        Ok(())
+    }
+
     /// The time that a moment stands for, as far as stacks go. The end is after every snapshot.
     pub fn time_of(&self, at: At) -> Result<u64, Error> {
         Ok(match at {
@@ -22,6 +73,19 @@ impl Recording {
     /// Every change in a site's figure, in order of time. `live` falls to zero when its image
     /// ends; `peak`, `resident` and `pinned` belong to one moment and have no changes.
     pub fn changes_over_time(&self, metric: Metric) -> Result<Vec<MetricChange>, Error> {
+        let mut changes = Vec::new();
+        self.each_change(metric, 0..=u64::MAX, |change| changes.push(change))?;
+        changes.sort_by_key(|change| change.ts);
+        Ok(changes)
+    }
+
+    /// Visits those of [`Self::changes_over_time`] that lie in `times`, in no particular order.
+    pub fn each_change(
+        &self,
+        metric: Metric,
+        times: RangeInclusive<u64>,
+        mut visit: impl FnMut(MetricChange),
+    ) -> Result<(), Error> {
         let rows = match metric {
             Metric::Allocated => "allocated AS value FROM heap_change WHERE".to_owned(),
             Metric::Live => "allocated - freed - ended AS value FROM heap_change WHERE".to_owned(),
@@ -30,16 +94,22 @@ impl Recording {
                 metric.name()
             ),
         };
-        let sql = format!("SELECT ts, site_id, {rows} value != 0");
-        let mut changes = self.all(&sql, [], |row| {
-            Ok(MetricChange {
+        let sql = format!("SELECT ts, site_id, {rows} ts BETWEEN ? AND ? AND value != 0");
+        let bounds = [*times.start(), *times.end()].map(signed);
+        self.all(&sql, bounds, |row| {
+            visit(MetricChange {
                 ts: unsigned(row, 0)?,
                 site: row.get(1)?,
                 metric,
                 value: row.get(2)?,
-            })
+            });
+            Ok(())
         })?;
-        changes.sort_by_key(|change| change.ts);
-        Ok(changes)
+        Ok(())
     }
+}
+
+/// A time as SQLite compares it.
+pub(crate) fn signed(time: u64) -> i64 {
+    i64::try_from(time).unwrap_or(i64::MAX)
 }

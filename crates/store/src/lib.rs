@@ -9,20 +9,24 @@ mod error;
 mod frames;
 mod history;
 mod ledgers;
+mod metric;
 mod profile;
 mod query;
 mod recording;
 mod rows;
+mod sites;
 mod stacks;
 mod thinning;
 mod writer;
 
 pub use error::Error;
 pub use ledgers::{At, LedgerInfo};
-pub use profile::{Amount, Filter, Metric, Sample};
+pub use metric::{Amount, Metric};
+pub use profile::{Filter, Sample};
 pub use query::{Cell, Rows};
 pub use recording::Recording;
 pub use rows::*;
+pub use sites::Sites;
 pub use stacks::StackTable;
 pub use writer::Writer;
 

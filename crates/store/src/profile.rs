@@ -1,121 +1,8 @@
 //! Figures by call stack.
 
-use crate::recording::unsigned;
-use crate::{At, Blocks, Error, HeapChange, Process, Recording, Site, key};
-use rusqlite::Row;
+use crate::history::signed;
+use crate::{Amount, At, Error, Metric, Process, Recording, Site, key};
 use rustc_hash::FxHashMap;
-use std::ops::RangeInclusive;
-
-/// What can be attributed to a stack.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub enum Metric {
-    /// Requested bytes not freed when the process image ended.
-    Live,
-    /// All requested bytes.
-    Allocated,
-    /// Requested bytes live at the heap's maximum.
-    Peak,
-    /// The resident part of live blocks.
-    Resident,
-    /// Free bytes kept resident because a live block shares their page.
-    Pinned,
-    /// Bytes of direct `mmap` still mapped.
-    Mapped,
-    /// CPU samples.
-    Cpu,
-    /// System calls.
-    Syscalls,
-    /// Nanoseconds spent in system calls.
-    SyscallTime,
-    /// System calls that failed.
-    SyscallErrors,
-    /// Page faults.
-    Faults,
-}
-
-impl Metric {
-    /// Every metric.
-    pub const ALL: [Self; 11] = [
-        Self::Live,
-        Self::Allocated,
-        Self::Peak,
-        Self::Resident,
-        Self::Pinned,
-        Self::Mapped,
-        Self::Cpu,
-        Self::Syscalls,
-        Self::SyscallTime,
-        Self::SyscallErrors,
-        Self::Faults,
-    ];
-
-    /// Its name on the command line and in SQL.
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Live => "live",
-            Self::Allocated => "allocated",
-            Self::Peak => "peak",
-            Self::Resident => "resident",
-            Self::Pinned => "pinned",
-            Self::Mapped => "mapped",
-            Self::Cpu => "cpu",
-            Self::Syscalls => "syscalls",
-            Self::SyscallTime => "syscall-time",
-            Self::SyscallErrors => "syscall-errors",
-            Self::Faults => "faults",
-        }
-    }
-
-    /// The event that must be recorded for it. The heap's metrics are bytes.
-    pub fn event(self) -> &'static str {
-        match self {
-            Self::Live
-            | Self::Allocated
-            | Self::Peak
-            | Self::Resident
-            | Self::Pinned
-            | Self::Mapped => "heap",
-            Self::Cpu => "cpu",
-            Self::Syscalls | Self::SyscallTime | Self::SyscallErrors => "syscalls",
-            Self::Faults => "faults",
-        }
-    }
-}
-
-/// A figure, and how well it is known.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Amount {
-    /// Bytes, or whatever the metric counts.
-    pub value: i64,
-    /// How many blocks, for `live`, `allocated` and `peak`.
-    pub count: i64,
-    /// The variance of `value` that sampling causes.
-    pub variance: f64,
-}
-
-impl Amount {
-    /// The standard error of `value`; 0 if it is exact.
-    pub fn standard_error(&self) -> u64 {
-        self.variance.max(0.0).sqrt().round() as u64
-    }
-}
-
-impl std::ops::AddAssign for Amount {
-    fn add_assign(&mut self, other: Self) {
-        self.value = self.value.saturating_add(other.value);
-        self.count = self.count.saturating_add(other.count);
-        self.variance += other.variance;
-    }
-}
-
-impl std::iter::Sum for Amount {
-    fn sum<I: Iterator<Item = Self>>(amounts: I) -> Self {
-        amounts.fold(Self::default(), |mut total, amount| {
-            total += amount;
-            total
-        })
-    }
-}
 
 /// One site's figure.
 #[derive(Clone, Debug, PartialEq)]
@@ -141,61 +28,18 @@ fn includes(processes: &[Process], upid: u32) -> bool {
         .is_ok()
 }
 
+/// A site's heap figures, each summed up to its own moment.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct HeapTotals {
+    allocated: Amount,
+    live: Amount,
+    peak: Amount,
+}
+
+/// An amount for each site, in the order of [`crate::Sites::all`].
+type Amounts = Vec<Amount>;
+
 impl Recording {
-    /// Every site, by id.
-    pub fn sites(&self) -> Result<FxHashMap<u32, Site>, Error> {
-        let text = |row: &Row, column| {
-            Ok::<_, rusqlite::Error>(row.get_ref(column)?.as_str_or_null()?.map(Into::into))
-        };
-        let sites = self.all(
-            "SELECT id, upid, utid, heap_name, owner, callsite_id FROM site",
-            [],
-            |row| {
-                let (heap_name, owner) = (text(row, 3)?, text(row, 4)?);
-                Ok(Site {
-                    id: row.get(0)?,
-                    upid: row.get(1)?,
-                    utid: row.get(2)?,
-                    heap_name,
-                    owner,
-                    callsite: row.get(5)?,
-                })
-            },
-        )?;
-        Ok(sites.into_iter().map(|site| (site.id, site)).collect())
-    }
-
-    /// The times of the snapshots, in order.
-    pub fn snapshots(&self) -> Result<Vec<u64>, Error> {
-        self.all("SELECT ts FROM snapshot ORDER BY ts", [], |row| {
-            unsigned(row, 0)
-        })
-    }
-
-    /// Every change in the heap, in order of time.
-    pub fn heap_changes(&self) -> Result<Vec<HeapChange>, Error> {
-        let sql = "SELECT ts, site_id, samples, allocated, allocated_count, allocated_variance, freed, freed_count,
-            freed_variance, ended, ended_count, ended_variance FROM heap_change ORDER BY ts";
-        self.all(sql, [], |row| {
-            let blocks = |at| {
-                Ok::<_, rusqlite::Error>(Blocks {
-                    size: row.get(at)?,
-                    count: row.get(at + 1)?,
-                    variance: row.get(at + 2)?,
-                })
-            };
-            let (allocated, freed, ended) = (blocks(3)?, blocks(6)?, blocks(9)?);
-            Ok(HeapChange {
-                ts: unsigned(row, 0)?,
-                site: row.get(1)?,
-                samples: unsigned(row, 2)?,
-                allocated,
-                freed,
-                ended,
-            })
-        })
-    }
-
     /// Fails unless the recording can tell `metric` for at least one of `processes`.
     pub fn require(&self, metric: Metric, processes: &[Process]) -> Result<(), Error> {
         let (name, event) = (metric.name(), metric.event());
@@ -221,30 +65,39 @@ impl Recording {
 
     /// The sites with a non-zero figure, in order of id.
     pub fn profile(&self, metric: Metric, filter: &Filter) -> Result<Vec<Sample>, Error> {
-        let processes = self.select(filter.process.as_deref())?;
-        self.samples(self.amounts(metric, filter, &processes)?, &processes)
+        let sample = |(site, amount): (&Site, Amount)| Sample {
+            site: site.clone(),
+            amount,
+        };
+        Ok(self.figures(metric, filter)?.map(sample).collect())
     }
 
     /// The figure of each stack, over all selected threads and processes, largest first.
     pub fn by_stack(&self, metric: Metric, filter: &Filter) -> Result<Vec<(u32, Amount)>, Error> {
+        let figures = self.figures(metric, filter)?;
+        let mut totals: Vec<_> = figures
+            .map(|(site, amount)| (site.callsite, amount))
+            .collect();
+        // Sites are made soon after their stacks, so they are nearly in this order already.
+        totals.sort_by_key(|&(callsite, _)| callsite);
+        totals.dedup_by(|(callsite, amount), (kept, total)| {
+            (callsite == kept).then(|| *total += *amount).is_some()
+        });
+        totals.sort_by_key(|&(_, amount)| std::cmp::Reverse(amount.value));
+        Ok(totals)
+    }
+
+    fn figures(
+        &self,
+        metric: Metric,
+        filter: &Filter,
+    ) -> Result<impl Iterator<Item = (&Site, Amount)>, Error> {
         let processes = self.select(filter.process.as_deref())?;
         let amounts = self.amounts(metric, filter, &processes)?;
-        let mut totals = FxHashMap::<u32, Amount>::default();
-        if !amounts.is_empty() {
-            self.all("SELECT id, upid, callsite_id FROM site", [], |row| {
-                if let Some(&amount) = amounts.get(&row.get(0)?)
-                    && includes(&processes, row.get(1)?)
-                {
-                    *totals.entry(row.get(2)?).or_default() += amount;
-                }
-                Ok(())
-            })?;
-        }
-        let mut totals: Vec<_> = totals.into_iter().collect();
-        totals.sort_unstable_by_key(|&(callsite, amount)| {
-            (std::cmp::Reverse(amount.value), callsite)
-        });
-        Ok(totals)
+        let counts = move |(site, amount): &(&Site, Amount)| {
+            (amount.value != 0 || amount.count != 0) && includes(&processes, site.upid)
+        };
+        Ok(self.sites()?.all().iter().zip(amounts).filter(counts))
     }
 
     fn amounts(
@@ -252,44 +105,58 @@ impl Recording {
         metric: Metric,
         filter: &Filter,
         processes: &[Process],
-    ) -> Result<FxHashMap<u32, Amount>, Error> {
+    ) -> Result<Amounts, Error> {
         self.require(metric, processes)?;
-        let peak = self.number(key::HEAP_PEAK)?.unwrap_or(0);
         let until = self.time_of(filter.at)?;
-        let mut amounts = match metric {
-            Metric::Resident | Metric::Pinned => {
-                self.ledger_amounts(metric, processes, filter.at)?
-            }
-            Metric::Peak if filter.process.is_some() => self.own_peaks(processes)?,
-            Metric::Peak => self.changes(Metric::Peak, 0..=peak)?,
-            // Before the end, images that have ended hold nothing.
-            Metric::Live if filter.at != At::End => self.changes(Metric::Peak, 0..=until)?,
-            _ => self.changes(metric, 0..=until)?,
+        let whole = |figure: fn(&HeapTotals) -> Amount| {
+            Ok(self.whole_heap_totals()?.iter().map(figure).collect())
         };
-        amounts.retain(|_, amount| amount.value != 0 || amount.count != 0);
-        Ok(amounts)
+        let so_far = |figure: fn(&HeapTotals) -> Amount| {
+            Ok(self.heap_totals(until, until)?.iter().map(figure).collect())
+        };
+        match (metric, filter.at) {
+            (Metric::Resident | Metric::Pinned, at) => self.ledger_amounts(metric, processes, at),
+            (Metric::Peak, _) if filter.process.is_some() => self.own_peak_amounts(processes),
+            (Metric::Peak, _) => whole(|totals| totals.peak),
+            (Metric::Live, At::End) => whole(|totals| totals.live),
+            (Metric::Allocated, At::End) => whole(|totals| totals.allocated),
+            // Before the end, images that have ended hold nothing.
+            (Metric::Live, _) => so_far(|totals| totals.peak),
+            (Metric::Allocated, _) => so_far(|totals| totals.allocated),
+            _ => {
+                let sql =
+                    "SELECT site_id, value, 0, 0 FROM metric_change WHERE metric = ? AND ts <= ?";
+                let mut totals = Amounts::new();
+                self.sum(sql, (metric.name(), signed(until)), &mut totals)?;
+                Ok(totals)
+            }
+        }
     }
 
-    fn samples(
-        &self,
-        amounts: FxHashMap<u32, Amount>,
-        processes: &[Process],
-    ) -> Result<Vec<Sample>, Error> {
-        let mut sites = self.sites()?;
-        let selected = |site: &Site| includes(processes, site.upid);
-        let amounts = amounts
-            .into_iter()
-            .filter(|(_, amount)| amount.value != 0 || amount.count != 0);
-        let mut samples: Vec<_> = amounts
-            .filter_map(|(id, amount)| {
-                Some(Sample {
-                    site: sites.remove(&id).filter(selected)?,
-                    amount,
-                })
-            })
-            .collect();
-        samples.sort_unstable_by_key(|sample| sample.site.id);
-        Ok(samples)
+    /// Most views want all three heap figures, so one pass finds them and they are kept.
+    fn whole_heap_totals(&self) -> Result<&[HeapTotals], Error> {
+        if let Some(totals) = self.heap_totals.get() {
+            return Ok(totals);
+        }
+        let totals = self.heap_totals(self.time_of(At::End)?, self.time_of(At::Peak)?)?;
+        Ok(self.heap_totals.get_or_init(|| totals))
+    }
+
+    fn heap_totals(&self, until: u64, peak: u64) -> Result<Vec<HeapTotals>, Error> {
+        let sites = self.sites()?;
+        let mut totals = vec![HeapTotals::default(); sites.all().len()];
+        self.each_heap_change(|change| {
+            if let Some(index) = sites.index_of(change.site).filter(|_| change.ts <= until) {
+                let totals = &mut totals[index];
+                let kept = Amount::from(change.allocated) - change.freed.into();
+                totals.allocated += change.allocated.into();
+                totals.live += kept;
+                if change.ts <= peak {
+                    totals.peak += kept - change.ended.into();
+                }
+            }
+        })?;
+        Ok(totals)
     }
 
     /// Adds up rows of site, value, count and variance. This is quicker than SQLite's sorting.
@@ -297,48 +164,34 @@ impl Recording {
         &self,
         sql: &str,
         parameters: impl rusqlite::Params,
-        totals: &mut FxHashMap<u32, Amount>,
+        totals: &mut Amounts,
     ) -> Result<(), Error> {
+        let sites = self.sites()?;
         self.all(sql, parameters, |row| {
-            *totals.entry(row.get(0)?).or_default() += Amount {
-                value: row.get(1)?,
-                count: row.get(2)?,
-                variance: row.get(3)?,
-            };
+            if let Some(index) = sites.index_of(row.get(0)?) {
+                totals.resize(sites.all().len(), Amount::default());
+                totals[index] += Amount {
+                    value: row.get(1)?,
+                    count: row.get(2)?,
+                    variance: row.get(3)?,
+                };
+            }
             Ok(())
         })?;
         Ok(())
     }
 
-    fn changes(
-        &self,
-        metric: Metric,
-        times: RangeInclusive<u64>,
-    ) -> Result<FxHashMap<u32, Amount>, Error> {
-        let heap = |terms: &str| {
-            let [size, count, variance] =
-                ["", "_count", "_variance"].map(|suffix| terms.replace('#', suffix));
-            format!("SELECT site_id, {size}, {count}, {variance} FROM heap_change WHERE")
-        };
-        let select = match metric {
-            Metric::Allocated => heap("allocated#"),
-            Metric::Live => heap("allocated# - freed#"),
-            Metric::Peak => heap("allocated# - freed# - ended#"),
-            _ => format!(
-                "SELECT site_id, value, 0, 0 FROM metric_change WHERE metric = '{}' AND",
-                metric.name()
-            ),
-        };
-        let mut totals = FxHashMap::default();
-        let bounds =
-            [times.start(), times.end()].map(|&time| i64::try_from(time).unwrap_or(i64::MAX));
-        self.sum(&format!("{select} ts BETWEEN ? AND ?"), bounds, &mut totals)?;
-        Ok(totals)
-    }
-
     /// By site, what was live at the peak of the site's own image, for all of `processes`.
     pub fn own_peaks(&self, processes: &[Process]) -> Result<FxHashMap<u32, Amount>, Error> {
-        let mut totals = FxHashMap::default();
+        let ids = self.sites()?.all().iter().map(|site| site.id);
+        let peaks = ids.zip(self.own_peak_amounts(processes)?);
+        Ok(peaks
+            .filter(|&(_, peak)| peak != Amount::default())
+            .collect())
+    }
+
+    fn own_peak_amounts(&self, processes: &[Process]) -> Result<Amounts, Error> {
+        let mut totals = Amounts::new();
         self.sum(
             "SELECT site_id, size, count, variance FROM heap_process_peak",
             [],
@@ -367,12 +220,12 @@ impl Recording {
         metric: Metric,
         processes: &[Process],
         at: At,
-    ) -> Result<FxHashMap<u32, Amount>, Error> {
+    ) -> Result<Amounts, Error> {
         let sql = format!(
             "SELECT site_id, {}, 0, 0 FROM ledger_site WHERE ledger_id = ?",
             metric.name()
         );
-        let (ledgers, start, mut totals) = (self.ledgers()?, self.start()?, FxHashMap::default());
+        let (ledgers, start, mut totals) = (self.ledgers()?, self.start()?, Amounts::new());
         for process in processes {
             if let Some(ledger) = at.choose(&ledgers, process.upid, start) {
                 self.sum(&sql, [ledger.id], &mut totals)?;

@@ -1,11 +1,13 @@
 //! Opens a recording, and reads what it says about itself and its processes.
 
+use crate::profile::HeapTotals;
 use crate::writer::{plain_path, side_file};
 use crate::{
-    APPLICATION_ID, Error, FORMAT_VERSION, Mapping, Note, PerfSample, Process, Thread, distrust,
+    APPLICATION_ID, Error, FORMAT_VERSION, Mapping, Note, PerfSample, Process, Sites, Thread, distrust,
     key,
 };
 use rusqlite::{Connection, OpenFlags, OptionalExtension, Params, Row};
+use std::cell::OnceCell;
 use std::fs::{self, File};
 use std::io::Read;
 use std::os::unix::ffi::OsStrExt;
@@ -18,6 +20,8 @@ const HEADER_BYTES: usize = 100;
 /// A recording, open for reading. It shows the file as it was when opened.
 pub struct Recording {
     pub(crate) db: Connection,
+    pub(crate) sites: OnceCell<Sites>,
+    pub(crate) heap_totals: OnceCell<Vec<HeapTotals>>,
 }
 
 fn read_header(path: &Path) -> Result<(Vec<u8>, u64), Error> {
@@ -79,6 +83,14 @@ fn connect(name: &Path) -> Result<Connection, Error> {
 }
 
 impl Recording {
+    fn new(db: Connection) -> Self {
+        Self {
+            db,
+            sites: OnceCell::new(),
+            heap_totals: OnceCell::new(),
+        }
+    }
+
     /// Whether `path` is an SQLite file, and so to be opened as a recording rather than as text.
     pub fn is_database(path: &Path) -> bool {
         read_header(path).is_ok_and(|(header, _)| header.starts_with(SQLITE_MAGIC))
@@ -101,7 +113,7 @@ impl Recording {
                 .collect();
             connect(Path::new(&format!("file:{escaped}?immutable=1")))
         })?;
-        Ok(Self { db })
+        Ok(Self::new(db))
     }
 
     /// Opens a recording that this very process is writing.
@@ -109,7 +121,7 @@ impl Recording {
     /// [`Self::open`] would not do: it reads the header by itself, and closing any descriptor of
     /// a file drops all of a process's locks on it, the writer's too.
     pub fn open_own(path: &Path) -> Result<Self, Error> {
-        connect(&plain_path(path)).map(|db| Self { db })
+        connect(&plain_path(path)).map(Self::new)
     }
 
     pub(crate) fn all<T>(

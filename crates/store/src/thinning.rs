@@ -4,29 +4,47 @@ use crate::writer::{insert, number};
 use crate::{Error, key};
 use rusqlite::Connection;
 
-/// At this many snapshots, they are merged to about half. Perfetto users' peak query is
+/// At this many snapshots, they are merged to half or fewer. Perfetto users' peak query is
 /// quadratic in their number.
 const MOST_SNAPSHOTS: usize = 256;
-/// The same for the periodic ledgers of one process.
+/// They are merged sooner if their changes come to this many rows, which a report must read.
+const MOST_CHANGES: u64 = 600_000;
+/// The same two limits for the routine ledgers of one process, and for the bytes of all ledgers.
 const MOST_LEDGERS: usize = 256;
+const MOST_LEDGER_BYTES: u64 = 40 << 20;
+/// Neither is thinned to fewer spans than half of this: telling a leak from a cache needs some.
+const FEWEST_SPANS: usize = 32;
 const MOST_SAMPLES: u32 = 500_000;
 
-/// Of ascending `times`, the last of each of `count` equal spans, and every one in `pinned`.
+/// Of ascending `times`, the last in each of about `count` equal spans, and every one in `pinned`.
+///
+/// A span is a power of two long and lies on a multiple of that. So what was thinned before is
+/// left alone until the recording is twice as long.
 fn evenly(times: &[u64], count: usize, pinned: &[u64]) -> Vec<u64> {
     let (Some(&first), Some(&last)) = (times.first(), times.last()) else {
         return Vec::new();
     };
-    let span = |time: u64| (time - first) / ((last - first) / count as u64 + 1);
+    let span = ((last - first) / count as u64 + 1).next_power_of_two();
     let ends_span = |index: usize| {
         times
             .get(index + 1)
-            .is_none_or(|&next| span(next) != span(times[index]))
+            .is_none_or(|&next| next / span != times[index] / span)
     };
     let kept = (0..times.len()).filter(|&index| ends_span(index) || pinned.contains(&times[index]));
     kept.map(|index| times[index]).collect()
 }
 
-fn times(db: &Connection, sql: &str, parameters: impl rusqlite::Params) -> Result<Vec<u64>, Error> {
+/// How many spans to thin `count` things to, if they are too many or `too_large`.
+fn spans_for(count: usize, most: usize, too_large: bool) -> Option<usize> {
+    (count >= most || (too_large && count > FEWEST_SPANS))
+        .then(|| (count.min(most) / 2).max(FEWEST_SPANS))
+}
+
+fn numbers(
+    db: &Connection,
+    sql: &str,
+    parameters: impl rusqlite::Params,
+) -> Result<Vec<u64>, Error> {
     let mut statement = db.prepare_cached(sql)?;
     let rows = statement.query_map(parameters, |row| row.get(0).map(i64::cast_unsigned))?;
     Ok(rows.collect::<Result<_, _>>()?)
@@ -34,19 +52,24 @@ fn times(db: &Connection, sql: &str, parameters: impl rusqlite::Params) -> Resul
 
 /// Adds each snapshot that is dropped to the next one that is kept.
 pub(crate) fn merge_snapshots(db: &Connection) -> Result<(), Error> {
-    let all = times(db, "SELECT ts FROM snapshot ORDER BY ts", [])?;
-    if all.len() < MOST_SNAPSHOTS {
+    let all = numbers(db, "SELECT ts FROM snapshot ORDER BY ts", [])?;
+    let sql = "SELECT count(*) FROM heap_change UNION ALL SELECT count(*) FROM metric_change";
+    let changes: u64 = numbers(db, sql, [])?.iter().sum();
+    let Some(spans) = spans_for(all.len(), MOST_SNAPSHOTS, changes > MOST_CHANGES) else {
         return Ok(());
-    }
-    let peak = times(
+    };
+    let peak = numbers(
         db,
         "SELECT int_value FROM metadata WHERE name = ?",
         [key::HEAP_PEAK],
     )?;
-    let kept = evenly(&all, MOST_SNAPSHOTS / 2, &peak);
+    let kept = evenly(&all, spans, &peak);
+    let heir = |ts: u64| kept[kept.partition_point(|&kept| kept < ts)];
     let moves: Vec<_> = all
-        .iter()
-        .map(|&ts| (ts, kept[kept.partition_point(|&kept| kept < ts)]))
+        .chunk_by(|&a, &b| heir(a) == heir(b))
+        .filter(|merged| merged.len() > 1)
+        .flatten()
+        .map(|&ts| (ts, heir(ts)))
         .collect();
     db.execute_batch("CREATE TEMP TABLE moves (old INTEGER PRIMARY KEY, new INTEGER)")?;
     insert(db, "INSERT INTO moves", &moves, |&(old, new)| {
@@ -59,12 +82,13 @@ pub(crate) fn merge_snapshots(db: &Connection) -> Result<(), Error> {
         ("metric_change", "site_id, metric", "sum(value)"),
     ] {
         db.execute_batch(&format!(
-            "CREATE TEMP TABLE merged AS SELECT new, {keys}, {sums} FROM {table} JOIN moves ON old = ts GROUP BY new, {keys};
-             DELETE FROM {table}; INSERT INTO {table} SELECT * FROM merged; DROP TABLE merged"
+            "CREATE TEMP TABLE merged AS SELECT new, {keys}, {sums} FROM {table} CROSS JOIN moves ON old = ts GROUP BY new, {keys};
+             DELETE FROM {table} WHERE ts IN (SELECT old FROM moves);
+             INSERT INTO {table} SELECT * FROM merged; DROP TABLE merged"
         ))?;
     }
     Ok(db.execute_batch(
-        "DELETE FROM snapshot WHERE ts NOT IN (SELECT new FROM moves); DROP TABLE moves",
+        "DELETE FROM snapshot WHERE ts IN (SELECT old FROM moves WHERE old != new); DROP TABLE moves",
     )?)
 }
 
@@ -80,33 +104,41 @@ pub(crate) fn drop_samples(db: &Connection) -> Result<(), Error> {
 /// Drops ledgers evenly over time, but never a process's largest or last reported, nor one of its end or a purge.
 pub(crate) fn drop_ledgers(db: &Connection) -> Result<(), Error> {
     const ROUTINE: &str = "reason IN ('periodic', 'growth', 'report')";
+    // A row of `ledger_site` takes about 20 bytes, and one of `ledger_entry` 80.
+    let sql =
+        "SELECT coalesce(sum(octet_length(detail)), 0) + 20 * (SELECT count(*) FROM ledger_site)
+        + 80 * (SELECT count(*) FROM ledger_entry) FROM ledger";
+    let too_large = numbers(db, sql, [])?.iter().sum::<u64>() > MOST_LEDGER_BYTES;
     let crowded = format!(
-        "SELECT upid FROM ledger WHERE {ROUTINE} GROUP BY upid HAVING count(*) >= {MOST_LEDGERS}"
+        "SELECT upid FROM ledger WHERE {ROUTINE} GROUP BY upid HAVING count(*) > {FEWEST_SPANS}"
     );
-    for upid in times(db, &crowded, [])? {
+    for upid in numbers(db, &crowded, [])? {
         let upid = upid.cast_signed();
-        let all = times(
+        let all = numbers(
             db,
             &format!("SELECT ts FROM ledger WHERE upid = ? AND {ROUTINE} ORDER BY ts"),
             [upid],
         )?;
-        let pinned = times(
+        let Some(spans) = spans_for(all.len(), MOST_LEDGERS, too_large) else {
+            continue;
+        };
+        let pinned = numbers(
             db,
             "SELECT * FROM (SELECT ts FROM ledger WHERE upid = ?1 ORDER BY rss DESC LIMIT 1)
              UNION SELECT * FROM (SELECT ts FROM ledger WHERE upid = ?1 AND reason = 'report' ORDER BY ts DESC LIMIT 1)",
             [upid],
         )?;
-        let kept = evenly(&all, MOST_LEDGERS / 2, &pinned);
+        let kept = evenly(&all, spans, &pinned);
         for ts in all.iter().filter(|ts| kept.binary_search(ts).is_err()) {
-            db.execute(
-                "DELETE FROM ledger WHERE upid = ? AND ts = ?",
-                [upid, ts.cast_signed()],
-            )?;
+            let sql =
+                format!("DELETE FROM ledger WHERE upid = ? AND ts = ? AND {ROUTINE} RETURNING id");
+            for id in numbers(db, &sql, [upid, ts.cast_signed()])? {
+                db.execute_batch(&format!(
+                    "DELETE FROM ledger_entry WHERE ledger_id = {id};
+                     DELETE FROM ledger_site WHERE ledger_id = {id}"
+                ))?;
+            }
         }
-        db.execute_batch(
-            "DELETE FROM ledger_entry WHERE ledger_id NOT IN (SELECT id FROM ledger);
-             DELETE FROM ledger_site WHERE ledger_id NOT IN (SELECT id FROM ledger)",
-        )?;
     }
     Ok(())
 }

@@ -38,25 +38,26 @@ pub fn findings(
     if marks.is_empty() {
         return Ok(Vec::new());
     }
-    let mut gains = FxHashMap::<(u32, u32, Metric), Vec<i64>>::default();
+    let first = marks.values().map(|marks| marks[0]).min().unwrap_or(0);
+    let last = marks.values().flatten().copied().max().unwrap_or(0);
+    let mut gains = FxHashMap::<(u32, u32, Metric), [i64; SPANS as usize]>::default();
     for metric in [Metric::Live, Metric::Mapped] {
-        for change in recording.changes_over_time(metric)? {
-            let Some(site) = sites.get(&change.site) else {
-                continue;
-            };
-            let Some(marks) = marks.get(&site.upid) else {
-                continue;
-            };
-            let next_mark = marks.partition_point(|&mark| mark < change.ts);
-            if (1..marks.len()).contains(&next_mark) {
-                let spans = gains.entry((site.upid, site.callsite, metric));
-                let gain = &mut spans.or_insert_with(|| vec![0; marks.len() - 1])[next_mark - 1];
-                *gain = gain.saturating_add(change.value);
+        recording.each_change(metric, first..=last, |change| {
+            if let Some(site) = sites.get(change.site)
+                && let Some(marks) = marks.get(&site.upid)
+                && let next_mark = marks.partition_point(|&mark| mark < change.ts)
+                && (1..marks.len()).contains(&next_mark)
+            {
+                let spans = gains.entry((site.upid, site.callsite, metric)).or_default();
+                spans[next_mark - 1] = spans[next_mark - 1].saturating_add(change.value);
             }
-        }
+        })?;
     }
-    let steady = |(key, gains): (_, Vec<i64>)| Some((Reverse(steady_gain(&gains)?), key));
-    let mut growing: Vec<_> = gains.into_iter().filter_map(steady).collect();
+    let steady = |(key, gains): (&(u32, u32, Metric), &[i64; _])| {
+        let spans = marks[&key.0].len() - 1;
+        Some((Reverse(steady_gain(&gains[..spans])?), *key))
+    };
+    let mut growing: Vec<_> = gains.iter().filter_map(steady).collect();
     growing.sort_unstable();
 
     let is_sampled = recording.number(key::INTERVAL)?.unwrap_or(0) > 0;

@@ -3,7 +3,7 @@
 use super::firefox_tables::{CATEGORIES, Tables, file_name};
 use super::{accumulates, cpu_period};
 use anyhow::Result;
-use ptally_store::{Filter, Mapping, Metric, Process, Recording, Site, Thread, key};
+use ptally_store::{Filter, Mapping, Metric, Process, Recording, Site, Sites, Thread, key};
 use rustc_hash::FxHashMap;
 use serde_json::{Value, json};
 use std::collections::BTreeMap;
@@ -25,7 +25,7 @@ struct Profile<'a> {
     recording: &'a Recording,
     metric: Metric,
     start: u64,
-    sites: FxHashMap<u32, Site>,
+    sites: &'a Sites,
     /// The id of each selected image.
     pids: FxHashMap<u32, String>,
 }
@@ -180,7 +180,7 @@ impl Profile<'_> {
             }
         }
         for change in changes.iter().rev() {
-            let Some(&Site { utid, callsite, .. }) = self.sites.get(&change.site) else {
+            let Some(&Site { utid, callsite, .. }) = self.sites.get(change.site) else {
                 continue;
             };
             let already = timed.get_mut(&(utid, callsite)).map_or(0, |left| {
@@ -237,7 +237,7 @@ impl Profile<'_> {
     fn counters(&self, threads: &[Thread]) -> Result<Value> {
         let mut graphs = BTreeMap::<u32, BTreeMap<u64, i64>>::new();
         for change in self.recording.changes_over_time(Metric::Live)? {
-            if let Some(site) = self.sites.get(&change.site) {
+            if let Some(site) = self.sites.get(change.site) {
                 let sum = graphs
                     .entry(site.upid)
                     .or_default()

@@ -7,7 +7,7 @@ use super::perfetto_stacks::Stacks;
 use super::wire::{Interner, Message, message};
 use crate::watch::summary_rows;
 use anyhow::{Result, ensure};
-use ptally_store::{Blocks, Metric, Process, Recording, Site, Thread, key};
+use ptally_store::{Blocks, Metric, Process, Recording, Site, Sites, Thread, key};
 use rustc_hash::FxHashMap;
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, Write};
@@ -73,7 +73,7 @@ pub fn write(
     };
     threads.retain(|thread| trace.pids.contains_key(&thread.upid));
     trace.begin(&processes, &threads)?;
-    trace.heap(&sites)?;
+    trace.heap(sites)?;
     trace.cpu(&threads)?;
     trace.ledgers()?;
     // The importer sorts by time, and symbols must follow the frames that they name.
@@ -152,7 +152,7 @@ impl<'a> Trace<'a> {
     }
 
     /// One packet for each snapshot, with the running totals of the stacks that changed in it.
-    fn heap(&mut self, sites: &'a FxHashMap<u32, Site>) -> Result<()> {
+    fn heap(&mut self, sites: &'a Sites) -> Result<()> {
         let interval = self.recording.number(key::INTERVAL)?.unwrap_or(0).max(1);
         let mut totals = FxHashMap::<(u32, u64), Totals>::default();
         let changes = self.recording.heap_changes()?;
@@ -160,7 +160,7 @@ impl<'a> Trace<'a> {
             let mut changed = BTreeMap::<(u32, &str), BTreeSet<u64>>::new();
             for change in snapshot {
                 let owner = |site: &'a Site| Some((site, *self.pids.get(&site.upid)?));
-                let Some((site, pid)) = sites.get(&change.site).and_then(owner) else {
+                let Some((site, pid)) = sites.get(change.site).and_then(owner) else {
                     continue;
                 };
                 let heap = site.heap_name.as_deref().unwrap_or(MALLOC);

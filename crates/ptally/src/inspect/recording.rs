@@ -117,7 +117,7 @@ fn name_largest(
     let sites = recording.sites()?;
     let mut stacks = std::collections::BTreeMap::<u32, u64>::new();
     for (site, bytes) in shares {
-        if let Some(site) = sites.get(&site) {
+        if let Some(site) = sites.get(site) {
             let sum = stacks.entry(site.callsite).or_default();
             *sum = sum.saturating_add(bytes);
         }

@@ -76,7 +76,7 @@ fn finished(
     let by_callsite = |bytes: fn(&StackBytes) -> u64| {
         let mut sums = FxHashMap::<u32, u64>::default();
         for stack in ledger.stacks.iter().filter(|stack| bytes(stack) > 0) {
-            if let Some(site) = sites.get(&stack.stack) {
+            if let Some(site) = sites.get(stack.stack) {
                 let sum = sums.entry(site.callsite).or_default();
                 *sum = sum.saturating_add(bytes(stack));
             }

@@ -87,9 +87,7 @@ impl Gatherer<'_> {
         let known: FxHashMap<_, _> = known.map(|thread| (thread.utid, thread)).collect();
         let (mut threads, mut thread_ids) = (Vec::new(), FxHashMap::default());
         let (mut stacks, mut source) = (Stacks::default(), Source::read(self.recording)?);
-        let mut sites: Vec<_> = self.recording.sites()?.into_values().collect();
-        sites.sort_unstable_by_key(|site| site.id);
-        for site in sites {
+        for site in self.recording.sites()?.all() {
             let Some(process) = self.process_index(site.upid) else {
                 continue;
             };

@@ -1,0 +1,57 @@
+//! What figures are keyed by.
+
+use crate::{Error, Recording, Site};
+use std::sync::Arc;
+
+/// Every site of a recording, in order of id.
+pub struct Sites(Vec<Site>);
+
+impl Sites {
+    /// The site `id`.
+    pub fn get(&self, id: u32) -> Option<&Site> {
+        self.0.get(self.index_of(id)?)
+    }
+
+    /// All of them.
+    pub fn all(&self) -> &[Site] {
+        &self.0
+    }
+
+    /// The place of site `id` in [`Self::all`]. It is the id itself in a file that ptally wrote.
+    pub(crate) fn index_of(&self, id: u32) -> Option<usize> {
+        match self.0.get(id as usize) {
+            Some(site) if site.id == id => Some(id as usize),
+            _ => self.0.binary_search_by_key(&id, |site| site.id).ok(),
+        }
+    }
+}
+
+/// `text`, shared with `last` if that is equal, as it is for most neighbours.
+fn shared(text: Option<&str>, last: &mut Arc<str>) -> Option<Arc<str>> {
+    if **last != *text? {
+        *last = text?.into();
+    }
+    Some(Arc::clone(last))
+}
+
+impl Recording {
+    /// Every site. They are read once.
+    pub fn sites(&self) -> Result<&Sites, Error> {
+        if let Some(sites) = self.sites.get() {
+            return Ok(sites);
+        }
+        let (mut heap, mut owner) = (Arc::default(), Arc::default());
+        let sql = "SELECT id, upid, utid, heap_name, owner, callsite_id FROM site ORDER BY id";
+        let sites = self.all(sql, [], |row| {
+            Ok(Site {
+                id: row.get(0)?,
+                upid: row.get(1)?,
+                utid: row.get(2)?,
+                heap_name: shared(row.get_ref(3)?.as_str_or_null()?, &mut heap),
+                owner: shared(row.get_ref(4)?.as_str_or_null()?, &mut owner),
+                callsite: row.get(5)?,
+            })
+        })?;
+        Ok(self.sites.get_or_init(|| Sites(sites)))
+    }
+}
