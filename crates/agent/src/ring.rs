@@ -17,7 +17,7 @@ const LEDGER_PATIENCE: u32 = 500;
 pub struct Ring {
     pub header: &'static Header,
     /// Kept apart from the header, where a stray write could make it point outside the mapping.
-    capacity: u64,
+    pub capacity: u64,
 }
 
 impl Ring {
@@ -51,9 +51,9 @@ impl Ring {
         self.header.head.0.load(Relaxed).wrapping_sub(tail) >= self.capacity / 2
     }
 
-    /// Writes a one-slot message. Returns false if the recorder is gone.
+    /// Writes a one-slot message. Returns its end, or `None` if the recorder is gone.
     #[inline(always)]
-    pub fn send(&self, message: Message) -> bool {
+    pub fn send(&self, message: Message) -> Option<u64> {
         let position = self.header.head.0.fetch_add(1, SeqCst);
         if self.is_routine(position) {
             self.slot(position).write(position, message);
@@ -61,9 +61,10 @@ impl Ring {
             crate::arch::prefetch_for_write(
                 core::ptr::from_ref(self.slot(position + PREFETCH_AHEAD)).addr(),
             );
-            return true;
+            return Some(position + 1);
         }
         self.send_at(position, message, 0, &|_| 0)
+            .then_some(position + 1)
     }
 
     /// Writes a message and `words` of payload. Returns its end, or `None` if the recorder is gone.

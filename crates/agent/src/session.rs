@@ -1,7 +1,7 @@
 //! The process's link to the recorder: starting it, renewing it after a fork, and ending it.
 
 use crate::ring::{self, Ring};
-use crate::wire::{self, Kind, Message, Moment, Slot, pair};
+use crate::wire::{self, Kind, Message, Moment, Slot, lane, pair};
 use crate::{cpu_timer, hooks, launch, modules, purge, sampled, sys, thread};
 use core::ffi::{CStr, c_char, c_int};
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
@@ -150,12 +150,14 @@ fn start() -> bool {
 
 fn connect(path: &CStr) -> Option<Ring> {
     let (address, bytes) = sys::File::open(sys::CURRENT_DIRECTORY, path, true)?.map_shared()?;
-    let capacity = (bytes.checked_sub(wire::HEADER_BYTES)? / size_of::<Slot>()) as u64;
+    // The size tells the layout. The header must agree, since any process can write there.
+    let mut layouts = (0..u32::BITS).flat_map(|power| [(1 << power, 0), (1 << power, 1)]);
+    let (capacity, sampled) =
+        layouts.find(|&(slots, interval)| wire::shared_bytes(slots, interval) == bytes)?;
     // SAFETY: the mapping is never removed, and has that many slots.
-    let ring = capacity
-        .is_power_of_two()
-        .then(|| unsafe { Ring::at(address, capacity) })?;
-    if ring.header.magic.load(Relaxed) != wire::MAGIC {
+    let ring = unsafe { Ring::at(address, capacity as u64) };
+    let interval = ring.header.interval.load(Relaxed);
+    if interval.min(1) != sampled || ring.header.magic.load(Relaxed) != wire::MAGIC {
         return None;
     }
     if !ring.is_open() {
@@ -171,8 +173,8 @@ fn connect(path: &CStr) -> Option<Ring> {
     RING_BYTES.store(bytes, Relaxed);
     IMAGE_PAGE.store(page, Relaxed);
     RING_ADDRESS.store(address, Relaxed);
-    CAPACITY.store(capacity, Relaxed);
-    INTERVAL.store(ring.header.interval.load(Relaxed), Relaxed);
+    CAPACITY.store(ring.capacity, Relaxed);
+    INTERVAL.store(interval, Relaxed);
     Some(ring)
 }
 
@@ -232,14 +234,26 @@ pub fn announce_own(address: usize, bytes: usize) {
 }
 
 impl Session {
+    /// Returns the position after the message, or 0 if the recorder is gone.
     #[inline(always)]
-    pub fn send(self, message: Message) {
-        if !self.ring.send(message) {
+    pub fn send(self, message: Message) -> u64 {
+        self.ring.send(message).unwrap_or_else(|| {
             switch_off();
-        }
+            0
+        })
     }
 
-    /// Returns the position after the message.
+    /// Each lane's positions and cells.
+    pub fn lanes(self) -> impl Iterator<Item = (&'static lane::Ends, &'static [lane::Cell])> {
+        let slots = self.ring.capacity as usize;
+        let each = lane::cells(slots, interval());
+        let first = RING_ADDRESS.load(Relaxed) + wire::HEADER_BYTES + slots * size_of::<Slot>();
+        // SAFETY: `connect` checked that the mapping has these cells, which are all atomics.
+        let cells = unsafe { core::slice::from_raw_parts(first as *const _, lane::LANES * each) };
+        self.ring.header.lanes.iter().zip(cells.chunks(each.max(1)))
+    }
+
+    /// As [`Self::send`], with `words` of payload.
     pub fn send_with(self, message: Message, words: usize, word: &dyn Fn(usize) -> u64) -> u64 {
         self.ring
             .send_with(message, words.min(wire::MAX_PAYLOAD_WORDS), word)

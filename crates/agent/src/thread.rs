@@ -5,10 +5,10 @@
 //! so events count through the last round of the program's own.
 
 use crate::arch::{self, Registers};
-use crate::session::{self, Mode, Session};
-use crate::unwind::{Memo, Walk, rule};
+use crate::session::{self, Session};
+use crate::unwind::{Memo, Walk, memo, rule};
 use crate::wire::{self, Kind, Message, pair};
-use crate::{modules, sampled, sys};
+use crate::{lane, modules, sampled, sys};
 use core::cell::{Cell, UnsafeCell};
 use core::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, SeqCst};
 use core::sync::atomic::{AtomicU32, AtomicU64, AtomicUsize, compiler_fence};
@@ -26,6 +26,7 @@ pub struct Local {
     busy: Cell<bool>,
     /// The id of the innermost scope's owner, or 0.
     pub owner: Cell<u64>,
+    pub blocks: lane::Sender,
     random: Cell<u64>,
     state: Cell<Option<&'static State>>,
 }
@@ -57,8 +58,6 @@ struct Recorder {
     memo: Memo,
 }
 
-/// Only a few pages of this are ever touched by a thread that is sampled.
-const STATE_BYTES: usize = size_of::<State>().next_multiple_of(4096);
 /// The tid of a state that a vfork child took on behalf of its parent's thread.
 const UNKNOWN_TID: u32 = u32::MAX;
 /// How many other threads a new one checks for having ended, at a system call each.
@@ -67,6 +66,18 @@ const OWNERS_CHECKED: usize = 4;
 static STATES: AtomicUsize = AtomicUsize::new(0);
 static LAST_CHECKED: AtomicUsize = AtomicUsize::new(0);
 static SEEDS: AtomicU64 = AtomicU64::new(0);
+
+/// A state and, after it, its memo's tables. A thread that is sampled touches only a few pages.
+fn state_bytes() -> usize {
+    (size_of::<State>() + Memo::bytes(memo_size())).next_multiple_of(4096)
+}
+
+fn memo_size() -> memo::Size {
+    match session::interval() {
+        0 => memo::Size::LARGE,
+        _ => memo::Size::SMALL,
+    }
+}
 
 fn state_at(address: usize) -> Option<&'static State> {
     // SAFETY: every address in the list is 0 or a state, and states are never unmapped.
@@ -79,7 +90,7 @@ fn states_from(first: usize) -> impl Iterator<Item = &'static State> {
 
 /// The address and size of every state.
 pub fn mappings() -> impl Iterator<Item = (usize, usize)> {
-    states_from(STATES.load(Acquire)).map(|state| (state.address(), STATE_BYTES))
+    states_from(STATES.load(Acquire)).map(|state| (state.address(), state_bytes()))
 }
 
 /// Gives the thread that forked its new tid, and samples unlike its parent's.
@@ -128,13 +139,16 @@ impl State {
     }
 
     fn create(session: Session, tid: u32) -> Option<&'static Self> {
-        let state = state_at(sys::map_private(STATE_BYTES)?)?;
+        let state = state_at(sys::map_private(state_bytes())?)?;
+        let tables = state.address() + size_of::<Self>();
+        // SAFETY: nobody else has the state yet. Its mapping is zeroed, stays, and has that room.
+        unsafe { (*state.recorder.get()).memo = Memo::at(tables, memo_size()) };
         state.owner.store(tid.into(), Relaxed);
         let _ = STATES.fetch_update(AcqRel, Acquire, |first| {
             state.next.store(first, Relaxed);
             Some(state.address())
         });
-        session.send_own(state.address(), STATE_BYTES);
+        session.send_own(state.address(), state_bytes());
         Some(state)
     }
 }
@@ -259,9 +273,6 @@ impl Recorder {
         self.epoch = epoch;
         self.walk.forget();
         self.memo.forget();
-        if session::mode() != Mode::Exact {
-            self.memo.keep_small();
-        }
         if state.image.swap(session.image, Relaxed) != session.image {
             state.id.store(
                 session.ring.header.last_id.fetch_add(1, Relaxed) + 1,
@@ -318,9 +329,10 @@ impl Recorder {
         let handle = self.memo.insert(caller, walk.proof());
         let thread = pair(state.id.load(Relaxed), walk.is_truncated().into());
         let message = Message::new(Kind::Stack, handle.into(), kept as u64, thread);
-        session.send_with(message, walk.depth() - kept, &|index| {
+        let end = session.send_with(message, walk.depth() - kept, &|index| {
             walk.pc(kept + index) as u64
         });
+        Local::get().blocks.follow(session, end);
         handle
     }
 }

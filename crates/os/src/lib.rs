@@ -3,6 +3,7 @@
 //! Each system's folder offers the same names: [`open`] gives a process as a
 //! [`ptally_ledger::Target`], and [`processes`] lists those that run.
 
+mod cache;
 pub mod cgroup;
 mod clock;
 mod code_mapping;
@@ -16,6 +17,7 @@ mod registers;
 pub mod sampling;
 
 pub use clock::now;
+pub use cache::prefetch;
 pub use code_mapping::CodeMapping;
 pub use registers::Registers;
 

@@ -108,13 +108,16 @@ fn record(kind: Kind, block: usize, size: usize, pc: usize, sp: usize, fp: usize
             sampled::insert(block);
         }
     }
-    session.send(Message {
-        kind,
-        extra: handle,
-        a: block as u64,
-        b: size as u64,
-        c: pair(thread, added),
-    });
+    Local::get().blocks.send(
+        session,
+        Message {
+            kind,
+            extra: handle,
+            a: block as u64,
+            b: size as u64,
+            c: pair(thread, added),
+        },
+    );
 }
 
 /// False if the recorder certainly does not know `block`.
@@ -137,12 +140,10 @@ pub fn release(block: usize, real: impl FnOnce() -> usize) -> usize {
     if may_be_recorded(block)
         && let Some(session) = forget(block)
     {
-        session.send(Message::new(
-            Kind::Free,
-            block as u64,
-            0,
-            session.image.into(),
-        ));
+        Local::get().blocks.send(
+            session,
+            Message::new(Kind::Free, block as u64, 0, session.image.into()),
+        );
     }
     real()
 }
@@ -184,12 +185,15 @@ fn detach(local: &Local, old: usize, caller: usize) -> bool {
         && let Some(session) = forget(old)
         && let Some((thread, _)) = local.identify(session, None)
     {
-        session.send(Message::new(
-            Kind::Detach,
-            old as u64,
-            thread.into(),
-            session.image.into(),
-        ));
+        local.blocks.send(
+            session,
+            Message::new(
+                Kind::Detach,
+                old as u64,
+                thread.into(),
+                session.image.into(),
+            ),
+        );
         return true;
     }
     false

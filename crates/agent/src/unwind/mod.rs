@@ -7,7 +7,7 @@
 //! stop where a new stack joins it.
 
 pub mod dwarf;
-mod memo;
+pub mod memo;
 pub mod rule;
 mod walk;
 

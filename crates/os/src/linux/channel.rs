@@ -3,7 +3,7 @@
 //! Both are anonymous files that a program opens through `/proc/PID/fd`. Nothing is written to
 //! disk, so a `noexec` temporary folder does not matter and nothing is left behind.
 
-use ptally_agent::wire::{self, Header, Slot};
+use ptally_agent::wire::{self, Header, Slot, lane};
 use std::ffi::CString;
 use std::fs::File;
 use std::io::{self, Write};
@@ -76,13 +76,14 @@ pub struct Channel {
     file: SealedFile,
     address: usize,
     capacity: usize,
+    cells: usize,
 }
 
 impl Channel {
-    /// Makes a zeroed ring of `capacity` slots. Agents take the recorder for dead once the
-    /// calling thread has ended.
-    pub fn create(capacity: usize) -> io::Result<Self> {
-        let bytes = wire::HEADER_BYTES + capacity * size_of::<Slot>();
+    /// Makes a zeroed ring of `capacity` slots, and the lanes that go with the sampling
+    /// `interval`. Agents take the recorder for dead once the calling thread has ended.
+    pub fn create(capacity: usize, interval: u64) -> io::Result<Self> {
+        let bytes = wire::shared_bytes(capacity, interval);
         let file = SealedFile::create(wire::RING_NAME, 0, |file| file.set_len(bytes as u64))?;
         let access = libc::PROT_READ | libc::PROT_WRITE;
         // SAFETY: a new mapping overlaps nothing, and the seals keep the file from shrinking under it.
@@ -103,6 +104,7 @@ impl Channel {
             file,
             address: address.expose_provenance(),
             capacity,
+            cells: lane::LANES * lane::cells(capacity, interval),
         };
         channel.hold_lock();
         Ok(channel)
@@ -145,6 +147,13 @@ impl Channel {
                 self.capacity,
             )
         }
+    }
+
+    /// The cells of all lanes, which follow the ring.
+    pub fn cells(&self) -> &'static [lane::Cell] {
+        let first = self.address + wire::HEADER_BYTES + size_of_val(self.slots());
+        // SAFETY: as for the header.
+        unsafe { std::slice::from_raw_parts(first as *const lane::Cell, self.cells) }
     }
 }
 

@@ -156,11 +156,12 @@ impl LiveBlocks {
         self.others.remove(&address)
     }
 
-    /// Brings the places for `addresses` into the cache. Loaded together, they wait for memory
-    /// once instead of once each.
-    pub fn warm(&self, addresses: impl Iterator<Item = u64>) {
-        let site_at = |address| Some(self.small[self.hinted(address)?].grains[grain(address)].site);
-        std::hint::black_box(addresses.filter_map(site_at).fold(0, u32::wrapping_add));
+    /// Starts bringing the place for `address` into the cache.
+    #[inline(always)]
+    pub fn prefetch(&self, address: u64) {
+        if let Some(place) = self.hinted(address) {
+            ptally_os::prefetch(&self.small[place].grains[grain(address)]);
+        }
     }
 
     /// Frees the arrays that hold no block. Doing so at once would free and make one over and over.

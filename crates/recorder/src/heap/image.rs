@@ -147,6 +147,7 @@ impl Thread {
         }
     }
 
+    #[cold]
     fn find_site(
         &mut self,
         handle: u32,
@@ -258,6 +259,13 @@ impl Image {
             self.count_free(address, stale, interval, tree);
         }
         self.count_allocation(address, block, interval, tree, now);
+    }
+
+    #[inline(always)]
+    pub fn free(&mut self, address: u64, interval: u64, tree: &mut Peak) {
+        if let Some(block) = self.blocks.remove(&address) {
+            self.count_free(address, block, interval, tree);
+        }
     }
 
     #[inline(always)]

@@ -246,6 +246,14 @@ impl Heap {
         let Some(mut image) = self.images.remove(&id) else {
             return;
         };
+        let is_its = |thread| {
+            self.threads
+                .get(&thread)
+                .is_some_and(|thread| thread.image == id)
+        };
+        if ended {
+            self.lanes.release(is_its);
+        }
         self.threads.retain(|_, thread| thread.image != id);
         if image.missed_frees > 0 {
             let text = format!(
@@ -270,7 +278,9 @@ impl Heap {
             .iter_mut()
             .filter(|(_, image)| !model.processes.running().contains(&image.upid));
         let all_read = ended.filter_map(|(&id, image)| {
-            (*image.last_position.get_or_insert(head) <= tail).then_some(id)
+            // Not at once: its last blocks may lie in a lane, until the next drain.
+            let was_seen = image.last_position.is_some();
+            (*image.last_position.get_or_insert(head) < tail + u64::from(was_seen)).then_some(id)
         });
         for id in all_read.collect::<Vec<_>>() {
             self.retire(id, true, model);

@@ -2,7 +2,7 @@
 
 use super::Options;
 use ptally_agent::launch::{self, Verdict};
-use ptally_agent::wire::{self, Header, Obstacle, Slot, state};
+use ptally_agent::wire::{self, Header, Obstacle, Slot, lane, state};
 use ptally_agent::{Flavour, IMAGES};
 use ptally_os::linux::channel::{Channel, SealedFile};
 use std::ffi::{CString, OsString};
@@ -41,8 +41,9 @@ impl Link {
         let capacity = (bytes as usize / size_of::<Slot>())
             .clamp(FEWEST_SLOTS, MOST_SLOTS)
             .next_power_of_two();
+        let interval = options.map_or(u64::MAX, |options| options.interval);
         let mut link = Self {
-            channel: Box::leak(Box::new(Channel::create(capacity)?)),
+            channel: Box::leak(Box::new(Channel::create(capacity, interval)?)),
             images: Vec::new(),
         };
         let header = link.header();
@@ -71,6 +72,10 @@ impl Link {
 
     pub(super) fn slots(&self) -> &'static [Slot] {
         self.channel.slots()
+    }
+
+    pub(super) fn cells(&self) -> &'static [lane::Cell] {
+        self.channel.cells()
     }
 
     /// Whether `path` is that of one of the agent's images.

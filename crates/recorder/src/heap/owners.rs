@@ -171,8 +171,7 @@ impl Heap {
             }
             Kind::CustomFree => {
                 let image = self.images.get_mut(&(c as u32))?;
-                let block = image.blocks.remove(&a)?;
-                image.count_free(a, block, self.interval, &mut self.tree);
+                image.free(a, self.interval, &mut self.tree);
             }
             _ => self.handle_reporter(message)?,
         }

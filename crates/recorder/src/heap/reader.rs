@@ -56,10 +56,11 @@ impl Reader {
         self.slots[position as usize & (self.slots.len() - 1)].read(position)
     }
 
-    /// The addresses that the messages up to `end` are likely to be about.
-    pub fn coming_addresses(&self, end: u64) -> impl Iterator<Item = u64> {
-        (self.tail..end)
-            .map(|position| self.slots[position as usize & (self.slots.len() - 1)].peek())
+    /// An address that a message soon to come is likely to be about.
+    #[inline(always)]
+    pub fn coming_address(&self) -> u64 {
+        const AHEAD: usize = 16;
+        self.slots[(self.tail as usize + AHEAD) & (self.slots.len() - 1)].peek()
     }
 
     /// The next complete message that starts before `end`.

@@ -34,7 +34,8 @@ pub(super) fn weigh(address: u64, size: u64, interval: u64) -> Blocks {
         return Blocks {
             size: size as i64,
             count: 1,
-            variance: 0.0,
+            // Adding this zero changes no number, not even 0.0, so the compiler leaves it out.
+            variance: -0.0,
         };
     }
     let stands_for = weight(size, interval);
@@ -68,6 +69,24 @@ struct Change {
     samples: u64,
 }
 
+impl Change {
+    fn added_to(&self, mut live: Blocks) -> Blocks {
+        add(&mut live, 1, self.allocated);
+        add(&mut live, -1, self.freed);
+        live
+    }
+}
+
+/// The part of a site that every block changes, in one cache line.
+#[derive(Default)]
+#[repr(C, align(64))]
+struct Recent {
+    /// Since the last snapshot or the tree's last peak, whichever is later.
+    change: Change,
+    /// How many peaks and snapshots there had been when the site last changed, plus one.
+    epoch: u64,
+}
+
 #[derive(Default)]
 struct Site {
     id: u32,
@@ -75,9 +94,8 @@ struct Site {
     changed: bool,
     /// [`Peak::count`] of the whole tree and of the image when the site last changed.
     peaks_seen: (u64, u64),
-    /// Since the last snapshot or the tree's last peak, whichever is later.
-    recent: Change,
-    live: Blocks,
+    /// What was live before the recent change.
+    settled: Blocks,
     /// From the last snapshot to the tree's last peak.
     before_peak: Change,
     at_own_peak: Blocks,
@@ -89,6 +107,8 @@ struct Site {
 #[derive(Default)]
 pub(super) struct Tally {
     sites: Vec<Site>,
+    recent: Vec<Recent>,
+    flushes: u64,
     changed: Vec<u32>,
     pub peak: Peak,
     /// Once the image has ended: the tree's [`Peak::count`] then.
@@ -102,6 +122,7 @@ impl Tally {
             id,
             ..Site::default()
         });
+        self.recent.push(Recent::default());
         self.sites.len() as u32 - 1
     }
 
@@ -116,32 +137,41 @@ impl Tally {
     /// The sum of the live blocks.
     pub fn live(&self) -> Blocks {
         let mut sum = Blocks::default();
-        self.sites
-            .iter()
-            .for_each(|site| add(&mut sum, 1, site.live));
+        (0..self.sites.len()).for_each(|index| add(&mut sum, 1, self.live_at(index)));
         sum
     }
 
+    fn live_at(&self, index: usize) -> Blocks {
+        self.recent[index]
+            .change
+            .added_to(self.sites[index].settled)
+    }
+
     #[inline(always)]
-    fn touch(&mut self, index: u32, tree: &Peak) -> &mut Site {
+    fn touch(&mut self, index: u32, tree: &Peak) -> &mut Change {
+        let epoch = tree.count + self.peak.count + self.flushes + 1;
+        if std::mem::replace(&mut self.recent[index as usize].epoch, epoch) != epoch {
+            self.wake(index, tree);
+        }
+        &mut self.recent[index as usize].change
+    }
+
+    /// Prepares a site for its first change since a peak or a snapshot.
+    #[inline(never)]
+    fn wake(&mut self, index: u32, tree: &Peak) {
         let site = &mut self.sites[index as usize];
-        if !site.changed {
-            site.changed = true;
+        if !std::mem::replace(&mut site.changed, true) {
             self.changed.push(index);
         }
         let peaks = (self.ending.unwrap_or(tree.count), self.peak.count);
-        if site.peaks_seen != peaks {
-            site.catch_up(peaks);
-        }
-        site
+        site.catch_up(&mut self.recent[index as usize].change, peaks);
     }
 
     #[inline(always)]
     pub fn allocate(&mut self, index: u32, blocks: Blocks, tree: &mut Peak, now: u64) {
-        let site = self.touch(index, tree);
-        add(&mut site.recent.allocated, 1, blocks);
-        add(&mut site.live, 1, blocks);
-        site.recent.samples += 1;
+        let change = self.touch(index, tree);
+        add(&mut change.allocated, 1, blocks);
+        change.samples += 1;
         self.peak.add(blocks.size, now);
         if !self.has_ended() {
             tree.add(blocks.size, now);
@@ -150,9 +180,7 @@ impl Tally {
 
     #[inline(always)]
     pub fn free(&mut self, index: u32, blocks: Blocks, tree: &mut Peak) {
-        let site = self.touch(index, tree);
-        add(&mut site.recent.freed, 1, blocks);
-        add(&mut site.live, -1, blocks);
+        add(&mut self.touch(index, tree).freed, 1, blocks);
         self.peak.live = self.peak.live.wrapping_sub(blocks.size);
         if !self.has_ended() {
             tree.live = tree.live.wrapping_sub(blocks.size);
@@ -163,7 +191,7 @@ impl Tally {
     pub fn end(&mut self, tree: &mut Peak) {
         if !self.has_ended() {
             for index in 0..self.sites.len() {
-                if self.sites[index].live.count != 0 {
+                if self.live_at(index).count != 0 {
                     self.touch(index as u32, tree);
                 }
             }
@@ -180,9 +208,12 @@ impl Tally {
             .ending
             .map(|count| if count == tree.count { ts } else { peak_ts });
         let peaks = (self.ending.unwrap_or(tree.count), self.peak.count);
+        self.flushes += 1;
         for index in self.changed.drain(..) {
             let site = &mut self.sites[index as usize];
-            site.catch_up(peaks);
+            let recent = &mut self.recent[index as usize].change;
+            site.catch_up(recent, peaks);
+            let recent = site.settle(recent);
             site.changed = false;
             let row = |ts,
                        Change {
@@ -199,15 +230,15 @@ impl Tally {
             };
             let rows = [
                 row(peak_ts, site.before_peak),
-                row(ended_ts.unwrap_or(ts), site.recent),
+                row(ended_ts.unwrap_or(ts), recent),
             ];
-            (site.before_peak, site.recent) = Default::default();
+            site.before_peak = Change::default();
             let [before, mut after] = rows;
             if ended_ts.is_some() {
                 // Whatever is live now and has not been taken out yet.
-                after.ended = site.live;
+                after.ended = site.settled;
                 add(&mut after.ended, -1, site.taken_out);
-                site.taken_out = site.live;
+                site.taken_out = site.settled;
             }
             let is_empty = |row: &HeapChange| {
                 row.samples == 0 && row.freed.count == 0 && row.ended == Blocks::default()
@@ -220,30 +251,30 @@ impl Tally {
 
     /// What each site had live at the image's own peak.
     pub fn at_own_peak(&self) -> impl Iterator<Item = (u32, Blocks)> {
-        let held = |site: &Site| {
-            if site.peaks_seen.1 == self.peak.count {
-                site.at_own_peak
-            } else {
-                site.live
-            }
+        let held = |(index, site): (usize, &Site)| match site.peaks_seen.1 == self.peak.count {
+            true => (site.id, site.at_own_peak),
+            false => (site.id, self.live_at(index)),
         };
-        self.sites
-            .iter()
-            .map(move |site| (site.id, held(site)))
-            .filter(|(_, live)| live.size != 0)
+        (self.sites.iter().enumerate().map(held)).filter(|(_, live)| live.size != 0)
     }
 }
 
 impl Site {
-    fn catch_up(&mut self, peaks: (u64, u64)) {
+    /// Takes the `recent` change, and counts it in what is live.
+    fn settle(&mut self, recent: &mut Change) -> Change {
+        self.settled = recent.added_to(self.settled);
+        std::mem::take(recent)
+    }
+
+    fn catch_up(&mut self, recent: &mut Change, peaks: (u64, u64)) {
         if self.peaks_seen.0 != peaks.0 {
-            let recent = std::mem::take(&mut self.recent);
+            let recent = self.settle(recent);
             add(&mut self.before_peak.allocated, 1, recent.allocated);
             add(&mut self.before_peak.freed, 1, recent.freed);
             self.before_peak.samples += recent.samples;
         }
         if self.peaks_seen.1 != peaks.1 {
-            self.at_own_peak = self.live;
+            self.at_own_peak = recent.added_to(self.settled);
         }
         self.peaks_seen = peaks;
     }

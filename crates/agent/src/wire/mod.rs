@@ -1,4 +1,5 @@
-//! The shared memory between agents and the recorder: a [`Header`], then a ring of [`Slot`]s.
+//! The shared memory between agents and the recorder: a [`Header`], a ring of [`Slot`]s, and
+//! when every block is recorded, some [`lane`]s.
 //!
 //! Every thread of every recorded process writes to the one ring, and takes its place there with
 //! one atomic addition. A free takes its place before the real call and an allocation after it,
@@ -7,6 +8,8 @@
 //! A message is one slot, or a slot followed by [`Kind::More`] slots. Each slot is sealed with a
 //! checksum over its position and content. The seal tells the recorder that the slot is complete,
 //! and exposes one that a stray write has damaged.
+
+pub mod lane;
 
 use core::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 
@@ -25,7 +28,7 @@ pub const MAX_FRAMES: usize = 512;
 /// The most words that follow a message's first slot: a path and a build id, or a stack.
 pub const MAX_PAYLOAD_WORDS: usize = 528;
 /// How many stacks a thread can refer to by handle.
-pub const STACK_HANDLES: usize = 4096;
+pub const STACK_HANDLES: usize = 1 << 14;
 /// The handle of an event whose stack could not be taken.
 pub const NO_STACK: u32 = (1 << 24) - 1;
 /// Set in [`Header::recorder_lock`] by the kernel when the recorder dies.
@@ -105,11 +108,19 @@ pub struct Header {
     pub dropped: AtomicU32,
     /// A robust mutex that the recorder holds; its first word shows [`OWNER_DIED`].
     pub recorder_lock: Line<[AtomicU32; 16]>,
+    /// The lanes' positions.
+    pub lanes: [lane::Ends; lane::LANES],
     /// Futexes that answer [`Kind::Pause`], indexed by ticket.
     pub answers: [AtomicU32; 1024],
 }
 
 const _: () = assert!(size_of::<Header>() <= HEADER_BYTES);
+
+/// The size of the shared memory, if its ring has `slots` and blocks are sampled at `interval`.
+pub const fn shared_bytes(slots: usize, interval: u64) -> usize {
+    let cells = lane::LANES * lane::cells(slots, interval);
+    HEADER_BYTES + slots * size_of::<Slot>() + cells * size_of::<lane::Cell>()
+}
 
 impl Header {
     /// Where the recorder writes `ticket` to release the process that waits with it.

@@ -1,0 +1,174 @@
+//! Sends a thread's blocks: through its lane while it is the only sender, or else through the ring.
+
+use crate::arch;
+use crate::session::{self, Session};
+use crate::wire::lane::{self, Ends, Event};
+use crate::wire::{Kind, Message};
+use core::cell::Cell;
+use core::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
+use core::sync::atomic::compiler_fence;
+
+/// A thread sends this many events through the ring before it tries a lane, and again after it
+/// was crowded out: looking at a head that others keep changing costs more than it saves.
+const WAIT: u32 = 256;
+/// It is crowded out when others have ended this many of its turns in a row, each this early.
+const SHORT_TURNS: u32 = 3;
+const SHORT_TURN: u64 = 8;
+const PREFETCH_AHEAD: u64 = 32;
+
+#[derive(Clone, Copy)]
+struct Lane {
+    ends: &'static Ends,
+    cells: &'static [lane::Cell],
+}
+
+/// All zeroes is a thread with no lane.
+pub struct Sender {
+    /// An event is being sent. A signal handler that allocates must leave the lane alone.
+    busy: Cell<bool>,
+    /// The end of the thread's last message in the ring, or 0 while the lane is not in use.
+    turn: Cell<u64>,
+    position: Cell<u64>,
+    /// Where [`Self::make_room`] is next needed; 0 at the start of a turn.
+    limit: Cell<u64>,
+    lane: Cell<Option<Lane>>,
+    /// The image and thread that `lane` is for. A forked child must find its own.
+    image: Cell<u32>,
+    thread: Cell<u32>,
+    turn_start: Cell<u64>,
+    short_turns: Cell<u32>,
+    waited: Cell<u32>,
+}
+
+impl Sender {
+    /// Sends a message about a block.
+    #[inline(always)]
+    pub fn send(&self, session: Session, message: Message) {
+        if self.busy.replace(true) {
+            return send_plainly(session, message);
+        }
+        compiler_fence(SeqCst);
+        let turn = self.turn.get();
+        if turn != 0
+            && turn == session.ring.header.head.0.load(Acquire)
+            && let Some(event) = Event::of(message)
+            && (self.position.get() < self.limit.get() || self.make_room(session))
+        {
+            self.append(event);
+        } else {
+            let end = session.send(message);
+            if self.waited.get() < WAIT {
+                self.waited.set(self.waited.get() + 1);
+            } else {
+                let thread = (message.kind == Kind::Allocate).then_some(message.c as u32);
+                self.take_turn(session, end, thread);
+            }
+        }
+        compiler_fence(SeqCst);
+        self.busy.set(false);
+    }
+
+    /// Keeps the turn after another message of this thread, which ends at `end`.
+    pub fn follow(&self, session: Session, end: u64) {
+        if !self.busy.get() && self.turn.get() != 0 && self.image.get() == session.image {
+            self.limit.set(0);
+            compiler_fence(SeqCst);
+            self.turn.set(end);
+        }
+    }
+
+    #[inline(always)]
+    fn append(&self, event: Event) {
+        let Some(Lane { ends, cells }) = self.lane.get() else {
+            return;
+        };
+        let position = self.position.get();
+        let at = |position: u64| position as usize & (cells.len() - 1);
+        cells[at(position)].write(position, event);
+        ends.head.0.store(position + 1, Release);
+        self.position.set(position + 1);
+        let ahead = cells.as_ptr().wrapping_add(at(position + PREFETCH_AHEAD));
+        arch::prefetch_for_write(ahead.addr());
+    }
+
+    /// Starts a new turn in the lane, or wakes the recorder as each half fills. Returns false if
+    /// the lane is full: the ring then takes over, and knows how to wait.
+    #[cold]
+    fn make_room(&self, session: Session) -> bool {
+        let Some(Lane { ends, cells }) = self.lane.get() else {
+            return false;
+        };
+        let (position, capacity) = (self.position.get(), cells.len() as u64);
+        let backlog = position.wrapping_sub(ends.tail.load(Acquire));
+        if backlog >= capacity / 2 {
+            session.ring.wake_recorder();
+        }
+        if backlog >= capacity - 2 {
+            self.rest();
+            return false;
+        }
+        if self.limit.get() == 0 {
+            self.append(Event::Turn {
+                thread: self.thread.get(),
+                position: self.turn.get(),
+            });
+        }
+        let room = (capacity - backlog).min(capacity / 4);
+        self.limit.set(position + room);
+        true
+    }
+
+    fn rest(&self) {
+        self.turn.set(0);
+        self.waited.set(0);
+    }
+
+    /// Decides whether the events after a message that ends at `end` go to the lane.
+    #[inline(never)]
+    fn take_turn(&self, session: Session, end: u64, thread: Option<u32>) {
+        if self.image.get() != session.image {
+            self.turn.set(0);
+            if thread.is_none_or(|thread| !self.claim_lane(session, thread)) {
+                return;
+            }
+        }
+        let (turn, position) = (self.turn.get(), self.position.get());
+        if turn != 0 && end != turn + 1 {
+            let is_short = position.wrapping_sub(self.turn_start.replace(position)) < SHORT_TURN;
+            let short_turns = self.short_turns.get().saturating_add(1);
+            self.short_turns.set(if is_short { short_turns } else { 0 });
+            if self.short_turns.get() >= SHORT_TURNS {
+                return self.rest();
+            }
+        }
+        self.limit.set(0);
+        self.turn.set(end);
+    }
+
+    /// Takes a free lane, or the one of the ended thread whose id this one has.
+    fn claim_lane(&self, session: Session, thread: u32) -> bool {
+        let take = |ends: &Ends| {
+            let taken = ends.owner.compare_exchange(0, thread, AcqRel, Relaxed);
+            taken.is_ok()
+        };
+        // The recorder cannot tell when a process in another pid namespace is really gone.
+        let lanes = || session.lanes().filter(|_| !session::has_foreign_pids());
+        let found = lanes()
+            .find(|(ends, _)| ends.owner.load(Acquire) == thread)
+            .or_else(|| lanes().find(|(ends, _)| take(ends)));
+        let Some((ends, cells)) = found else {
+            self.rest();
+            return false;
+        };
+        self.lane.set(Some(Lane { ends, cells }));
+        self.position.set(ends.head.0.load(Acquire) % (1 << 63));
+        self.image.set(session.image);
+        self.thread.set(thread);
+        true
+    }
+}
+
+#[cold]
+fn send_plainly(session: Session, message: Message) {
+    session.send(message);
+}
