@@ -14,7 +14,7 @@ const WAIT: u32 = 256;
 /// It is crowded out when others have ended this many of its turns in a row, each this early.
 const SHORT_TURNS: u32 = 3;
 const SHORT_TURN: u64 = 8;
-const PREFETCH_AHEAD: u64 = 32;
+const PREFETCH_AHEAD: usize = 32;
 
 #[derive(Clone, Copy)]
 struct Lane {
@@ -41,6 +41,28 @@ pub struct Sender {
 }
 
 impl Sender {
+    /// Writes `event` to the lane, if nothing else needs doing. Returns whether it did.
+    #[inline(always)]
+    pub fn try_lane(&self, session: Session, event: Event) -> bool {
+        if self.busy.get() {
+            return false;
+        }
+        self.busy.set(true);
+        compiler_fence(SeqCst);
+        let can = self.has_turn(session) && self.position.get() < self.limit.get();
+        if can {
+            self.append(event);
+        }
+        compiler_fence(SeqCst);
+        self.busy.set(false);
+        can
+    }
+
+    #[inline(always)]
+    fn has_turn(&self, session: Session) -> bool {
+        self.turn.get() != 0 && self.turn.get() == session.ring.header.head.0.load(Acquire)
+    }
+
     /// Sends a message about a block.
     #[inline(always)]
     pub fn send(&self, session: Session, message: Message) {
@@ -48,9 +70,7 @@ impl Sender {
             return send_plainly(session, message);
         }
         compiler_fence(SeqCst);
-        let turn = self.turn.get();
-        if turn != 0
-            && turn == session.ring.header.head.0.load(Acquire)
+        if self.has_turn(session)
             && let Some(event) = Event::of(message)
             && (self.position.get() < self.limit.get() || self.make_room(session))
         {
@@ -83,12 +103,17 @@ impl Sender {
             return;
         };
         let position = self.position.get();
-        let at = |position: u64| position as usize & (cells.len() - 1);
-        cells[at(position)].write(position, event);
+        let Some(cell) = cells.get(position as usize & cells.len().wrapping_sub(1)) else {
+            return;
+        };
+        cell.write(position, event);
         ends.head.0.store(position + 1, Release);
         self.position.set(position + 1);
-        let ahead = cells.as_ptr().wrapping_add(at(position + PREFETCH_AHEAD));
-        arch::prefetch_for_write(ahead.addr());
+        arch::prefetch_for_write(
+            core::ptr::from_ref(cell)
+                .wrapping_add(PREFETCH_AHEAD)
+                .addr(),
+        );
     }
 
     /// Starts a new turn in the lane, or wakes the recorder as each half fills. Returns false if

@@ -9,6 +9,12 @@ use core::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 static REQUESTS_SERVED: AtomicU32 = AtomicU32::new(0);
 
+/// Whether the user has asked for a purge that is yet to be made.
+#[inline(always)]
+pub fn is_requested(session: Session) -> bool {
+    session.ring.header.purge_requests.load(Relaxed) != REQUESTS_SERVED.load(Relaxed)
+}
+
 /// Purges if the user has asked since the last time. The thread must hold no allocator lock.
 #[inline(always)]
 pub fn serve_requests(session: Session) {

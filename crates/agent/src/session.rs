@@ -89,6 +89,16 @@ pub fn current() -> Option<Session> {
     }
 }
 
+/// The session, if it records every block and needs no renewing.
+#[inline(always)]
+pub fn exact() -> Option<Session> {
+    let image = (mode() == Mode::Exact).then(|| image_id().load(Relaxed))?;
+    (image != 0).then(|| Session {
+        ring: mapped_ring(),
+        image,
+    })
+}
+
 #[inline(always)]
 fn mapped_ring() -> Ring {
     // SAFETY: `connect` stored a checked mapping before any mode that leads here.

@@ -48,7 +48,7 @@ struct State {
 }
 
 struct Recorder {
-    /// The modules' generation and the recorder's resync count that the caches are valid for.
+    /// The [`epoch`] that the caches are valid for.
     epoch: u64,
     stacks_sent: u64,
     /// The thread's owner as the recorder knows it.
@@ -230,6 +230,24 @@ impl Local {
         Some(address.load(Relaxed))
     }
 
+    /// As [`Self::identify`], if the recorder knows all that there is to tell.
+    #[inline(always)]
+    pub fn recognise(&self, session: Session, caller: Registers) -> Option<(u32, u32)> {
+        let state = self.state.get().filter(|_| !self.busy.get())?;
+        self.busy.set(true);
+        compiler_fence(SeqCst);
+        // SAFETY: the state is this thread's, and `busy` keeps its signal handlers out.
+        let recorder = unsafe { &*state.recorder.get() };
+        let is_current =
+            recorder.epoch == epoch(session) && recorder.owner_sent == self.owner.get();
+        let handle = is_current
+            .then(|| recorder.memo.find(caller.plain()))
+            .flatten();
+        compiler_fence(SeqCst);
+        self.busy.set(false);
+        Some((state.id.load(Relaxed), handle?))
+    }
+
     /// The thread's id on the wire, and a handle for the stack of `caller` if one is given.
     #[inline(always)]
     pub fn identify(&self, session: Session, caller: Option<Registers>) -> Option<(u32, u32)> {
@@ -240,10 +258,7 @@ impl Local {
         compiler_fence(SeqCst);
         // SAFETY: the state is this thread's, and `busy` keeps its signal handlers out.
         let recorder = unsafe { &mut *state.recorder.get() };
-        let epoch = pair(
-            modules::generation(),
-            session.ring.header.resync.load(Relaxed),
-        );
+        let epoch = epoch(session);
         if recorder.epoch != epoch {
             recorder.renew(session, state, epoch);
         }
@@ -251,11 +266,7 @@ impl Local {
             recorder.send_owner(session, state, self.owner.get());
         }
         let mut handle = wire::NO_STACK;
-        if let Some(caller) = caller {
-            let caller = Registers {
-                pc: arch::plain_address(caller.pc),
-                ..caller
-            };
+        if let Some(caller) = caller.map(Registers::plain) {
             handle = match recorder.memo.find(caller) {
                 Some(known) => known,
                 None => recorder.send_stack(session, state, caller),
@@ -265,6 +276,15 @@ impl Local {
         self.busy.set(false);
         Some((state.id.load(Relaxed), handle))
     }
+}
+
+/// The modules' generation and the recorder's resync count. A change voids a thread's caches.
+#[inline(always)]
+fn epoch(session: Session) -> u64 {
+    pair(
+        modules::generation(),
+        session.ring.header.resync.load(Relaxed),
+    )
 }
 
 impl Recorder {

@@ -100,22 +100,14 @@ pub fn plain_address(pc: usize) -> usize {
     pc & ((1 << 48) - 1)
 }
 
-/// Defines the exported function `$name`, which passes up to three arguments to `$inner`,
-/// followed by the caller's pc, sp and fp.
-macro_rules! entry {
-    ($name:literal, $inner:path) => {
-        const _: () = {
-            #[unsafe(naked)]
-            #[cfg_attr(image, unsafe(export_name = $name))]
-            extern "C" fn entry() {
-        core::arch::naked_asm!(".cfi_startproc", "mov x3, x30", "mov x4, sp",
-                    "mov x5, x29", "b {}", ".cfi_endproc", sym $inner)
-            }
-            let _ = entry;
-        };
+/// The body of a naked function that passes up to three arguments to `$inner`, followed by the
+/// caller's pc, sp and fp.
+macro_rules! pass_caller {
+    ($inner:path) => {
+        core::arch::naked_asm!(".cfi_startproc", "mov x3, x30", "mov x4, sp", "mov x5, x29", "b {}", ".cfi_endproc", sym $inner)
     };
 }
-pub(crate) use entry;
+pub(crate) use pass_caller;
 
 /// Defines the exported function `$name`, which hands a [`Call`] to `$inner` and follows the
 /// [`super::Outcome`]. It serves variadic functions, and those that must see their real caller.

@@ -10,6 +10,47 @@ pub use aarch64::*;
 #[cfg(target_arch = "x86_64")]
 pub use x86_64::*;
 
+/// Defines the exported function `$name`, which is [`pass_caller`] to `$inner`.
+///
+/// With a `$shortcut`, that is asked first. If it gives an address for the arguments, the call goes
+/// there. Both ways are tail calls in the optimised image; a frame left there would only be one
+/// more of the agent's own, which stacks leave out.
+macro_rules! entry {
+    ($name:literal, $inner:path) => {
+        const _: () = {
+            #[unsafe(naked)]
+            #[cfg_attr(image, unsafe(export_name = $name))]
+            extern "C" fn entry() {
+                crate::arch::pass_caller!($inner)
+            }
+            let _ = entry;
+        };
+    };
+    ($name:literal, $inner:path, $shortcut:path) => {
+        const _: () = {
+            type Hook = unsafe extern "C" fn(usize, usize, usize) -> usize;
+
+            #[unsafe(naked)]
+            unsafe extern "C" fn with_caller(a: usize, b: usize, c: usize) -> usize {
+                crate::arch::pass_caller!($inner)
+            }
+
+            #[cfg_attr(image, unsafe(export_name = $name))]
+            unsafe extern "C" fn entry(a: usize, b: usize, c: usize) -> usize {
+                // SAFETY: the program's own arguments go to the function it meant to call.
+                unsafe {
+                    match $shortcut(a, b, c) {
+                        Some(address) => core::mem::transmute::<usize, Hook>(address)(a, b, c),
+                        None => with_caller(a, b, c),
+                    }
+                }
+            }
+            let _ = entry;
+        };
+    };
+}
+pub(crate) use entry;
+
 /// The registers that unwinding starts from and recovers for each frame.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Registers {
@@ -19,6 +60,17 @@ pub struct Registers {
     pub sp: usize,
     /// The frame pointer register, whether or not the code uses it as one.
     pub fp: usize,
+}
+
+impl Registers {
+    /// With the return address as the instruction pointer will hold it.
+    #[inline(always)]
+    pub fn plain(self) -> Self {
+        Self {
+            pc: plain_address(self.pc),
+            ..self
+        }
+    }
 }
 
 /// What a [`spilling_entry`] does next: jump to `target` with the caller's arguments if it is

@@ -96,22 +96,14 @@ pub fn plain_address(pc: usize) -> usize {
     pc
 }
 
-/// Defines the exported function `$name`, which passes up to three arguments to `$inner`,
-/// followed by the caller's pc, sp and fp.
-macro_rules! entry {
-    ($name:literal, $inner:path) => {
-        const _: () = {
-            #[unsafe(naked)]
-            #[cfg_attr(image, unsafe(export_name = $name))]
-            extern "C" fn entry() {
-        core::arch::naked_asm!(".cfi_startproc", "mov rcx, [rsp]", "lea r8, [rsp + 8]",
-                    "mov r9, rbp", "jmp {}", ".cfi_endproc", sym $inner)
-            }
-            let _ = entry;
-        };
+/// The body of a naked function that passes up to three arguments to `$inner`, followed by the
+/// caller's pc, sp and fp.
+macro_rules! pass_caller {
+    ($inner:path) => {
+        core::arch::naked_asm!(".cfi_startproc", "mov rcx, [rsp]", "lea r8, [rsp + 8]", "mov r9, rbp", "jmp {}", ".cfi_endproc", sym $inner)
     };
 }
-pub(crate) use entry;
+pub(crate) use pass_caller;
 
 /// Defines the exported function `$name`, which hands a [`Call`] to `$inner` and follows the
 /// [`super::Outcome`]. It serves variadic functions, and those that must see their real caller.

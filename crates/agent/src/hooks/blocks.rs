@@ -1,19 +1,12 @@
 //! What every allocation entry point does, whatever its name and arguments.
 
-use super::{AGENT, ALLOCATOR, LOADER};
+use super::{AGENT, ALLOCATOR, LOADER, rounding};
 use crate::arch::Registers;
 use crate::session::{self, Mode, Session};
 use crate::thread::Local;
+use crate::wire::lane::Event;
 use crate::wire::{IN_ALLOCATOR, Kind, Message, pair};
-use crate::{modules, next, purge, sampled};
-use core::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-
-/// The allocator's `malloc_usable_size`, or 0.
-static USABLE_SIZE: AtomicUsize = AtomicUsize::new(0);
-
-pub fn measure_with(usable_size: Option<usize>) {
-    USABLE_SIZE.store(usable_size.unwrap_or(0), Relaxed);
-}
+use crate::{modules, purge, sampled};
 
 /// Calls `real`, which returns a block of `size` bytes or 0, and records the block if it is due.
 #[inline(always)]
@@ -24,10 +17,69 @@ pub fn allocate(size: usize, caller: Registers, real: impl FnOnce() -> usize) ->
         local.gap.set(gap - size);
         return local.call_allocator(real);
     }
-    allocate_slowly(size, caller.pc, caller.sp, caller.fp, real)
+    if !is_routine(local) {
+        return allocate_slowly(size, caller.pc, caller.sp, caller.fp, real);
+    }
+    match local.call_allocator(real) {
+        0 => 0,
+        block => {
+            // SAFETY: the allocator has just returned the block.
+            let added = unsafe { rounding::added(local, block, size) };
+            record_routine(block, size, added, caller.pc, caller.sp, caller.fp)
+        }
+    }
+}
+
+/// Whether every block is recorded, and [`due`] would have nothing else to do.
+#[inline(always)]
+fn is_routine(local: &Local) -> bool {
+    session::exact().is_some_and(|session| !purge::is_requested(session))
+        && !(local.in_allocator.get() | local.loading.get())
+        && local.owner.get() != IN_ALLOCATOR
+}
+
+/// As [`record`], for a thread whose stack is known. In exact mode a program spends more time here
+/// than anywhere else in the agent, so all that is rare is left to tail calls. Returns `block`.
+#[inline(never)]
+fn record_routine(block: usize, size: usize, added: u32, pc: usize, sp: usize, fp: usize) -> usize {
+    let local = Local::get();
+    let Some((session, (thread, handle))) = session::exact()
+        .and_then(|session| Some((session, local.recognise(session, Registers { pc, sp, fp })?)))
+    else {
+        return record(Kind::Allocate, block, size, pc, sp, fp);
+    };
+    let event = Event::of(allocation(
+        Kind::Allocate,
+        block,
+        size,
+        handle,
+        pair(0, added),
+    ));
+    if event.is_some_and(|event| local.blocks.try_lane(session, event)) {
+        return block;
+    }
+    send_allocation(Kind::Allocate, block, size, handle, pair(thread, added))
 }
 
 #[inline(always)]
+fn allocation(kind: Kind, block: usize, size: usize, handle: u32, detail: u64) -> Message {
+    Message {
+        extra: handle,
+        ..Message::new(kind, block as u64, size as u64, detail)
+    }
+}
+
+/// Returns `block`.
+#[inline(never)]
+fn send_allocation(kind: Kind, block: usize, size: usize, handle: u32, detail: u64) -> usize {
+    if let Some(session) = session::current() {
+        let message = allocation(kind, block, size, handle, detail);
+        Local::get().blocks.send(session, message);
+    }
+    block
+}
+
+#[inline(never)]
 fn allocate_slowly(
     size: usize,
     pc: usize,
@@ -85,39 +137,24 @@ fn follow_loader(local: &Local, session: Session, caller: usize) {
     }
 }
 
+/// Returns `block`.
 #[inline(never)]
-fn record(kind: Kind, block: usize, size: usize, pc: usize, sp: usize, fp: usize) {
-    let caller = Registers { pc, sp, fp };
-    let Some(session) = session::current() else {
-        return;
-    };
-    let Some((thread, handle)) = Local::get().identify(session, (block != 0).then_some(caller))
+fn record(kind: Kind, block: usize, size: usize, pc: usize, sp: usize, fp: usize) -> usize {
+    let (local, caller) = (Local::get(), Registers { pc, sp, fp });
+    let Some((thread, handle)) = session::current()
+        .and_then(|session| local.identify(session, (block != 0).then_some(caller)))
     else {
-        return;
+        return block;
     };
     let mut added = 0;
     if block != 0 {
-        if let usable_size @ 1.. = USABLE_SIZE.load(Relaxed) {
-            // tcmalloc allocates in its first call of this, which must not be recorded in turn.
-            // SAFETY: the allocator that defines this function has just returned the block.
-            let usable =
-                Local::get().call_allocator(|| unsafe { next::call(usable_size, [block]) });
-            added = u32::try_from(usable.wrapping_sub(size).wrapping_add(1)).unwrap_or(0);
-        }
+        // SAFETY: the allocator has just returned the block.
+        added = unsafe { rounding::added(local, block, size) };
         if session::interval() != 0 {
             sampled::insert(block);
         }
     }
-    Local::get().blocks.send(
-        session,
-        Message {
-            kind,
-            extra: handle,
-            a: block as u64,
-            b: size as u64,
-            c: pair(thread, added),
-        },
-    );
+    send_allocation(kind, block, size, handle, pair(thread, added))
 }
 
 /// False if the recorder certainly does not know `block`.
@@ -137,15 +174,32 @@ fn forget(block: usize) -> Option<Session> {
 /// the same address.
 #[inline(always)]
 pub fn release(block: usize, real: impl FnOnce() -> usize) -> usize {
-    if may_be_recorded(block)
-        && let Some(session) = forget(block)
-    {
-        Local::get().blocks.send(
-            session,
-            Message::new(Kind::Free, block as u64, 0, session.image.into()),
-        );
+    let is_settled = match session::exact() {
+        Some(session) => {
+            let event = Event::of(Message::new(Kind::Free, block as u64, 0, 0));
+            block == 0 || event.is_some_and(|event| Local::get().blocks.try_lane(session, event))
+        }
+        None => !may_be_recorded(block),
+    };
+    if is_settled {
+        real()
+    } else {
+        release_slowly(block, real)
     }
+}
+
+#[inline(never)]
+fn release_slowly(block: usize, real: impl FnOnce() -> usize) -> usize {
+    send_free(block);
     real()
+}
+
+#[inline(never)]
+fn send_free(block: usize) {
+    if let Some(session) = forget(block) {
+        let message = Message::new(Kind::Free, block as u64, 0, session.image.into());
+        Local::get().blocks.send(session, message);
+    }
 }
 
 /// Calls `real`, which moves `old` to a block of `size` bytes or fails with 0, and records that.

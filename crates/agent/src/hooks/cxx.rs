@@ -53,7 +53,8 @@ impl Operator {
     /// The operator to jump to, if it is known to call hooked functions itself.
     #[inline(always)]
     fn plain_route(&self) -> Option<usize> {
-        Some(self.route.load(Relaxed)).filter(|route| (STAND_IN + 1..DIRECT).contains(route))
+        // As a signed number, a route marked `DIRECT` is negative.
+        Some(self.route.load(Relaxed)).filter(|&route| route as isize > STAND_IN as isize)
     }
 
     #[cold]
@@ -127,22 +128,17 @@ macro_rules! operators {
     ($method:ident($aligned:literal): $($name:literal)*) => {$(
         const _: () = {
             static OPERATOR: Operator = Operator::named(concat!($name, "\0"));
-            unsafe extern "C" fn hook(a: usize, b: usize, c: usize, pc: usize, sp: usize, fp: usize) -> usize {
-                // SAFETY: these are the program's arguments.
-                unsafe {
-                    match OPERATOR.plain_route() {
-                        Some(address) => next::call(address, [a, b, c, pc, sp, fp]),
-                        None => full_way(a, b, c, pc, sp, fp),
-                    }
-                }
+
+            #[inline(always)]
+            fn shortcut(_: usize, _: usize, _: usize) -> Option<usize> {
+                OPERATOR.plain_route()
             }
 
-            #[inline(never)]
             unsafe extern "C" fn full_way(a: usize, b: usize, c: usize, pc: usize, sp: usize, fp: usize) -> usize {
-                // SAFETY: as above.
+                // SAFETY: these are the program's arguments.
                 unsafe { OPERATOR.$method([a, b, c], $aligned, Registers { pc, sp, fp }) }
             }
-            entry!($name, hook);
+            entry!($name, full_way, shortcut);
         };
     )*};
 }

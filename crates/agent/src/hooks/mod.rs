@@ -11,6 +11,7 @@ mod mapping;
 mod owners;
 mod process;
 mod reporters;
+mod rounding;
 mod shortcut;
 
 use crate::elf;
@@ -76,10 +77,12 @@ pub(crate) fn prepare() -> u64 {
         LOADER.set(in_loader);
     }
     if let Some((allocator, address)) = malloc::MALLOC.find() {
-        if allocator.symbol(c"gnu_get_libc_version").is_none() {
+        if allocator.symbol(c"gnu_get_libc_version").is_some() {
+            rounding::measure_as_glibc();
+        } else {
             ALLOCATOR.set(address);
+            rounding::measure_with(allocator.symbol(c"malloc_usable_size"));
         }
-        blocks::measure_with(allocator.symbol(c"malloc_usable_size"));
     }
     cxx::prepare();
     if overriding(c"malloc").is_some() {

@@ -39,7 +39,10 @@ impl Shortcut {
         }
         if let Some(size) = size {
             let gap = &Local::get().gap;
-            gap.set(gap.get().checked_sub(size).filter(|&left| left > 0)?);
+            if size >= gap.get() {
+                return None;
+            }
+            gap.set(gap.get() - size);
         }
         Some(address)
     }
@@ -60,27 +63,21 @@ macro_rules! block_hooks {
                 block_hooks!(@effects $action $operands)
             }
 
-            unsafe extern "C" fn hook(a: usize, b: usize, c: usize, pc: usize, sp: usize, fp: usize) -> usize {
+            #[inline(always)]
+            fn shortcut(a: usize, b: usize, c: usize) -> Option<usize> {
                 let (old, size) = effects((a, b, c));
-                // SAFETY: the program's own arguments go to the function it meant to call.
-                unsafe {
-                    match SHORTCUT.take(old, size) {
-                        Some(address) => crate::next::call(address, [a, b, c, pc, sp, fp]),
-                        None => full_way(a, b, c, pc, sp, fp),
-                    }
-                }
+                SHORTCUT.take(old, size)
             }
 
-            #[inline(never)]
             unsafe extern "C" fn full_way(a: usize, b: usize, c: usize, pc: usize, sp: usize, fp: usize) -> usize {
                 SHORTCUT.consider(&NEXT, effects((a, b, c)).1.is_some());
                 let caller = crate::arch::Registers { pc, sp, fp };
-                // SAFETY: as above.
+                // SAFETY: the program's own arguments go to the function it meant to call.
                 let real = move || unsafe { NEXT.call([a, b, c]) };
                 let $arguments = (a, b, c);
                 block_hooks!(@$action $operands caller real)
             }
-            crate::arch::entry!($name, hook);
+            crate::arch::entry!($name, full_way, shortcut);
         };
     )*};
     (@effects allocate($size:expr)) => { (None, Some($size)) };

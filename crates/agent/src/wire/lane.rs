@@ -37,8 +37,10 @@ pub enum Event {
         /// A position in the ring.
         position: u64,
     },
-    /// As [`Kind::Allocate`].
+    /// As [`Kind::Allocate`] or [`Kind::Reallocate`].
     Allocate {
+        /// Whether it is the latter.
+        replaces: bool,
         /// It has at most 48 bits.
         address: u64,
         /// The requested bytes.
@@ -48,15 +50,21 @@ pub enum Event {
         /// The bytes that the allocator added, plus one.
         added: u16,
     },
-    /// As [`Kind::Free`].
+    /// As [`Kind::Free`] or [`Kind::Detach`].
     Free {
+        /// Whether it is the latter.
+        detaches: bool,
         /// It has at most 48 bits.
         address: u64,
     },
 }
 
+/// The kinds of cell. The odd numbers are the forms that a reallocation takes.
+const TURN: u64 = 2;
+const FREE: u64 = 4;
+const ALLOCATE: u64 = 6;
 const ADDRESS_SHIFT: u32 = 16;
-const SEAL_BITS: u32 = 14;
+const SEAL_BITS: u32 = 13;
 const SEAL_MASK: u64 = (1 << SEAL_BITS) - 1;
 
 impl Event {
@@ -65,8 +73,12 @@ impl Event {
     pub fn of(message: Message) -> Option<Self> {
         let address = Some(message.a).filter(|address| address >> (64 - ADDRESS_SHIFT) == 0)?;
         match message.kind {
-            Kind::Free => Some(Self::Free { address }),
-            Kind::Allocate => Some(Self::Allocate {
+            Kind::Free | Kind::Detach => Some(Self::Free {
+                detaches: message.kind == Kind::Detach,
+                address,
+            }),
+            Kind::Allocate | Kind::Reallocate => Some(Self::Allocate {
+                replaces: message.kind == Kind::Reallocate,
                 address,
                 size: message.b.try_into().ok()?,
                 handle: message.extra.try_into().ok()?,
@@ -87,16 +99,17 @@ impl Cell {
     #[inline(always)]
     pub fn write(&self, position: u64, event: Event) {
         let (kind, address, detail) = match event {
-            Event::Turn { thread, position } => (1, thread.into(), position),
-            Event::Free { address } => (2, address, 0),
+            Event::Turn { thread, position } => (TURN, thread.into(), position),
+            Event::Free { detaches, address } => (FREE + u64::from(detaches), address, 0),
             Event::Allocate {
+                replaces,
                 address,
                 size,
                 handle,
                 added,
             } => {
                 let high = u32::from(handle) | u32::from(added) << 16;
-                (3, address, pair(size, high))
+                (ALLOCATE + u64::from(replaces), address, pair(size, high))
             }
         };
         let label = address << ADDRESS_SHIFT | kind << SEAL_BITS;
@@ -118,15 +131,20 @@ impl Cell {
             return None;
         }
         let address = first >> ADDRESS_SHIFT;
-        match first as u16 >> SEAL_BITS {
-            3 => Some(Event::Allocate {
+        let kind = u64::from(first as u16 >> SEAL_BITS);
+        match kind & !1 {
+            ALLOCATE => Some(Event::Allocate {
+                replaces: kind != ALLOCATE,
                 address,
                 size: detail as u32,
                 handle: (detail >> 32) as u16,
                 added: (detail >> 48) as u16,
             }),
-            2 => Some(Event::Free { address }),
-            1 => Some(Event::Turn {
+            FREE => Some(Event::Free {
+                detaches: kind != FREE,
+                address,
+            }),
+            TURN => Some(Event::Turn {
                 thread: address as u32,
                 position: detail,
             }),

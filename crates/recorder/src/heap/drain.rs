@@ -96,11 +96,15 @@ impl Heap {
             image.blocks.prefetch(coming);
             match event {
                 Event::Allocate {
+                    replaces,
                     address,
                     size,
                     handle,
                     added,
                 } => {
+                    if replaces {
+                        thread.drop_detached(image, 0, tree);
+                    }
                     let block = Block {
                         size: size.into(),
                         site: thread.site(handle.into(), image, names, model),
@@ -108,7 +112,11 @@ impl Heap {
                     };
                     image.allocate(address, block, 0, tree, now);
                 }
-                Event::Free { address } => image.free(address, 0, tree),
+                Event::Free {
+                    detaches: false,
+                    address,
+                } => image.free(address, 0, tree),
+                Event::Free { address, .. } => thread.detach(address, image),
                 Event::Turn { .. } => {}
             }
         });

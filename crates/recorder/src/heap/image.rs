@@ -84,6 +84,18 @@ impl Thread {
         }
     }
 
+    /// Holds the block at `address` aside until its reallocation is over.
+    pub fn detach(&mut self, address: u64, image: &mut Image) {
+        self.detached.push((address, image.blocks.remove(&address)));
+    }
+
+    /// Counts the block that was last held aside as freed.
+    pub fn drop_detached(&mut self, image: &mut Image, interval: u64, tree: &mut Peak) {
+        if let Some((address, Some(old))) = self.detached.pop() {
+            image.count_free(address, old, interval, tree);
+        }
+    }
+
     /// Handles [`wire::Kind::Stack`].
     pub fn define_stack(
         &mut self,

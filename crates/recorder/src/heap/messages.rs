@@ -36,10 +36,8 @@ impl Heap {
                 let thread = self.threads.get_mut(&(message.c as u32))?;
                 let image = self.images.get_mut(&thread.image)?;
                 self.busy_image = thread.image;
-                if message.kind == Kind::Reallocate
-                    && let Some((address, Some(old))) = thread.detached.pop()
-                {
-                    image.count_free(address, old, self.interval, &mut self.tree);
+                if message.kind == Kind::Reallocate {
+                    thread.drop_detached(image, self.interval, &mut self.tree);
                 }
                 if message.a != 0 {
                     let block = Block::of(
@@ -74,8 +72,8 @@ impl Heap {
                 image.forget_range(&pages(a, b));
             }
             Kind::Detach => {
-                let block = self.images.get_mut(&(c as u32))?.blocks.remove(&a);
-                self.threads.get_mut(&(b as u32))?.detached.push((a, block));
+                let image = self.images.get_mut(&(c as u32))?;
+                self.threads.get_mut(&(b as u32))?.detach(a, image);
             }
             Kind::Name
             | Kind::Scope
