@@ -16,8 +16,8 @@ mod registers;
 #[cfg(not(target_os = "android"))]
 pub mod sampling;
 
-pub use clock::now;
 pub use cache::prefetch;
+pub use clock::now;
 pub use code_mapping::CodeMapping;
 pub use registers::Registers;
 

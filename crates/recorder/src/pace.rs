@@ -6,6 +6,7 @@
 use ptally_os::cgroup::Cgroup;
 use ptally_os::linux::vitals;
 use ptally_store::Reason;
+use std::ops::RangeInclusive;
 
 const MILLISECOND: u64 = 1_000_000;
 const MIB: u64 = 1 << 20;
@@ -13,7 +14,9 @@ const MIB: u64 = 1 << 20;
 const LEAST_GROWTH: u64 = 4 * MIB;
 /// From this size on, a process that has doubled may be on its way to being killed.
 const LARGE: u64 = 256 * MIB;
-const USUAL_PERIOD: u64 = 1000 * MILLISECOND;
+/// Routine ledgers grow further apart with the recording's age, since old ones are thinned anyway.
+const USUAL_PERIOD: RangeInclusive<u64> = 1000 * MILLISECOND..=10_000 * MILLISECOND;
+const PERIODS_PER_AGE: u64 = 64;
 
 /// Lets work take one part in `share` of a core.
 struct Budget {
@@ -48,6 +51,8 @@ pub(crate) struct Pace {
 pub(crate) struct History {
     last_ts: u64,
     highest_rss: u64,
+    /// Whether it was at rest for its last ledger.
+    rested: bool,
     /// When it was last looked at, and its CPU time then.
     last_look: (u64, u64),
     /// Its cgroup's limit, once it is large enough to be asked about.
@@ -97,6 +102,8 @@ impl Pace {
         } else {
             (highest / 20).max(LEAST_GROWTH)
         };
+        let usual = (now.saturating_sub(self.first_from) / PERIODS_PER_AGE)
+            .clamp(*USUAL_PERIOD.start(), *USUAL_PERIOD.end());
         let (reason, budget) = if highest == 0 || rss > highest + step {
             let pressing = near_limit || resting || rss >= LARGE.max(2 * highest);
             (
@@ -107,10 +114,11 @@ impl Pace {
                     &self.growth
                 },
             )
-        } else if now - history.last_ts >= self.period.unwrap_or(USUAL_PERIOD) {
+        } else if now - history.last_ts >= self.period.unwrap_or(usual) {
             (
                 Reason::Periodic,
-                if resting || self.period.is_some() {
+                // Coming to rest is worth one early ledger, and staying there is not.
+                if (resting && !history.rested) || self.period.is_some() {
                     &self.pressing
                 } else {
                     &self.periodic
@@ -123,6 +131,7 @@ impl Pace {
             return None;
         }
         (history.last_ts, history.highest_rss) = (now, rss.max(highest));
+        history.rested = resting;
         Some(reason)
     }
 

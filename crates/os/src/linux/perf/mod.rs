@@ -24,6 +24,8 @@ const SMALL_BUFFER_BYTES: usize = 512 * 1024;
 const LARGE_BUFFER_BYTES: usize = 4 << 20;
 /// Buffers are locked and cleared before the program can start, so many CPUs get smaller ones.
 const ALL_BUFFERS_BYTES: usize = 32 << 20;
+/// Samples this far apart need no large buffer.
+const SLOW_PERIOD: Duration = Duration::from_millis(10);
 /// Below this a buffer is not worth having.
 const LEAST_BUFFER_BYTES: usize = 128 * 1024;
 
@@ -81,7 +83,11 @@ impl Sampler {
         let trigger = trigger.into();
         let cpus = online_cpus()?;
         let share = ALL_BUFFERS_BYTES / cpus.len().next_power_of_two();
-        let mut buffer_bytes = share.clamp(2 * SMALL_BUFFER_BYTES, LARGE_BUFFER_BYTES);
+        let most = match trigger {
+            Trigger::CpuTime(period) if period >= SLOW_PERIOD => 2 * SMALL_BUFFER_BYTES,
+            _ => LARGE_BUFFER_BYTES,
+        };
+        let mut buffer_bytes = share.clamp(2 * SMALL_BUFFER_BYTES, most);
         let (mut kernel, mut read_format) = (true, u64::from(sys::PERF_FORMAT_LOST));
         loop {
             let mut attributes = attributes(trigger, begin, kernel, buffer_bytes);

@@ -53,6 +53,16 @@ pub fn adopt_orphans() {
     unsafe { libc::prctl(libc::PR_SET_CHILD_SUBREAPER, 1_usize) };
 }
 
+/// glibc grows a thread's heap a page at a time, with a system call each, and maps and unmaps
+/// every large buffer. Together that would be a tenth of the cost of a short recording.
+fn grow_heap_in_strides() {
+    #[cfg(target_env = "gnu")]
+    for setting in [libc::M_TOP_PAD, libc::M_MMAP_THRESHOLD] {
+        // SAFETY: the call takes only numbers.
+        unsafe { libc::mallopt(setting, 4 << 20) };
+    }
+}
+
 /// Changes what the command must not inherit, so call it after the fork.
 ///
 /// We let go of the caller's descriptors, all but stderr, so that a pipe closes when the command
@@ -66,6 +76,7 @@ pub fn step_aside() {
         .filter_map(|entry| entry.file_name().to_str()?.parse().ok())
         .collect();
     take_all_descriptors();
+    grow_heap_in_strides();
     // SAFETY: all of our own descriptors are close-on-exec, so none that Rust owns is closed.
     // The other calls take numbers.
     unsafe {
