@@ -97,7 +97,6 @@ fn write_all(
     merge: bool,
     mut symbolizer: Symbolizer,
 ) -> Result<(), Error> {
-    const WRITES_BETWEEN_THINNINGS: usize = 16;
     for (count, (mut batch, additions)) in (1..).zip(queue) {
         symbolizer.complete(additions, &mut batch);
         let start = Instant::now();
@@ -105,7 +104,7 @@ fn write_all(
         progress
             .last_write_nanos
             .store(start.elapsed().as_nanos() as u64, Relaxed);
-        if count % WRITES_BETWEEN_THINNINGS == 0 {
+        if count % Writer::WRITES_BETWEEN_THINNINGS == 0 {
             writer.thin(merge)?;
         }
         progress.file_bytes.store(

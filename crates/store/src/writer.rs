@@ -19,6 +19,9 @@ pub struct Writer {
 }
 
 impl Writer {
+    /// How often a recorder should call [`Self::thin`].
+    pub const WRITES_BETWEEN_THINNINGS: usize = 16;
+
     /// Makes the empty file, readable by its owner only. An existing one needs `replace`.
     ///
     /// This is quick, so that a bad path shows before the command starts; [`Writer::start`] follows.

@@ -117,6 +117,47 @@ fn thinning_keeps_totals_and_the_peak() {
 }
 
 #[test]
+fn few_snapshots_of_many_stacks_are_thinned_too() {
+    const SITES: u32 = 10_000;
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("wide");
+    Writer::reserve(&path, false).unwrap();
+    let mut writer = Writer::start(&path).unwrap();
+    let site = |id| Site {
+        id,
+        ..Site::default()
+    };
+    let (snapshots, metric) = ((1..=80).map(|second| second * 1000), Metric::Cpu);
+    let changes = |ts| {
+        (0..SITES).map(move |site| MetricChange {
+            ts,
+            site,
+            metric,
+            value: site.into(),
+        })
+    };
+    let batch = Batch {
+        sites: (0..SITES).map(site).collect(),
+        snapshots: snapshots.clone().collect(),
+        metric_changes: snapshots.flat_map(changes).collect(),
+        ..Batch::default()
+    };
+    writer.write(&batch).unwrap();
+    writer.thin(true).unwrap();
+    writer.finish().unwrap();
+
+    let recording = Recording::open(&path).unwrap();
+    let kept = recording.snapshots().unwrap();
+    assert!(
+        (16..=41).contains(&kept.len()) && kept.last() == Some(&80_000),
+        "{kept:?}"
+    );
+    let wrong = "SELECT count(*) FROM (SELECT sum(value) AS total, site_id, max(ts NOT IN snapshot) AS stray
+        FROM metric_change GROUP BY site_id) WHERE total != 80 * site_id OR stray";
+    assert_eq!(first_row(&recording, wrong), [Cell::Integer(0)]);
+}
+
+#[test]
 fn the_main_file_alone_is_whole_while_it_is_written() {
     let folder = tempfile::tempdir().unwrap();
     let (path, _writer) = write_sample(folder.path());

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, ensure};
 use std::process::{Command, Stdio};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 /// What a run took, with all the processes that it waited for.
 #[derive(Clone, Copy, Debug, Default)]
@@ -66,11 +66,52 @@ pub fn best_of(
     Ok(best)
 }
 
-/// The median ratio of `wrapped`'s CPU time to `bare`'s, with both running at once on one core.
+/// The middle one of `figures`, of which there must be some.
+pub fn median(figures: impl Iterator<Item = f64>) -> f64 {
+    let mut figures: Vec<_> = figures.collect();
+    figures.sort_by(f64::total_cmp);
+    figures[figures.len() / 2]
+}
+
+/// The most memory, in MiB, that `command` and its descendants hold together, as PSS.
+pub fn tree_memory(command: &mut Command) -> Result<f64> {
+    fn kib(pid: &str) -> f64 {
+        let read = |path: String| std::fs::read_to_string(path).unwrap_or_default();
+        let own = read(format!("/proc/{pid}/smaps_rollup"))
+            .lines()
+            .find_map(|line| {
+                line.strip_prefix("Pss:")?
+                    .trim_end_matches("kB")
+                    .trim()
+                    .parse()
+                    .ok()
+            });
+        let children = read(format!("/proc/{pid}/task/{pid}/children"));
+        own.unwrap_or(0.0) + children.split_whitespace().map(kib).sum::<f64>()
+    }
+    let mut child = command
+        .stdout(Stdio::null())
+        .stderr(Stdio::null())
+        .spawn()?;
+    let mut most = 0.0;
+    while child.try_wait()?.is_none() {
+        most = kib(&child.id().to_string()).max(most);
+        std::thread::sleep(Duration::from_millis(5));
+    }
+    Ok(most / 1024.0)
+}
+
+/// The median ratio of `wrapped`'s CPU time to `bare`'s, as [`side_by_side`] measures them.
+pub fn cpu_ratio(runs: usize, wrapped: &Command, bare: &Command) -> Result<f64> {
+    let pairs = side_by_side(runs, wrapped, bare)?;
+    Ok(median(pairs.iter().map(|(wrapped, bare)| wrapped / bare)))
+}
+
+/// For each run, the CPU times of `wrapped` and of `bare`, with both running at once on one core.
 ///
 /// They then meet the same noise, so a difference of one percent shows. Time spent waiting does
 /// not, and the wall time must be measured too.
-pub fn cpu_ratio(runs: usize, wrapped: &Command, bare: &Command) -> Result<f64> {
+pub fn side_by_side(runs: usize, wrapped: &Command, bare: &Command) -> Result<Vec<(f64, f64)>> {
     let pinned = |command: &Command| {
         let mut pinned = Command::new("taskset");
         pinned
@@ -85,7 +126,7 @@ pub fn cpu_ratio(runs: usize, wrapped: &Command, bare: &Command) -> Result<f64> 
         pinned.current_dir(command.get_current_dir().unwrap_or(".".as_ref()));
         pinned
     };
-    let mut ratios = Vec::new();
+    let mut pairs = Vec::new();
     for _ in 0..runs {
         let (wrapped, bare) = std::thread::scope(|scope| {
             let other = scope.spawn(|| run(&mut pinned(wrapped)));
@@ -95,8 +136,7 @@ pub fn cpu_ratio(runs: usize, wrapped: &Command, bare: &Command) -> Result<f64> 
                 bare,
             )
         });
-        ratios.push(wrapped??.cpu / bare?.cpu);
+        pairs.push((wrapped??.cpu, bare?.cpu));
     }
-    ratios.sort_by(f64::total_cmp);
-    Ok(ratios[ratios.len() / 2])
+    Ok(pairs)
 }

@@ -1,13 +1,17 @@
 //! Benchmarks. Each prints a Markdown table of ratios that were measured in this one run.
 
 mod cpu;
+mod day;
 mod heap;
 mod inspect;
 mod measure;
 mod page;
+mod redis;
+mod scale;
 mod scope;
 mod tools;
 mod trace;
+mod workloads;
 
 use anyhow::{Context, Result, bail, ensure};
 use std::ffi::OsStr;
@@ -17,13 +21,16 @@ use std::process::Command;
 type Benchmark = fn(&Bench) -> Result<()>;
 
 const BENCHMARKS: &[(&str, Benchmark)] = &[
-    ("heap", heap::run),       // Recording the heap, beside heaptrack.
+    ("heap", heap::run), // Recording the heap, beside heaptrack and jemalloc's profiler.
+    ("redis", redis::run), // A server's latency under the default recording.
+    ("scale", scale::run), // The cost at ten times the job.
+    ("day", day::run),   // A simulated day's recording.
     ("inspect", inspect::run), // `map` and `explain`, beside pmap.
-    ("cpu", cpu::run),         // Sampling CPU time, beside perf.
-    ("trace", trace::run),     // Tracing system calls, beside strace.
-    ("tools", tools::run),     // addr2line and objdump, beside GNU's and LLVM's.
-    ("page", page::run),       // Opening the report page, beside speedscope.
-    ("scope", scope::run),     // Entering and leaving a scope.
+    ("cpu", cpu::run),   // Sampling CPU time, beside perf.
+    ("trace", trace::run), // Tracing system calls, beside strace.
+    ("tools", tools::run), // addr2line and objdump, beside GNU's and LLVM's.
+    ("page", page::run), // Opening the report page, beside speedscope.
+    ("scope", scope::run), // Entering and leaving a scope.
 ];
 
 /// What a benchmark works with.
@@ -113,6 +120,19 @@ impl Bench {
     pub fn command<S: AsRef<OsStr>>(&self, words: &[S]) -> Command {
         let mut command = Command::new(&words[0]);
         command.args(&words[1..]).current_dir(self.folder.path());
+        command
+    }
+
+    /// The size of a file in the scratch folder.
+    pub fn file_bytes(&self, name: &str) -> Result<f64> {
+        Ok(self.path(name).metadata()?.len() as f64)
+    }
+
+    /// `ptally record` with `flags`, into `file`. The command to record is still to be added.
+    pub fn record(&self, flags: &str, file: &str) -> Command {
+        let mut command = self.command(&[&self.ptally]);
+        command.arg("record").args(flags.split(' '));
+        command.args(["--force", "-o", file, "--"]);
         command
     }
 

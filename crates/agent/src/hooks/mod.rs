@@ -17,7 +17,7 @@ mod shortcut;
 use crate::elf;
 use crate::wire::flags;
 use core::ffi::CStr;
-use core::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use core::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
 /// The addresses of one module. It is empty until set.
 struct Extent([AtomicUsize; 2]);
@@ -26,6 +26,8 @@ static AGENT: Extent = Extent::new();
 static LOADER: Extent = Extent::new();
 /// Empty for libc: its allocator calls no hook, and its other functions' calls count.
 static ALLOCATOR: Extent = Extent::new();
+/// The allocator's C functions are known not to call one another by their exported names.
+static CALLS_NO_HOOK: AtomicBool = AtomicBool::new(false);
 
 impl Extent {
     const fn new() -> Self {
@@ -42,10 +44,6 @@ impl Extent {
             }
             true
         });
-    }
-
-    fn is_empty(&self) -> bool {
-        self.0[1].load(Relaxed) == 0
     }
 
     #[inline(always)]
@@ -77,7 +75,9 @@ pub(crate) fn prepare() -> u64 {
         LOADER.set(in_loader);
     }
     if let Some((allocator, address)) = malloc::MALLOC.find() {
-        if allocator.symbol(c"gnu_get_libc_version").is_some() {
+        let is_glibc = allocator.symbol(c"gnu_get_libc_version").is_some();
+        CALLS_NO_HOOK.store(is_glibc || allocator.symbol(c"mallctl").is_some(), Relaxed);
+        if is_glibc {
             rounding::measure_as_glibc();
         } else {
             ALLOCATOR.set(address);

@@ -3,7 +3,7 @@
 //! The shortcut is a handful of instructions and a jump to the allocator, with no frame of its
 //! own. Everything else goes the full way, through [`super::blocks`].
 
-use super::ALLOCATOR;
+use super::CALLS_NO_HOOK;
 use crate::next::Next;
 use crate::sampled;
 use crate::session::{self, Mode};
@@ -18,13 +18,13 @@ impl Shortcut {
         Self(AtomicUsize::new(0))
     }
 
-    /// Opens the shortcut if that is safe. An allocator other than libc's may call one hook from
-    /// within another, which only the full way keeps from being `counted` twice.
+    /// Opens the shortcut if that is safe. Some allocators call one hook from within another,
+    /// which only the full way keeps from being `counted` twice.
     #[inline(always)]
     pub fn consider(&self, next: &Next, counted: bool) {
         if matches!(session::mode(), Mode::Sampled | Mode::Off)
             && self.0.load(Relaxed) == 0
-            && (!counted || ALLOCATOR.is_empty())
+            && (!counted || CALLS_NO_HOOK.load(Relaxed))
         {
             self.0.store(next.address(), Relaxed);
         }

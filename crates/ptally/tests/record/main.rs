@@ -6,6 +6,7 @@ mod support;
 mod blocks;
 mod faults;
 mod harm;
+mod order;
 #[cfg(target_arch = "x86_64")]
 mod portability;
 mod processes;

@@ -1,0 +1,40 @@
+//! Blocks are counted in their true order, whichever way they took to the recorder.
+
+use crate::*;
+
+/// Records `scenario` with the usual buffer and with the smallest, and checks each recording.
+fn in_both_buffers(scenario: &str, check_recording: impl Fn(&Scratch)) {
+    let scratch = with_program("order");
+    let tiny = "shmem_size_bytes: 8192 sampling_interval_bytes: 1";
+    std::fs::write(scratch.path("tiny"), tiny).unwrap();
+    for flags in [EXACT, "-q -e heap --config tiny"] {
+        output(&mut recorder(&scratch, flags, &["./order", scenario]));
+        assert_eq!(sql(&scratch, "select text from note"), "");
+        check_recording(&scratch);
+    }
+}
+
+#[test]
+fn threads_that_take_turns_never_seem_to_hold_their_blocks_at_once() {
+    in_both_buffers("relay", |scratch| {
+        check(scratch, "peak", &[("refill", 3000 * 1000)]);
+        check(scratch, "live", &[("refill", 3000 * 1000)]);
+        check(scratch, "allocated", &[("refill", 12 * 5 * 3000 * 1400)]);
+    });
+}
+
+#[test]
+fn threads_that_break_into_each_others_runs_lose_nothing() {
+    in_both_buffers("race", |scratch| {
+        check(scratch, "live", &[("run_race", 48)]);
+        check(scratch, "allocated", &[("run_race", 3 * 400 * 1000 * 48)]);
+    });
+}
+
+#[test]
+fn a_run_ends_with_a_raw_fork_and_is_read_to_its_end_after_a_kill() {
+    in_both_buffers("raw_fork_and_kill", |scratch| {
+        let by_process = "select sum(live) from heap_by_stack where function = 'leak' group by upid order by upid";
+        assert_eq!(sql(scratch, by_process), "130000\n110000");
+    });
+}
