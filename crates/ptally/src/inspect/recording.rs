@@ -128,11 +128,14 @@ fn name_largest(
     let mut culprits = Vec::new();
     for &(callsite, bytes) in stacks.iter().take(STACKS_NAMED) {
         let frames = recording.stack(callsite)?;
-        let names: Vec<_> = frames
+        let mut names: Vec<_> = frames
             .iter()
             .flat_map(|frame| frame.names().rev())
             .take(FRAMES_NAMED)
             .collect();
+        if let Some(main) = names.iter().position(|&name| name == "main") {
+            names.truncate(main + 1);
+        }
         culprits.push(format!("{} ({})", names.join(" < "), units::size(bytes)));
     }
     Ok(culprits)

@@ -6,6 +6,7 @@ use super::stacks::{Source, Stacks};
 use super::{Page, ledgers, sources};
 use crate::compare::growth;
 use crate::inspect::name_stacks_to_change;
+use crate::owners::{self, Rules};
 use crate::views::summary;
 use ptally_store::{Amount, At, Blocks, Filter, LedgerInfo, Metric, Process, Recording, key};
 use rustc_hash::FxHashMap;
@@ -145,7 +146,9 @@ impl Gatherer<'_> {
         // Half of what the stacks leave stays free for the changes over time.
         let budget = MOST_LEDGER_BYTES.min(MOST_BYTES.saturating_sub(size_of(&self.parts)) / 4);
         let (mut ledger_bytes, mut held_bytes, mut kept) = (0, 0, 0);
-        for LedgerInfo { id, upid, .. } in ledgers::by_importance(&all) {
+        let rules = Rules::load(None)?;
+        for info in ledgers::by_importance(&all) {
+            let LedgerInfo { id, upid, .. } = info;
             if ledger_bytes > budget {
                 self.notes.push(format!(
                     "To keep this page small, it has the rows of {kept} of the {} ledgers. `ptally explain --at TIME` shows any of them.",
@@ -155,11 +158,18 @@ impl Gatherer<'_> {
             }
             let mut ledger = self.recording.explanation(id)?;
             // The page shows the findings of each process's peak.
-            if At::Peak
-                .choose(&all, upid, 0)
-                .is_some_and(|peak| peak.id == id)
-            {
+            let is_at = |at: At| {
+                at.choose(&all, upid, 0)
+                    .is_some_and(|chosen| chosen.id == id)
+            };
+            if is_at(At::Peak) {
                 name_stacks_to_change(self.recording, &mut ledger)?;
+            }
+            // An owner tree takes a pass over all stacks, which is too slow for every ledger.
+            if is_at(At::Peak) || is_at(At::End) {
+                owners::complete(self.recording, &info, &mut ledger, &rules)?;
+            } else {
+                ledger.owners = None;
             }
             let mut parts = vec![ledgers::ledger_part(id, &ledger)];
             parts.extend(ledgers::map_part(id, &ledger));

@@ -10,7 +10,7 @@ use std::io::{self, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-/// Turns addresses into functions and source lines.
+/// Turn addresses into functions and source lines.
 #[derive(clap::Parser)]
 #[command(
     name = "addr2line",

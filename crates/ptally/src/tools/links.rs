@@ -8,7 +8,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 use std::{env, fs};
 
-/// Makes links named addr2line, llvm-symbolizer, nm and objdump, for other profilers to use.
+/// Make links named addr2line, llvm-symbolizer, nm and objdump, for other profilers.
 #[derive(clap::Args)]
 #[command(
     after_help = "Examples:\n  ptally links ~/ptally-tools\n  PATH=~/ptally-tools:$PATH pprof -list=main ./server cpu.pb.gz"

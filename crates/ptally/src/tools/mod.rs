@@ -29,13 +29,13 @@ const TOOLS: [(&str, Tool); 4] = [
 
 #[derive(clap::Subcommand)]
 pub enum Command {
-    /// Turns addresses into functions and source lines, as GNU addr2line does.
+    /// Turn addresses into functions and source lines, as GNU addr2line does.
     Addr2line(Arguments),
-    /// Answers in llvm-symbolizer's plain and JSON protocols.
+    /// Answer in llvm-symbolizer's plain and JSON protocols.
     LlvmSymbolizer(Arguments),
-    /// Lists symbols, as GNU nm does.
+    /// List symbols, as GNU nm does.
     Nm(Arguments),
-    /// Disassembles code and lists sections, as GNU objdump does.
+    /// Disassemble code and list sections, as GNU objdump does.
     Objdump(Arguments),
     Links(links::Args),
     Symbolize(symbolize::Args),

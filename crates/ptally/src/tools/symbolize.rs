@@ -12,7 +12,7 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-/// Names a recording's frames again, from debug files that are matched by build id.
+/// Name a recording's frames again, from debug files that are matched by build id.
 #[derive(clap::Args)]
 #[command(
     after_help = "Examples:\n  ptally symbolize server.ptally --debug-dir build/\n  ptally symbolize server.ptally --debug-dir symbols/ -o named.ptally"

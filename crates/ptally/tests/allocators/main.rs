@@ -5,8 +5,6 @@
 mod support;
 
 mod garbled;
-#[cfg(target_arch = "x86_64")]
-mod guide;
 mod outside;
 mod recorded;
 mod redis;
@@ -18,6 +16,7 @@ use std::process::Command;
 use support::{PTALLY, stdout_of};
 
 /// Compiler flags that make a program call mimalloc by its own names.
+#[cfg(target_arch = "x86_64")]
 const MIMALLOC_ENTRY_POINTS: [&str; 5] = [
     "-Dmalloc=mi_malloc",
     "-Dcalloc=mi_calloc",

@@ -2,7 +2,6 @@
 #![cfg(target_os = "linux")]
 
 mod consumers;
-mod manual;
 mod push;
 #[path = "../support/mod.rs"]
 mod support;

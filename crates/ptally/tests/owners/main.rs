@@ -13,7 +13,7 @@ mod spidermonkey;
 use ptally_ledger::Explanation;
 use ptally_ledger::owners::{Kind, OwnerTree};
 use std::path::{Path, PathBuf};
-use support::{Scratch, stdout_of};
+use support::{Scratch, in_project, stdout_of};
 
 const RECORDING: &str = "run.ptally";
 
@@ -37,12 +37,6 @@ const TOY_ROWS: [(&str, u64); 17] = [
     ("db/other", 8000 + 2 * 4096),
     ("bulk", 20_000 * 1000),
 ];
-
-fn in_project(path: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR"))
-        .join("../..")
-        .join(path)
-}
 
 /// A scratch folder with the program `./toy` in it.
 fn with_toy(flags: &[&str]) -> Scratch {

@@ -143,6 +143,13 @@ fn the_page_of_a_real_program_names_its_faults() {
         stdout_of(record.args(flags).args(["--", "./session_cache"]));
         make_page(&scratch, name, &["--source"]);
     }
+    let include = format!(
+        "-I{}",
+        support::in_project("crates/reporter/include").display()
+    );
+    scratch.compile("toy_runtime.c", "toy", &[&include]);
+    stdout_of(&mut scratch.ptally(&["record", "-q", "--exact", "-o", "toy.ptally", "./toy"]));
+    make_page(&scratch, "toy", &[]);
     browse(&scratch, "recorded.cjs");
 }
 

@@ -40,3 +40,14 @@ onPage("sampled.html", "sampled figures carry the error that theory gives", asyn
   const expected = Math.sqrt((LEAKED / 1024) * Number(interval));
   assert.ok(Math.abs(Number(error) / expected - 1) < 0.2, `${error} KiB against ${expected}`);
 });
+
+onPage("toy.html", "the owners of targets/toy_runtime.c are a tree", async (report) => {
+  await report.click("#to-end");
+  const bytes = async (/** @type {string} */ path) =>
+    (await report.find(`[data-owner="${path}"] .number`)).getAttribute("title");
+  assert.equal(await bytes("js/self-hosted"), "40,000 bytes");
+  assert.equal(await bytes("parser"), "64,000 bytes");
+  assert.match(await report.text("#owner-notes"), /Nobody claimed 20.5 KiB from lose_blocks/);
+  await report.click("[data-owner=parser]");
+  assert.equal(await (await report.find('[data-owner="parser/nodes"]')).isVisible(), false);
+});

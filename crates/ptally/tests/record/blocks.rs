@@ -2,12 +2,16 @@
 
 use crate::*;
 
-const ALLOCATORS: [&str; 4] = [
-    "",
-    "libjemalloc.so.2",
-    "libmimalloc.so.2",
-    "libtcmalloc_minimal.so.4",
-];
+/// To preload. On aarch64, where the tests are emulated, there is only glibc's.
+const ALLOCATORS: &[&str] = match cfg!(target_arch = "x86_64") {
+    true => &[
+        "",
+        "libjemalloc.so.2",
+        "libmimalloc.so.2",
+        "libtcmalloc_minimal.so.4",
+    ],
+    false => &[""],
+};
 
 fn scenario(name: &str) -> Scratch {
     let scratch = with_program("blocks");
@@ -70,6 +74,7 @@ fn every_operator_new_counts_once_over_every_allocator_and_may_throw() {
     check_shelf();
 }
 
+#[cfg(target_arch = "x86_64")]
 #[test]
 fn an_allocators_own_entry_point_counts_and_exists_only_with_that_allocator() {
     let scratch = with_program("blocks");

@@ -18,6 +18,13 @@ pub fn target_source(name: &str) -> PathBuf {
         .join(name)
 }
 
+/// A path from the project's root.
+pub fn in_project(path: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR"))
+        .join("../..")
+        .join(path)
+}
+
 /// Runs `command` to its end. A program that is missing fails the test.
 pub fn output(command: &mut Command) -> Output {
     command.output().unwrap_or_else(|error| {

@@ -88,12 +88,26 @@ interface Ledger {
   }[];
   reconciliation: Reconciliation | null;
   cgroup: { path: string; charge: number; limit: number | null; terms: Term[] } | null;
+  owners?: OwnerTree | null;
   picture?: PagePicture;
   censuses: { title: string; rows: { name: string; count: number; bytes: number }[] }[];
   unexplained_ranges: { start: number; end: number; resident: number }[];
   overlaps: { labels: [string, string] }[];
   findings: Finding[];
   notes: string[];
+}
+
+interface OwnerTree {
+  rows: OwnerRow[];
+  problems: string[];
+  unclaimed?: { bytes: number; stack: string[] }[];
+}
+
+interface OwnerRow {
+  path: string;
+  bytes: number;
+  how: How;
+  description?: string;
 }
 
 interface Reconciliation {

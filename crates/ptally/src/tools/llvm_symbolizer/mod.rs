@@ -13,7 +13,7 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::sync::Arc;
 
-/// Turns addresses into functions and source lines, in llvm-symbolizer's protocols.
+/// Turn addresses into functions and source lines, in llvm-symbolizer's protocols.
 #[derive(clap::Parser)]
 #[command(
     name = "llvm-symbolizer",

@@ -1,25 +1,29 @@
 /* Lets a program under qemu-user start aarch64 programs, which the kernel would refuse unless an
- * emulator were registered for the whole system. scripts/cross has the emulated loader preload it,
- * after anything in LD_PRELOAD, and defines QEMU and ROOT. */
+ * emulator were registered for the whole system. scripts/cross preloads it into the tests, and it
+ * passes itself on unseen: last in LD_PRELOAD, from where it takes itself out again. */
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <elf.h>
 #include <fcntl.h>
 #include <spawn.h>
 #include <stdbool.h>
+#include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
+/* scripts/cross defines these. */
 #ifndef QEMU
 #define QEMU "/usr/bin/qemu-aarch64"
 #define ROOT "/usr/aarch64-linux-gnu"
+#define SELF "exec.so"
 #endif
 
 enum { MOST_WORDS = 1024 };
 
 struct launch {
     const char *path;
-    char *arguments[MOST_WORDS], *environment[MOST_WORDS];
+    char *arguments[MOST_WORDS], *environment[MOST_WORDS], preload[4096];
 };
 
 static __typeof__(execve) *real_execve;
@@ -32,6 +36,14 @@ __attribute__((constructor)) static void find_real_functions(void) {
     real_execvpe = dlsym(RTLD_NEXT, "execvpe");
     real_posix_spawn = dlsym(RTLD_NEXT, "posix_spawn");
     real_posix_spawnp = dlsym(RTLD_NEXT, "posix_spawnp");
+}
+
+__attribute__((constructor)) static void leave_the_environment(void) {
+    char *preload = getenv("LD_PRELOAD"), *self = preload ? strstr(preload, ":" SELF) : NULL;
+    if (self)
+        *self = 0;
+    else
+        unsetenv("LD_PRELOAD");
 }
 
 static bool needs_emulation(const char *path) {
@@ -53,13 +65,13 @@ static void emulate(struct launch *launch, const char *path, char *const *argume
     *argument++ = ROOT;
     *argument++ = "-0";
     *argument++ = *arguments++;
+    *argument++ = "-E";
+    *argument++ = strcpy(launch->preload, "LD_PRELOAD=" SELF);
     for (; *environment && variable < launch->environment + MOST_WORDS - 1; environment++) {
-        if (!strncmp(*environment, "LD_PRELOAD=", strlen("LD_PRELOAD="))) {
-            *argument++ = "-E";
-            *argument++ = *environment;
-        } else {
+        if (!strncmp(*environment, "LD_PRELOAD=", strlen("LD_PRELOAD=")))
+            snprintf(launch->preload, sizeof launch->preload, "%s:%s", *environment, SELF);
+        else
             *variable++ = *environment;
-        }
     }
     *argument++ = (char *)path;
     while (*arguments && argument < launch->arguments + MOST_WORDS - 1)
