@@ -12,7 +12,6 @@ mod spidermonkey;
 
 use ptally_ledger::Explanation;
 use ptally_ledger::owners::{Kind, OwnerTree};
-use std::path::{Path, PathBuf};
 use support::{Scratch, in_project, stdout_of};
 
 const RECORDING: &str = "run.ptally";
