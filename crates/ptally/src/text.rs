@@ -4,11 +4,7 @@ use std::borrow::Cow;
 
 /// Returns `text` with control and direction-changing characters spelled out.
 pub fn printable(text: &str) -> Cow<'_, str> {
-    // Without an early exit this compiles to vector instructions.
-    let is_plain = text
-        .bytes()
-        .fold(true, |plain, byte| plain & matches!(byte, b' '..=b'~'));
-    if is_plain || !text.contains(acts_on_terminal) {
+    if is_plain(text.as_bytes()) || !text.contains(acts_on_terminal) {
         return Cow::Borrowed(text);
     }
     let mut safe = String::with_capacity(text.len() + 8);
@@ -22,6 +18,19 @@ pub fn printable(text: &str) -> Cow<'_, str> {
         }
     }
     Cow::Owned(safe)
+}
+
+/// Whether `text` is all printable ASCII. Each block is a few vector instructions.
+fn is_plain(text: &[u8]) -> bool {
+    let all = |bytes: &[u8]| {
+        bytes
+            .iter()
+            .fold(true, |plain, byte| plain & matches!(byte, b' '..=b'~'))
+    };
+    match text.last_chunk::<16>() {
+        Some(last) => all(last) && text.as_chunks::<16>().0.iter().all(|block| all(block)),
+        None => all(text),
+    }
 }
 
 /// Returns `word` as it would be typed into a shell.

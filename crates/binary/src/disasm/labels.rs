@@ -184,8 +184,16 @@ impl<'a> Labels<'a> {
 
     /// The nearest label at or before `address`. Of several there, one of `section` is preferred.
     pub fn before(&self, address: u64, section: u32) -> Option<&Label> {
-        let last = self.within(0..address.saturating_add(1)).last()?.address;
-        let aliases = self.within(last..last.saturating_add(1));
+        let earlier = &self.labels[..self
+            .labels
+            .partition_point(|label| label.address <= address)];
+        let last = earlier.last()?.address;
+        let count = earlier
+            .iter()
+            .rev()
+            .take_while(|label| label.address == last)
+            .count();
+        let aliases = &earlier[earlier.len() - count..];
         aliases
             .iter()
             .find(|label| label.section == Some(section))

@@ -3,9 +3,13 @@
 use super::ranges::Extent;
 use super::unit::Unit;
 use super::value::Value;
+use crate::Function;
 use crate::intervals::Intervals;
 use std::ops::Range;
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
+
+/// Room for this many inlined calls spares most chains a second allocation.
+const USUAL_DEPTH: usize = 16;
 
 pub(super) struct Functions {
     by_address: Intervals<u32>,
@@ -25,6 +29,8 @@ struct Scope {
 pub(super) struct Body {
     pub offset: u64,
     pub low_address: Option<u64>,
+    /// Its description, once asked for.
+    pub function: OnceLock<Option<Arc<Function>>>,
     calls: OnceLock<Calls>,
 }
 
@@ -38,6 +44,14 @@ pub(super) struct Call {
     pub line: u32,
     pub column: u32,
     pub discriminator: u32,
+    /// The called function's description, once asked for.
+    pub function: OnceLock<Option<Arc<Function>>>,
+}
+
+/// Where a call lies, among the addresses and among the calls.
+struct Outline {
+    /// From the start of its first range to the end of its last.
+    span: Range<u64>,
     ranges: Range<u32>,
     /// The number of the first call that is not inside this one.
     after: u32,
@@ -47,6 +61,8 @@ pub(super) struct Call {
 #[derive(Default)]
 struct Calls {
     calls: Vec<Call>,
+    /// By call, apart from `calls` so that a search reads little memory.
+    outlines: Vec<Outline>,
     ranges: Vec<Range<u64>>,
 }
 
@@ -90,6 +106,7 @@ impl Functions {
                 bodies.push(Body {
                     offset,
                     low_address: extent.low(unit),
+                    function: OnceLock::new(),
                     calls: OnceLock::new(),
                 });
             } else if entries.skip(entry).is_none() {
@@ -139,18 +156,22 @@ fn is_scope(tag: gimli::DwTag) -> bool {
 impl Body {
     /// The inlined calls that hold `address`, outermost first.
     pub fn calls_at(&self, unit: &Unit, address: u64) -> Vec<&Call> {
-        let Calls { calls, ranges } = self.calls.get_or_init(|| {
+        let Calls {
+            calls,
+            outlines,
+            ranges,
+        } = self.calls.get_or_init(|| {
             let mut calls = Calls::default();
             calls.read(unit, self.offset);
             calls
         });
-        let mut chain = Vec::new();
+        let mut chain = Vec::with_capacity(USUAL_DEPTH);
         let (mut index, mut end) = (0, calls.len());
-        while let Some(call) = calls[..end].get(index) {
-            let own = &ranges[call.ranges.start as usize..call.ranges.end as usize];
+        while let Some(call) = outlines[..end].get(index) {
+            let own = || &ranges[call.ranges.start as usize..call.ranges.end as usize];
             let after = (call.after as usize).min(end);
-            if own.iter().any(|range| range.contains(&address)) {
-                chain.push(call);
+            if call.span.contains(&address) && own().iter().any(|range| range.contains(&address)) {
+                chain.push(&calls[index]);
                 (index, end) = (index + 1, after);
             } else {
                 index = after;
@@ -174,18 +195,24 @@ impl Calls {
                 if is_call {
                     let mut call = Call {
                         offset,
-                        after: u32::MAX,
                         ..Call::default()
                     };
                     let mut extent = Extent::default();
                     entries.read(entry, |name, value| call.note(name, value, &mut extent))?;
                     let first = self.ranges.len() as u32;
                     extent.for_each(unit, |range| self.ranges.push(range));
-                    call.ranges = first..self.ranges.len() as u32;
                     call.low_address = extent.low(unit);
-                    if !entry.has_children {
-                        call.after = self.calls.len() as u32 + 1;
-                    }
+                    let own = self.ranges[first as usize..].iter().cloned();
+                    let span = own.reduce(|a, b| a.start.min(b.start)..a.end.max(b.end));
+                    self.outlines.push(Outline {
+                        span: span.unwrap_or_default(),
+                        ranges: first..self.ranges.len() as u32,
+                        after: if entry.has_children {
+                            u32::MAX
+                        } else {
+                            self.calls.len() as u32 + 1
+                        },
+                    });
                     self.calls.push(call);
                 } else {
                     entries.skip(entry)?;
@@ -198,7 +225,7 @@ impl Calls {
                 }
             } else {
                 if let Some(call) = open.pop()? {
-                    self.calls[call].after = self.calls.len() as u32;
+                    self.outlines[call].after = self.calls.len() as u32;
                 }
                 nested_at = nested_at.filter(|&depth| depth < open.len());
             }

@@ -137,9 +137,13 @@ impl Dwarf {
             }]);
         };
         let mut place = place.unwrap_or_default();
-        let mut frames = Vec::new();
-        for call in body.calls_at(unit, address).into_iter().rev() {
-            let function = self.cached_function(unit, call.offset);
+        let calls = body.calls_at(unit, address);
+        let mut frames = Vec::with_capacity(limit.min(calls.len() + 1));
+        for call in calls.into_iter().rev() {
+            let function = call
+                .function
+                .get_or_init(|| self.cached_function(unit, call.offset))
+                .clone();
             frames.push(SourceFrame {
                 function,
                 start_address: call.low_address,
@@ -156,7 +160,10 @@ impl Dwarf {
                 discriminator: call.discriminator,
             };
         }
-        let function = self.cached_function(unit, body.offset);
+        let function = body
+            .function
+            .get_or_init(|| self.cached_function(unit, body.offset))
+            .clone();
         frames.push(SourceFrame {
             function,
             start_address: body.low_address,

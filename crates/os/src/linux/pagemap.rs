@@ -60,7 +60,7 @@ impl PageMap<'_> {
             if region.resident == region.size() {
                 pages.resident.push(region.range());
             } else if region.resident + region.swapped + region.hugetlb > 0 {
-                can_scan = can_scan && self.scan(region, &mut pages).is_ok();
+                can_scan = can_scan && self.scan_region(region, &mut pages).is_ok();
                 if !can_scan {
                     // A failure leaves the region's bytes with no address, and so unexplained.
                     let _ = self.read_entries(region, &mut pages);
@@ -70,15 +70,38 @@ impl PageMap<'_> {
         pages
     }
 
-    /// Asks the kernel for runs. It skips empty page tables, so reserved space is free.
-    fn scan(&self, region: &Region, pages: &mut Pages) -> io::Result<()> {
+    /// A heap is often resident but for its end. If all that a region lacks is found there, the
+    /// page tables of the rest need not be walked again.
+    fn scan_region(&self, region: &Region, pages: &mut Pages) -> io::Result<()> {
+        /// The end may have a few resident pages among the absent ones, or a huge one.
+        const MARGIN: u64 = 4 << 20;
+        let lacking = region.size().saturating_sub(region.resident);
+        let end_bytes = (lacking + MARGIN).next_multiple_of(self.page_size);
+        if end_bytes <= region.size() / 8 {
+            let (end, mut found) = (region.end - end_bytes..region.end, Pages::default());
+            self.scan(region, end.clone(), &mut found)?;
+            let resident: u64 = found
+                .resident
+                .within(end.clone())
+                .map(|run| run.end - run.start)
+                .sum();
+            if end_bytes - resident == lacking {
+                pages.resident.push(region.start..end.start);
+                return self.scan(region, end, pages);
+            }
+        }
+        self.scan(region, region.range(), pages)
+    }
+
+    /// Asks the kernel for the runs in `part` of `region`. It skips empty page tables, so reserved space is free.
+    fn scan(&self, region: &Region, part: Range<u64>, pages: &mut Pages) -> io::Result<()> {
         let mut runs = [ScannedRun::default(); 256];
-        let mut start = region.start;
-        while start < region.end {
+        let mut start = part.start;
+        while start < part.end {
             let mut request = ScanRequest {
                 size: size_of::<ScanRequest>() as u64,
                 start,
-                end: region.end,
+                end: part.end,
                 vec: runs.as_mut_ptr() as u64,
                 vec_len: runs.len() as u64,
                 category_anyof_mask: PAGE_IS_PRESENT | PAGE_IS_SWAPPED,
@@ -98,7 +121,7 @@ impl PageMap<'_> {
                 }
             }
             start = if found < runs.len() {
-                region.end
+                part.end
             } else {
                 runs[found - 1].end
             };
@@ -199,6 +222,44 @@ mod tests {
         for pages in [by_entries, map.read(&[region])] {
             assert_eq!(pages.resident, [nth(1), nth(6)].into_iter().collect());
             assert_eq!(pages.uncharged, [nth(3)].into_iter().collect());
+        }
+    }
+
+    #[test]
+    fn a_hole_is_found_at_the_end_of_a_region_and_far_from_it() {
+        const SIZE: usize = 64 << 20;
+        let page = super::super::procfs::page_size();
+        for hole in [SIZE - 3 * page as usize, 5 * page as usize] {
+            let mut block = vec![1_u8; SIZE + page as usize];
+            let skip = block.as_ptr().align_offset(page as usize);
+            // A huge page could otherwise fill the hole again.
+            for advice in [libc::MADV_NOHUGEPAGE, libc::MADV_DONTNEED] {
+                // SAFETY: the page lies within `block`, and at most turns to zeros.
+                unsafe {
+                    libc::madvise(
+                        block[skip + hole..].as_mut_ptr().cast(),
+                        page as usize,
+                        advice,
+                    )
+                };
+            }
+            let start = black_box(&block)[skip..].as_ptr() as u64;
+            let (hole, end) = (start + hole as u64, start + SIZE as u64);
+            let map = PageMap {
+                file: File::open("/proc/self/pagemap").unwrap(),
+                memory: &File::open("/proc/self/mem").unwrap(),
+                page_size: page,
+            };
+            let region = Region {
+                start,
+                end,
+                resident: SIZE as u64 - page,
+                ..Region::default()
+            };
+            assert_eq!(
+                map.read(&[region]).resident,
+                [start..hole, hole + page..end].into_iter().collect()
+            );
         }
     }
 }

@@ -1,6 +1,7 @@
 //! `addr2line`, with GNU's flags and output.
 
 use super::common::{self, Demangling, Output, Warner};
+use super::digits;
 
 use anyhow::Context;
 use ptally_binary::file::Section;
@@ -101,14 +102,9 @@ impl Addr2line<'_> {
         let (stated, address) = self.resolve(text).unwrap_or((0, None));
         if args.addresses {
             let width = 2 * usize::from(self.module.file().address_size());
-            // Padding by hand, because `{:016x}` writes one zero at a time.
-            let digits = (stated | 1).ilog(16) as usize + 1;
-            out.write_all(&b"0x0000000000000000"[..2 + width.saturating_sub(digits)])?;
-            write!(
-                out,
-                "{stated:x}{}",
-                if args.pretty_print { ": " } else { "\n" }
-            )?;
+            out.write_all(b"0x")?;
+            digits::write::<16>(out, stated, width, b'0')?;
+            out.write_all(if args.pretty_print { b": " } else { b"\n" })?;
         }
         let frames = address
             .map(|address| self.frames(address))
@@ -216,10 +212,14 @@ impl Addr2line<'_> {
             file
         });
         out.write_all(file.as_bytes())?;
-        match (place.line, place.discriminator) {
-            (0, _) => writeln!(out, ":?"),
-            (line, 0) => writeln!(out, ":{line}"),
-            (line, discriminator) => writeln!(out, ":{line} (discriminator {discriminator})"),
+        if place.line == 0 {
+            return out.write_all(b":?\n");
+        }
+        out.write_all(b":")?;
+        digits::write::<10>(out, place.line.into(), 0, b' ')?;
+        match place.discriminator {
+            0 => out.write_all(b"\n"),
+            discriminator => writeln!(out, " (discriminator {discriminator})"),
         }
     }
 }

@@ -5,6 +5,7 @@
 mod addr2line;
 pub mod annotate;
 mod common;
+mod digits;
 mod links;
 mod llvm_symbolizer;
 mod nm;

@@ -152,13 +152,18 @@ impl Links<'_> {
         address.is_multiple_of(ALIGNMENT) && self.chunks.run_at(address).is_some()
     }
 
+    /// The link that `word` stands for, where it lies at `address`.
+    #[inline]
+    pub fn unmask(&self, address: u64, word: u64) -> u64 {
+        word ^ if self.are_masked { address >> 12 } else { 0 }
+    }
+
     /// The chunk after `chunk`, in a list whose links point `bias` bytes into their chunks.
     /// `Some(None)` is the list's end and `None` a word that is no link.
     #[inline]
     pub fn next(&self, chunk: u64, bias: u64) -> Option<Option<u64>> {
         let field = chunk.checked_add(HEADER)?;
-        let mask = if self.are_masked { field >> 12 } else { 0 };
-        match self.process.u64(field)? ^ mask {
+        match self.unmask(field, self.process.u64(field)?) {
             0 => Some(None),
             link => link
                 .checked_sub(bias)

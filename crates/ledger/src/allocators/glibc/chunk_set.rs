@@ -63,16 +63,41 @@ impl ChunkSet {
     #[inline]
     pub fn insert(&mut self, chunk: u64) -> bool {
         let (block, word, bit) = self.locate(chunk);
-        let block = block.unwrap_or_else(|| {
-            self.index
-                .insert(chunk / Self::BLOCK_SPAN, self.blocks.len());
-            self.last.set(None);
-            self.blocks.push([0; _]);
-            self.blocks.len() - 1
-        });
+        let block = block.unwrap_or_else(|| self.add_block(chunk / Self::BLOCK_SPAN));
         let is_new = self.blocks[block][word] & bit == 0;
         self.blocks[block][word] |= bit;
         is_new
+    }
+
+    #[cold]
+    fn add_block(&mut self, key: u64) -> usize {
+        self.index.insert(key, self.blocks.len());
+        self.last.set(None);
+        self.blocks.push([0; _]);
+        self.blocks.len() - 1
+    }
+
+    /// Adds the members of `from` that are in `other`, or with `wanted` false those that are not.
+    pub fn add_filtered(&mut self, from: &Self, other: &Self, wanted: bool) {
+        let flip = if wanted { 0 } else { u64::MAX };
+        for (key, &block) in &from.index {
+            let others = other
+                .index
+                .get(key)
+                .map_or(&[0; _], |&block| &other.blocks[block]);
+            let own = self
+                .index
+                .get(key)
+                .copied()
+                .unwrap_or_else(|| self.add_block(*key));
+            for ((own, from), other) in self.blocks[own]
+                .iter_mut()
+                .zip(&from.blocks[block])
+                .zip(others)
+            {
+                *own |= from & (other ^ flip);
+            }
+        }
     }
 
     /// The members, in no particular order.

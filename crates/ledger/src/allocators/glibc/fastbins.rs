@@ -5,11 +5,15 @@
 //! address order instead: take every small chunk whose first word reads as a link, then drop those
 //! that neither a bin nor another such chunk leads to, until none is left to drop.
 
-use super::arenas::Arena;
+use super::arenas::{Arena, Segment};
 use super::caches::Links;
 use super::chunk_set::ChunkSet;
-use super::chunks::{HEADER, Step, size_of_chunk, step};
+use super::chunks::{
+    ALIGNMENT, FLAGS, HEADER, PREVIOUS_IN_USE, SIZE_FIELD, SMALLEST_CHUNK, Step, impossible_bits,
+    size_of_chunk, step,
+};
 use rustc_hash::FxHashMap;
+use std::ops::Range;
 
 const LARGEST_FAST_CHUNK: u64 = 176;
 /// One fetch costs about as much as passing over this many bytes of chunks in order.
@@ -59,6 +63,66 @@ fn follow(links: &Links, mut chunk: u64, fast: &mut ChunkSet) -> Option<u64> {
     Some(chunk)
 }
 
+/// The small chunks in use on one page whose first words may be links, each with that link.
+struct PageOfLinks {
+    found: [(u64, u64); Self::MOST + 1],
+    count: usize,
+    /// Every link of the arena's lists lies within these addresses.
+    bounds: Range<u64>,
+}
+
+impl PageOfLinks {
+    const MOST: usize = 4096 / SMALLEST_CHUNK as usize;
+
+    fn new(arena: &Arena) -> Self {
+        let ranges = || arena.segments.iter().map(|segment| &segment.chunks);
+        let (start, end) = (
+            ranges().map(|r| r.start).min(),
+            ranges().map(|r| r.end).max(),
+        );
+        Self {
+            found: [(0, 0); _],
+            count: 0,
+            bounds: start.unwrap_or(0)..end.unwrap_or(0),
+        }
+    }
+
+    /// Passes over the small chunks from `start` on that end on the same page, and returns the next
+    /// chunk. Members lie at random among blocks in use, so nothing here branches on which it is.
+    fn read(&mut self, links: &Links, segment: &Segment, start: u64) -> u64 {
+        let (impossible, room) = (impossible_bits(segment.kind), segment.chunks.end - start);
+        let (mut at, mut count) = (start, 0);
+        links.process.look_at_cached(start, |bytes| {
+            let words: &[[u8; 8]] = bytes[..bytes.len().min(room as usize)].as_chunks().0;
+            let word = |address: u64| {
+                Some(u64::from_le_bytes(
+                    *words.get((address - start) as usize / 8)?,
+                ))
+            };
+            let mut field = word(at + SIZE_FIELD).unwrap_or(0);
+            while field & impossible == 0
+                && let size @ SMALLEST_CHUNK..=LARGEST_FAST_CHUNK = field & !FLAGS
+                && let Some(next_field) = word(at + size + SIZE_FIELD)
+                && let Some(first_word) = word(at + HEADER)
+            {
+                let link = links.unmask(at + HEADER, first_word);
+                let is_inside =
+                    link.wrapping_sub(self.bounds.start) < self.bounds.end - self.bounds.start;
+                let may_be_link = (link == 0) | (is_inside & link.is_multiple_of(ALIGNMENT));
+                self.found[count] = (at, link);
+                count += usize::from(may_be_link & (next_field & PREVIOUS_IN_USE != 0));
+                (at, field) = (at + size, next_field);
+            }
+        });
+        self.count = count;
+        at
+    }
+
+    fn found(&mut self) -> &mut [(u64, u64)] {
+        &mut self.found[..self.count]
+    }
+}
+
 /// The chunks that look like members, and how many of them lead to each chunk.
 #[derive(Default)]
 struct Survey {
@@ -72,9 +136,15 @@ struct Survey {
 impl Survey {
     fn take(links: &Links, arena: &Arena) -> Option<Self> {
         let mut survey = Self::default();
+        let mut page = PageOfLinks::new(arena);
         for segment in &arena.segments {
             let mut at = segment.chunks.start;
             while at + HEADER < segment.chunks.end {
+                at = page.read(links, segment, at);
+                survey.consider_all(links, page.found());
+                if at + HEADER >= segment.chunks.end {
+                    break;
+                }
                 at += match step(links.process, at, segment.chunks.end, segment.kind) {
                     Step::InUse(size @ ..=LARGEST_FAST_CHUNK) => {
                         survey.consider(at, links.next(at, 0));
@@ -89,6 +159,26 @@ impl Survey {
         Some(survey)
     }
 
+    /// One set at a time: a link leads anywhere in the heap, and in a loop of their own the
+    /// processor waits for many of those cache misses at once.
+    fn consider_all(&mut self, links: &Links, found: &mut [(u64, u64)]) {
+        let mut linking = 0;
+        for index in 0..found.len() {
+            let (chunk, next) = found[index];
+            if next == 0 {
+                self.candidates.insert(chunk);
+            } else if links.is_chunk(next) {
+                self.candidates.insert(chunk);
+                self.linking.insert(chunk);
+                found[linking].1 = next;
+                linking += 1;
+            }
+        }
+        for &(_, next) in &found[..linking] {
+            self.lead_to(next);
+        }
+    }
+
     #[inline]
     fn consider(&mut self, chunk: u64, link: Option<Option<u64>>) {
         if let Some(next) = link {
@@ -100,6 +190,7 @@ impl Survey {
         }
     }
 
+    #[inline]
     fn lead_to(&mut self, chunk: u64) {
         if !self.led_to.insert(chunk) {
             *self.led_to_again.entry(chunk).or_default() += 1;
@@ -117,9 +208,10 @@ impl Survey {
 
     fn mark_members(mut self, links: &Links, heads: &[u64], fast: &mut ChunkSet) {
         heads.iter().for_each(|&head| self.lead_to(head));
-        let candidates = std::mem::take(&mut self.candidates);
-        for candidate in candidates.iter() {
-            let mut orphan = Some(candidate).filter(|&chunk| !self.led_to.contains(chunk));
+        let mut orphans = ChunkSet::default();
+        orphans.add_filtered(&self.linking, &self.led_to, false);
+        for first in orphans.iter() {
+            let mut orphan = Some(first);
             while let Some(chunk) = orphan.filter(|&chunk| self.linking.contains(chunk)) {
                 self.linking.remove(chunk);
                 orphan = links
@@ -128,11 +220,6 @@ impl Survey {
                     .filter(|&next| self.unlink(next));
             }
         }
-        for member in candidates
-            .iter()
-            .filter(|&chunk| self.led_to.contains(chunk))
-        {
-            fast.insert(member);
-        }
+        fast.add_filtered(&self.candidates, &self.led_to, true);
     }
 }

@@ -4,6 +4,7 @@ use super::Args;
 use super::source::SourceWriter;
 use crate::text::printable;
 use crate::tools::common::Output;
+use crate::tools::digits::{self, write_bytes};
 use anyhow::Context;
 use ptally_binary::disasm::{Disassembler, Label, Labels, Syntax};
 use ptally_binary::file::Section;
@@ -215,12 +216,9 @@ impl<'a> Listing<'a> {
     }
 
     fn write_address(&self, out: &mut Output, address: u64) -> io::Result<()> {
-        write!(
-            out,
-            "{:1$x}:\t",
-            address.wrapping_sub(self.section.shift),
-            self.address_width
-        )
+        let stated = address.wrapping_sub(self.section.shift);
+        digits::write::<16>(out, stated, self.address_width, b' ')?;
+        out.write_all(b":\t")
     }
 
     fn write_data(&self, out: &mut Output, address: u64, bytes: &[u8]) -> io::Result<usize> {
@@ -293,7 +291,8 @@ impl<'a> Listing<'a> {
         if self.labels.is_empty() {
             return write!(out, "{stated:#x}");
         }
-        write!(out, "{stated:x} ")?;
+        digits::write::<16>(out, stated, 0, b' ')?;
+        out.write_all(b" ")?;
         // Before linking, a target outside this section is only a placeholder.
         let label = match self.section.shift {
             0 => self.labels.before(target, self.number),
@@ -324,20 +323,12 @@ impl<'a> Listing<'a> {
         let (name, base) = label.map_or((&self.section.name, self.section.address), |label| {
             (&label.name, label.address)
         });
-        let name = self.args.demangling.show(name);
-        match address.cmp(&base) {
-            std::cmp::Ordering::Equal => write!(out, "<{name}>"),
-            std::cmp::Ordering::Greater => write!(out, "<{name}+{:#x}>", address - base),
-            std::cmp::Ordering::Less => write!(out, "<{name}-{:#x}>", base - address),
+        out.write_all(b"<")?;
+        out.write_all(self.args.demangling.show(name).as_bytes())?;
+        if address != base {
+            out.write_all(if address > base { b"+0x" } else { b"-0x" })?;
+            digits::write::<16>(out, address.abs_diff(base), 0, b' ')?;
         }
+        out.write_all(b">")
     }
-}
-
-/// Writes `bytes` in hexadecimal, padded to the width of `columns` of them.
-fn write_bytes(out: &mut Output, bytes: &[u8], columns: usize) -> io::Result<()> {
-    let digit = |value: u8| b"0123456789abcdef"[usize::from(value)];
-    for byte in bytes {
-        out.write_all(&[digit(byte >> 4), digit(byte & 0xf), b' '])?;
-    }
-    (bytes.len()..columns).try_for_each(|_| out.write_all(b"   "))
 }
