@@ -80,7 +80,7 @@ static void emulate(struct launch *launch, const char *path, char *const *argume
 }
 
 static int exec_with(__typeof__(execve) *real, const char *path, char *const *arguments, char *const *environment) {
-    struct launch launch;
+    struct launch launch = {0};
     if (!needs_emulation(path))
         return real(path, arguments, environment);
     emulate(&launch, path, arguments, environment);
@@ -102,7 +102,7 @@ int execvp(const char *path, char *const arguments[]) {
 static int spawn_with(__typeof__(posix_spawn) *real, pid_t *pid, const char *path,
                       const posix_spawn_file_actions_t *actions, const posix_spawnattr_t *attributes,
                       char *const *arguments, char *const *environment) {
-    struct launch launch;
+    struct launch launch = {0};
     if (!needs_emulation(path))
         return real(pid, path, actions, attributes, arguments, environment);
     emulate(&launch, path, arguments, environment);

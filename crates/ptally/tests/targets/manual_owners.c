@@ -25,5 +25,6 @@ int main(void) {
     load_plugin();
 #include "statements.h"
     ptally_report_now();
+    kept = cache;
     return 0;
 }
