@@ -3,8 +3,8 @@
 use crate::profile::HeapTotals;
 use crate::writer::{plain_path, side_file};
 use crate::{
-    APPLICATION_ID, Error, FORMAT_VERSION, Mapping, Note, PerfSample, Process, Sites, Thread, distrust,
-    key,
+    APPLICATION_ID, Error, FORMAT_VERSION, Mapping, Note, PerfSample, Process, Sites, Thread,
+    distrust, key,
 };
 use rusqlite::{Connection, OpenFlags, OptionalExtension, Params, Row};
 use std::cell::OnceCell;

@@ -168,6 +168,17 @@ impl<'a> Process<'a> {
         self.memory.array(address).map(u64::from_le_bytes)
     }
 
+    /// Reads a word of anonymous memory that was first touched after the snapshot. Only a pointer
+    /// from a structure that is already proven may lead here, as a wrong one could map a page.
+    pub(crate) fn u64_since_snapshot(&self, address: u64) -> Option<u64> {
+        let pages = self.snapshot.pages.as_ref()?;
+        let is_new = pages.resident.run_at(address).is_none()
+            && pages.swapped.run_at(address).is_none()
+            && self.region_at(address).is_none_or(Region::is_anonymous);
+        let mut word = [0; 8];
+        (is_new && self.target.read_memory(address, &mut word)).then(|| u64::from_le_bytes(word))
+    }
+
     /// Reads a 32-bit number.
     #[inline]
     pub fn u32(&self, address: u64) -> Option<u32> {

@@ -15,7 +15,10 @@ const FLAGS: u64 = 4;
 const NONCONTIGUOUS: u32 = 2;
 const MOST_ARENAS: usize = 1 << 14;
 /// A thread arena's heaps are aligned to their size: the default, then with 2 MiB and 1 GiB pages.
-const HEAP_SIZES: [u64; 3] = [64 << 20, 8 << 20, 4 << 30];
+const HEAP_SIZES: [u64; 3] = [64 << 20, SMALLEST_HEAP, 4 << 30];
+const SMALLEST_HEAP: u64 = 8 << 20;
+/// What a heap has before its arena.
+const LARGEST_HEADER: u64 = 64;
 const DEFAULT_MMAP_MAX: u32 = 65536;
 
 /// All of malloc's state.
@@ -133,7 +136,8 @@ fn ring_from(process: &Process, bins: u64) -> Option<(Layout, Vec<u64>)> {
         loop {
             let last_bin = ring.last()?.checked_add(offset + (BIN_COUNT - 1) * 16)?;
             (process.u64(last_bin)? == last_bin - 16 && ring.len() < MOST_ARENAS).then_some(())?;
-            match process.u64(ring.last()? + offset + NEXT_AFTER_BINS)? {
+            let next = process.u64(ring.last()? + offset + NEXT_AFTER_BINS)?;
+            match past_new_arenas(process, next, offset) {
                 next if next == main => break,
                 next => ring.push(next),
             }
@@ -151,6 +155,22 @@ fn ring_from(process: &Process, bins: u64) -> Option<(Layout, Vec<u64>)> {
             ring,
         ))
     })
+}
+
+/// The first arena from `next` on that is in the snapshot. A thread that has started since may
+/// have linked a new one into the ring, which has no resident bytes to explain.
+fn past_new_arenas(process: &Process, mut next: u64, bins_offset: u64) -> u64 {
+    let after = |arena: u64| {
+        let header = arena % SMALLEST_HEAP;
+        let is_arena =
+            header <= LARGEST_HEADER && process.u64_since_snapshot(arena - header)? == arena;
+        is_arena.then(|| process.u64_since_snapshot(arena + bins_offset + NEXT_AFTER_BINS))?
+    };
+    for _ in 0..MOST_ARENAS {
+        let Some(older) = after(next) else { break };
+        next = older;
+    }
+    next
 }
 
 impl Layout {
@@ -172,7 +192,6 @@ impl Layout {
 
     /// A thread arena's heaps. Each begins with its arena, the heap before it, and its size.
     fn heaps(self, process: &Process, arena: u64, top: u64) -> Vec<Segment> {
-        const LARGEST_HEADER: u64 = 64;
         let header = arena % process.page_size();
         let first = arena - header;
         let is_ours = |heap: u64| header <= LARGEST_HEADER && process.u64(heap) == Some(arena);
