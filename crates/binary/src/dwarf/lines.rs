@@ -13,6 +13,8 @@ type Slice<'a> = EndianSlice<'a, RunTimeEndian>;
 
 pub(super) struct Lines {
     rows: Vec<Row>,
+    /// By row, apart from `rows` so that a search reads little memory.
+    addresses: Vec<u64>,
     /// Runs of rows with rising addresses.
     sequences: Intervals<Range<usize>>,
     directories: Vec<Name>,
@@ -20,7 +22,6 @@ pub(super) struct Lines {
 }
 
 struct Row {
-    address: u64,
     file: u32,
     line: u32,
     column: u32,
@@ -77,30 +78,29 @@ impl Lines {
         let mut program = program.ok()?.rows();
 
         let (mut rows, mut sequences) = (Vec::<Row>::new(), Vec::new());
-        let mut first = 0;
+        let (mut addresses, mut first) = (Vec::<u64>::new(), 0);
         while let Ok(Some((_, row))) = program.next_row() {
             if row.end_sequence() {
-                match rows
+                match addresses
                     .get(first)
-                    .filter(|start| sections.is_linked(start.address))
+                    .filter(|&&start| sections.is_linked(start))
                 {
-                    Some(start) => {
-                        sequences.push((start.address..row.address(), first..rows.len()))
+                    Some(&start) => sequences.push((start..row.address(), first..rows.len())),
+                    None => {
+                        rows.truncate(first);
+                        addresses.truncate(first);
                     }
-                    None => rows.truncate(first),
                 }
                 first = rows.len();
                 continue;
             }
             // Of several rows for one address, the last describes the instruction.
-            if rows[first..]
-                .last()
-                .is_some_and(|last| last.address == row.address())
-            {
+            if addresses[first..].last() == Some(&row.address()) {
                 rows.pop();
+            } else {
+                addresses.push(row.address());
             }
             rows.push(Row {
-                address: row.address(),
                 file: row.file_index() as u32,
                 line: row.line().map_or(0, |line| line.get() as u32),
                 column: match row.column() {
@@ -111,6 +111,7 @@ impl Lines {
             });
         }
         rows.shrink_to_fit();
+        addresses.shrink_to_fit();
 
         // Before DWARF 5, both lists count from 1.
         let header = program.header();
@@ -128,6 +129,7 @@ impl Lines {
         let files = files.map(|entry| file(Name::new(entry.path_name()), entry.directory_index()));
         Some(Self {
             rows,
+            addresses,
             sequences: Intervals::new(sequences),
             directories: gap().chain(directories).collect(),
             files: gap().map(|name| file(name, 0)).chain(files).collect(),
@@ -135,8 +137,9 @@ impl Lines {
     }
 
     pub fn place(&self, unit: &Unit, address: u64) -> Option<Place> {
-        let rows = &self.rows[self.sequences.holding(address).next()?.clone()];
-        let row = rows[..rows.partition_point(|row| row.address <= address)].last()?;
+        let sequence = self.sequences.holding(address).next()?;
+        let reached = self.addresses[sequence.clone()].partition_point(|&start| start <= address);
+        let row = self.rows[sequence.start..][..reached].last()?;
         let Row {
             line,
             column,

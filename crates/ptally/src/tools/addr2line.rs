@@ -106,7 +106,7 @@ impl Addr2line<'_> {
             digits::write::<16>(out, stated, width, b'0')?;
             out.write_all(if args.pretty_print { b": " } else { b"\n" })?;
         }
-        let frames = address
+        let (frames, outer_name) = address
             .map(|address| self.frames(address))
             .unwrap_or_default();
         if frames.is_empty() {
@@ -115,13 +115,14 @@ impl Addr2line<'_> {
             }
             return writeln!(out, "??:0");
         }
-        for (depth, (symbol, frame)) in frames.iter().enumerate() {
+        for (depth, frame) in frames.iter().enumerate() {
             if depth > 0 && args.pretty_print {
                 write!(out, " (inlined by) ")?;
             }
             if args.functions {
-                let name = symbol
+                let name = outer_name
                     .as_deref()
+                    .filter(|_| depth + 1 == frames.len())
                     .or_else(|| frame.function.as_ref()?.raw_name());
                 out.write_all(args.demangling.show(name.unwrap_or("??")).as_bytes())?;
                 out.write_all(if args.pretty_print { b" at " } else { b"\n" })?;
@@ -168,13 +169,12 @@ impl Addr2line<'_> {
         })
     }
 
-    /// The frames to show, each with the symbol that names it better than its own description.
-    fn frames(&self, address: u64) -> Vec<(Option<String>, SourceFrame)> {
+    /// The frames to show, and the symbol that names the outermost better than its own description.
+    fn frames(&self, address: u64) -> (Vec<SourceFrame>, Option<String>) {
         let frames = match self.args.inlines {
             true => self.module.source_frames(address),
             false => self.module.innermost_frame(address).into_iter().collect(),
         };
-        let mut frames: Vec<_> = frames.into_iter().map(|frame| (None, frame)).collect();
         let symbol = || {
             self.module
                 .symbols_at(address)
@@ -182,26 +182,24 @@ impl Addr2line<'_> {
                 .next()
                 .map(|symbol| symbol.name)
         };
-        match frames.last_mut() {
-            Some((name, frame)) if self.args.functions && frame.needs_symbol() => *name = symbol(),
-            Some(_) => {}
-            None => {
-                let place = || Place {
-                    file: self.module.symbol_file_at(address).map(Into::into),
-                    ..Place::default()
-                };
-                frames.extend(symbol().map(|name| {
-                    (
-                        Some(name),
-                        SourceFrame {
-                            place: place(),
-                            ..SourceFrame::default()
-                        },
-                    )
-                }));
-            }
+        if let Some(outermost) = frames.last() {
+            let name = (self.args.functions && outermost.needs_symbol()).then(symbol);
+            return (frames, name.flatten());
         }
-        frames
+        let Some(name) = symbol() else {
+            return (frames, None);
+        };
+        let place = Place {
+            file: self.module.symbol_file_at(address).map(Into::into),
+            ..Place::default()
+        };
+        (
+            vec![SourceFrame {
+                place,
+                ..SourceFrame::default()
+            }],
+            Some(name),
+        )
     }
 
     fn write_place(&self, out: &mut Output, place: &Place) -> io::Result<()> {

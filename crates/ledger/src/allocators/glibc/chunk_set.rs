@@ -69,6 +69,32 @@ impl ChunkSet {
         is_new
     }
 
+    /// Adds `chunks`, and tells `again` of each that was a member already. Chunks from all over a
+    /// heap each miss the cache; in a loop that does nothing else, the processor waits for many at once.
+    pub fn insert_all(&mut self, chunks: &[u64], mut again: impl FnMut(u64)) {
+        let mut word_of = |chunk: u64| {
+            let block = self.block_for(chunk / Self::BLOCK_SPAN);
+            block * Self::WORDS + (chunk % Self::BLOCK_SPAN / ALIGNMENT / 64) as usize
+        };
+        let places: Vec<_> = chunks.iter().map(|&chunk| word_of(chunk)).collect();
+        let words = self.blocks.as_flattened_mut();
+        for (&chunk, place) in chunks.iter().zip(places) {
+            let bit = 1 << (chunk / ALIGNMENT % 64);
+            if words[place] & bit != 0 {
+                again(chunk);
+            }
+            words[place] |= bit;
+        }
+    }
+
+    #[inline]
+    fn block_for(&mut self, key: u64) -> usize {
+        self.index
+            .get(&key)
+            .copied()
+            .unwrap_or_else(|| self.add_block(key))
+    }
+
     #[cold]
     fn add_block(&mut self, key: u64) -> usize {
         self.index.insert(key, self.blocks.len());
@@ -85,11 +111,7 @@ impl ChunkSet {
                 .index
                 .get(key)
                 .map_or(&[0; _], |&block| &other.blocks[block]);
-            let own = self
-                .index
-                .get(key)
-                .copied()
-                .unwrap_or_else(|| self.add_block(*key));
+            let own = self.block_for(*key);
             for ((own, from), other) in self.blocks[own]
                 .iter_mut()
                 .zip(&from.blocks[block])

@@ -19,6 +19,7 @@ const LARGEST_FAST_CHUNK: u64 = 176;
 /// One fetch costs about as much as passing over this many bytes of chunks in order.
 const BYTES_PER_FETCH: u64 = 4096;
 const LEAST_FETCHES: u64 = 1024;
+const LINKS_COUNTED_AT_ONCE: usize = 1 << 17;
 
 pub(super) fn mark(links: &Links, arena: &Arena, fast: &mut ChunkSet) {
     let process = links.process;
@@ -118,8 +119,8 @@ impl PageOfLinks {
         at
     }
 
-    fn found(&mut self) -> &mut [(u64, u64)] {
-        &mut self.found[..self.count]
+    fn found(&self) -> &[(u64, u64)] {
+        &self.found[..self.count]
     }
 }
 
@@ -129,6 +130,8 @@ struct Survey {
     candidates: ChunkSet,
     /// The candidates whose link is not the end of a list.
     linking: ChunkSet,
+    /// Links that the next two do not have yet.
+    uncounted: Vec<u64>,
     led_to: ChunkSet,
     led_to_again: FxHashMap<u64, u64>,
 }
@@ -159,23 +162,16 @@ impl Survey {
         Some(survey)
     }
 
-    /// One set at a time: a link leads anywhere in the heap, and in a loop of their own the
-    /// processor waits for many of those cache misses at once.
-    fn consider_all(&mut self, links: &Links, found: &mut [(u64, u64)]) {
-        let mut linking = 0;
-        for index in 0..found.len() {
-            let (chunk, next) = found[index];
-            if next == 0 {
-                self.candidates.insert(chunk);
-            } else if links.is_chunk(next) {
-                self.candidates.insert(chunk);
-                self.linking.insert(chunk);
-                found[linking].1 = next;
-                linking += 1;
-            }
+    fn consider_all(&mut self, links: &Links, found: &[(u64, u64)]) {
+        for &(chunk, next) in found {
+            let link = match next {
+                0 => Some(None),
+                _ => links.is_chunk(next).then_some(Some(next)),
+            };
+            self.consider(chunk, link);
         }
-        for &(_, next) in &found[..linking] {
-            self.lead_to(next);
+        if self.uncounted.len() >= LINKS_COUNTED_AT_ONCE {
+            self.count_links();
         }
     }
 
@@ -185,16 +181,15 @@ impl Survey {
             self.candidates.insert(chunk);
             if let Some(next) = next {
                 self.linking.insert(chunk);
-                self.lead_to(next);
+                self.uncounted.push(next);
             }
         }
     }
 
-    #[inline]
-    fn lead_to(&mut self, chunk: u64) {
-        if !self.led_to.insert(chunk) {
-            *self.led_to_again.entry(chunk).or_default() += 1;
-        }
+    fn count_links(&mut self) {
+        let again = |chunk| *self.led_to_again.entry(chunk).or_default() += 1;
+        self.led_to.insert_all(&self.uncounted, again);
+        self.uncounted.clear();
     }
 
     /// Takes back one link to `chunk`, and returns whether it was the last.
@@ -207,7 +202,8 @@ impl Survey {
     }
 
     fn mark_members(mut self, links: &Links, heads: &[u64], fast: &mut ChunkSet) {
-        heads.iter().for_each(|&head| self.lead_to(head));
+        self.uncounted.extend(heads);
+        self.count_links();
         let mut orphans = ChunkSet::default();
         orphans.add_filtered(&self.linking, &self.led_to, false);
         for first in orphans.iter() {
