@@ -122,6 +122,13 @@ pub struct Mapping {
     pub end: u64,
 }
 
+impl Mapping {
+    /// The last part of its path.
+    pub fn file_name(&self) -> &str {
+        self.name.rsplit('/').next().unwrap_or_default()
+    }
+}
+
 /// What sort of code a frame is in.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum FrameKind {

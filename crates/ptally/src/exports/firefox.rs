@@ -1,6 +1,6 @@
 //! The Firefox Profiler's processed format: one metric as samples, and the heap as a graph.
 
-use super::firefox_tables::{CATEGORIES, Tables, file_name};
+use super::firefox_tables::{CATEGORIES, Tables};
 use super::{accumulates, cpu_period};
 use anyhow::Result;
 use ptally_store::{Filter, Mapping, Metric, Process, Recording, Site, Sites, Thread, key};
@@ -80,7 +80,7 @@ pub fn write(
 }
 
 fn library(mapping: &Mapping) -> Value {
-    let (name, path) = (file_name(mapping), &mapping.name);
+    let (name, path) = (mapping.file_name(), &mapping.name);
     json!({
         "name": name, "debugName": name, "path": path, "debugPath": path,
         "codeId": mapping.build_id, "breakpadId": "", "arch": null,

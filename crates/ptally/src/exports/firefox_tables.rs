@@ -25,10 +25,6 @@ fn category(kind: FrameKind) -> usize {
     }
 }
 
-pub fn file_name(mapping: &Mapping) -> &str {
-    mapping.name.rsplit('/').next().unwrap_or_default()
-}
-
 #[derive(Clone, PartialEq, Eq, Hash)]
 struct FunctionRow {
     name: usize,
@@ -118,7 +114,7 @@ impl<'a> Tables<'a> {
             .map(|index| (index, &self.libraries[index]));
         let resource = library.map(|(index, library)| {
             self.resources
-                .index((index, self.strings.index(file_name(library))))
+                .index((index, self.strings.index(library.file_name())))
         });
         let offset = library.and_then(|(_, library)| frame.rel_pc.checked_sub(library.start));
         let mut symbols = frame.symbols.iter().rev();

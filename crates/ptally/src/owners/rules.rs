@@ -42,10 +42,6 @@ fn fits(pattern: &str, text: &str) -> bool {
     after_middle.is_some_and(|rest| rest.ends_with(last))
 }
 
-fn file_name(module: &Mapping) -> &str {
-    module.name.rsplit('/').next().unwrap_or_default()
-}
-
 impl Rule {
     fn parse(line: &str) -> anyhow::Result<Self> {
         let Some((pattern, owner)) = line.split_once("=>") else {
@@ -115,7 +111,7 @@ impl Rules {
         let is_there = |step: &Step| {
             modules
                 .iter()
-                .any(|module| fits(&step.module, file_name(module)))
+                .any(|module| fits(&step.module, module.file_name()))
         };
         Self(
             self.0
@@ -137,7 +133,7 @@ impl Rules {
     ) -> Matcher<'a> {
         let modules: FxHashMap<_, _> = modules
             .iter()
-            .map(|module| (module.id, file_name(module)))
+            .map(|module| (module.id, module.file_name()))
             .collect();
         let steps = || {
             let rules = self.0.iter().enumerate();

@@ -62,11 +62,20 @@ pub fn follow(plan: &Plan, mut session: Session, mut relay: Relay, pid: u32) -> 
     let grace = std::time::Duration::from_secs(if plan.args.detach { 2 } else { 0 });
     let mut since = None;
     let pusher = super::Pusher::start(plan);
-    while session.turn(|| {
-        vitals.resident().is_none()
-            || (interrupted.load(SeqCst)
-                && since.get_or_insert_with(std::time::Instant::now).elapsed() >= grace)
-    }) {}
+    loop {
+        // The session watches the images that it knows, but across an exec it may know none.
+        let processes = &session.model().processes;
+        let is_watched =
+            (processes.latest(pid)).is_some_and(|upid| processes.running().contains(&upid));
+        let is_over = || {
+            (!is_watched && vitals.resident().is_none())
+                || (interrupted.load(SeqCst)
+                    && since.get_or_insert_with(std::time::Instant::now).elapsed() >= grace)
+        };
+        if !session.turn(is_over) {
+            break;
+        }
+    }
     let ended = vitals.resident().is_none();
     if !ended && let Some(upid) = session.model().processes.latest(pid) {
         session.take_ledger(upid);

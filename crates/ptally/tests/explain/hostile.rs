@@ -1,7 +1,7 @@
 //! Targets that change, end, lie or hide.
 
 use crate::support::{PTALLY, Running, Scratch, assert_near, output, stdout_of};
-use crate::{Ledger, MIB, Target, error_of, ptally, wait_until};
+use crate::{Ledger, MIB, Target, error_of, eventually, ptally};
 use std::process::Command;
 
 #[test]
@@ -31,7 +31,7 @@ fn a_pause_gives_a_whole_answer_and_loses_no_signal() {
     };
     assert!((0..5).map(lost).filter(|&per_mille| per_mille < 10).count() >= 3);
     assert!(sender.child.wait().unwrap().success());
-    wait_until("every signal has arrived", || target.ask() == SIGNALS);
+    eventually("every signal has arrived", || target.ask() == SIGNALS);
 }
 
 #[test]
@@ -71,7 +71,7 @@ fn a_corrupt_header_costs_only_its_own_chunk() {
 fn a_zombie_and_a_missing_process_are_named_as_such() {
     let mut child = Command::new("true").spawn().unwrap();
     let pid = child.id().to_string();
-    wait_until("it is a zombie", || {
+    eventually("it is a zombie", || {
         std::fs::read_to_string(format!("/proc/{pid}/stat"))
             .unwrap()
             .contains(") Z ")

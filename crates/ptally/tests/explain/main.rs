@@ -13,8 +13,7 @@ mod selection;
 
 use serde_json::Value;
 use std::process::Command;
-use std::time::{Duration, Instant};
-use support::{PTALLY, Running, Scratch, output, stdout_of};
+use support::{PTALLY, Running, Scratch, eventually, output, stdout_of};
 
 const MIB: u64 = 1 << 20;
 
@@ -54,7 +53,7 @@ impl Target {
             std::fs::read_to_string(task.unwrap().path().join("stat"))
                 .is_ok_and(|stat| stat.contains(") S "))
         };
-        wait_until("the target sleeps", || {
+        eventually("the target sleeps", || {
             std::fs::read_dir(&tasks).unwrap().all(sleeps)
         });
         self
@@ -167,12 +166,4 @@ fn number(value: &Value) -> u64 {
 
 fn list(value: &Value) -> &[Value] {
     value.as_array().unwrap()
-}
-
-fn wait_until(what: &str, mut is_so: impl FnMut() -> bool) {
-    let deadline = Instant::now() + Duration::from_secs(60);
-    while !is_so() {
-        assert!(Instant::now() < deadline, "gave up waiting until {what}");
-        std::thread::sleep(Duration::from_millis(5));
-    }
 }

@@ -52,7 +52,7 @@ fn a_process_keeps_its_name_when_its_main_thread_has_ended() {
     let program = scratch.compile("main_thread_ends.c", &name, &[]);
     let target = Target::run(scratch.command(program, &["argument"]), scratch);
     let pid = target.pid();
-    crate::wait_until("the main thread is a zombie", || {
+    crate::eventually("the main thread is a zombie", || {
         std::fs::read_to_string(format!("/proc/{pid}/stat"))
             .unwrap()
             .contains(") Z ")

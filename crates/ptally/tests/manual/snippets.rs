@@ -1,6 +1,6 @@
 //! The blocks of code and configuration, each given to the program that it is for.
 
-use crate::support::{PTALLY, Running, Scratch, in_project, output, stdout_of};
+use crate::support::{PTALLY, Running, Scratch, eventually, in_project, output, stdout_of};
 use crate::{pages_with, ptally};
 use std::fs;
 
@@ -119,17 +119,11 @@ fn systemd_accepts_the_unit_and_its_command_keeps_the_pid() {
         assert!(program.ends_with("app"), "{program:?}");
         drop(service);
         let outcome = "select 'is ' || str_value from metadata where name = 'outcome'";
-        let patience = std::time::Instant::now();
-        while !output(&mut scratch.ptally(&["sql", "--csv", file, outcome]))
-            .stdout
-            .ends_with(b"is ended\n")
-        {
-            assert!(
-                patience.elapsed().as_secs() < 120,
-                "{file} was not finished"
-            );
-            std::thread::sleep(std::time::Duration::from_millis(20));
-        }
+        eventually("the recording is finished", || {
+            output(&mut scratch.ptally(&["sql", "--csv", file, outcome]))
+                .stdout
+                .ends_with(b"is ended\n")
+        });
     }
 }
 

@@ -15,7 +15,7 @@ mod sampling;
 mod wrapper;
 
 use std::process::Command;
-use support::{Scratch, output, stdout_of};
+use support::{Scratch, eventually, output, stdout_of};
 
 const RECORDING: &str = "out.ptally";
 const EXACT: &str = "-q --exact -e heap";
@@ -81,18 +81,6 @@ fn number(scratch: &Scratch, query: &str) -> u64 {
 
 fn report(scratch: &Scratch) -> String {
     stdout_of(&mut scratch.ptally(&["report", RECORDING]))
-}
-
-/// Waits for what another process is sure to do.
-fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
-    let start = std::time::Instant::now();
-    while !holds() {
-        assert!(
-            start.elapsed().as_secs() < 120,
-            "gave up waiting until {what}"
-        );
-        std::thread::sleep(std::time::Duration::from_millis(20));
-    }
 }
 
 /// Whether the recording can be opened and `query` gives a number other than 0.

@@ -68,6 +68,19 @@ pub fn assert_near(what: &str, actual: u64, truth: u64, percent: f64) {
     );
 }
 
+/// Waits for what another process is sure to do.
+#[track_caller]
+pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
+    let start = std::time::Instant::now();
+    while !holds() {
+        assert!(
+            start.elapsed().as_secs() < 120,
+            "gave up waiting until {what}"
+        );
+        std::thread::sleep(std::time::Duration::from_millis(10));
+    }
+}
+
 /// A folder that commands run in, removed on drop.
 pub struct Scratch(tempfile::TempDir);
 

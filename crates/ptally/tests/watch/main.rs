@@ -7,7 +7,6 @@ mod support;
 
 use std::collections::BTreeMap;
 use std::io::Write;
-use std::time::{Duration, Instant};
 use support::{PTALLY, Running, Scratch, assert_near, output, stdout_of};
 
 /// What the program keeps at its start, and for each cue.
@@ -49,14 +48,12 @@ fn kernel_rss(app: &Running) -> u64 {
 /// Tries until `attempt` gives something.
 #[track_caller]
 fn eventually<T>(mut attempt: impl FnMut() -> Option<T>) -> T {
-    let deadline = Instant::now() + Duration::from_secs(120);
-    loop {
-        match attempt() {
-            Some(found) => return found,
-            None => assert!(Instant::now() < deadline, "it never happened"),
-        }
-        std::thread::sleep(Duration::from_millis(20));
-    }
+    let mut found = None;
+    support::eventually("an attempt succeeds", || {
+        found = attempt();
+        found.is_some()
+    });
+    found.unwrap()
 }
 
 #[test]
