@@ -11,7 +11,7 @@ const MOST_SNAPSHOTS: usize = 256;
 const MOST_CHANGES: u64 = 600_000;
 /// The same two limits for the routine ledgers of one process, and for the bytes of all ledgers.
 const MOST_LEDGERS: usize = 256;
-const MOST_LEDGER_BYTES: u64 = 40 << 20;
+const MOST_LEDGER_BYTES: u64 = 24 << 20;
 /// Neither is thinned to fewer spans than half of this: telling a leak from a cache needs some.
 const FEWEST_SPANS: usize = 32;
 const MOST_SAMPLES: u32 = 500_000;
@@ -50,13 +50,17 @@ fn numbers(
     Ok(rows.collect::<Result<_, _>>()?)
 }
 
-/// Adds each snapshot that is dropped to the next one that is kept.
-pub(crate) fn merge_snapshots(db: &Connection) -> Result<(), Error> {
+/// Times of snapshots, each with that of the one to merge it into.
+pub(crate) type Moves = Vec<(u64, u64)>;
+
+/// The merges that are due, in several steps: SQLite's log must hold all that one step rewrites.
+pub(crate) fn plan_merges(db: &Connection) -> Result<Vec<Moves>, Error> {
+    const STEPS: usize = 6;
     let all = numbers(db, "SELECT ts FROM snapshot ORDER BY ts", [])?;
     let sql = "SELECT count(*) FROM heap_change UNION ALL SELECT count(*) FROM metric_change";
     let changes: u64 = numbers(db, sql, [])?.iter().sum();
     let Some(spans) = spans_for(all.len(), MOST_SNAPSHOTS, changes > MOST_CHANGES) else {
-        return Ok(());
+        return Ok(Vec::new());
     };
     let peak = numbers(
         db,
@@ -65,14 +69,26 @@ pub(crate) fn merge_snapshots(db: &Connection) -> Result<(), Error> {
     )?;
     let kept = evenly(&all, spans, &peak);
     let heir = |ts: u64| kept[kept.partition_point(|&kept| kept < ts)];
-    let moves: Vec<_> = all
+    let groups: Vec<_> = all
         .chunk_by(|&a, &b| heir(a) == heir(b))
-        .filter(|merged| merged.len() > 1)
-        .flatten()
-        .map(|&ts| (ts, heir(ts)))
+        .filter(|group| group.len() > 1)
         .collect();
+    let moves = |step: &[&[u64]]| step.concat().into_iter().map(|ts| (ts, heir(ts))).collect();
+    Ok(groups
+        .chunks(kept.len().div_ceil(STEPS))
+        .map(moves)
+        .collect())
+}
+
+/// Adds each snapshot that is dropped to the next one that is kept.
+pub(crate) fn merge_snapshots(db: &Connection, moves: &Moves) -> Result<(), Error> {
+    let (Some((first, _)), Some((last, _))) = (moves.first(), moves.last()) else {
+        return Ok(());
+    };
+    // The tables have no index, and this test is the cheapest way past most of their rows.
+    let near = format!("ts BETWEEN {first} AND {last}");
     db.execute_batch("CREATE TEMP TABLE moves (old INTEGER PRIMARY KEY, new INTEGER)")?;
-    insert(db, "INSERT INTO moves", &moves, |&(old, new)| {
+    insert(db, "INSERT INTO moves", moves, |&(old, new)| {
         [number(old), number(new)]
     })?;
     let heap_sums = "sum(allocated), sum(allocated_count), sum(freed), sum(freed_count), sum(ended), sum(ended_count),
@@ -82,8 +98,9 @@ pub(crate) fn merge_snapshots(db: &Connection) -> Result<(), Error> {
         ("metric_change", "site_id, metric", "sum(value)"),
     ] {
         db.execute_batch(&format!(
-            "CREATE TEMP TABLE merged AS SELECT new, {keys}, {sums} FROM {table} CROSS JOIN moves ON old = ts GROUP BY new, {keys};
-             DELETE FROM {table} WHERE ts IN (SELECT old FROM moves);
+            "CREATE TEMP TABLE merged AS SELECT new, {keys}, {sums} FROM {table} CROSS JOIN moves ON old = ts
+               WHERE {near} GROUP BY new, {keys};
+             DELETE FROM {table} WHERE {near} AND ts IN (SELECT old FROM moves);
              INSERT INTO {table} SELECT * FROM merged; DROP TABLE merged"
         ))?;
     }

@@ -113,9 +113,16 @@ impl Writer {
 
     /// Merges old snapshots and drops old ledgers and CPU samples, if there are many.
     pub fn thin(&mut self, snapshots_too: bool) -> Result<(), Error> {
+        if snapshots_too {
+            for moves in thinning::plan_merges(&self.connection)? {
+                let db = self.connection.transaction()?;
+                thinning::merge_snapshots(&db, &moves)?;
+                db.commit()?;
+                self.checkpoint()?;
+            }
+        }
         let db = self.connection.transaction()?;
         if snapshots_too {
-            thinning::merge_snapshots(&db)?;
             thinning::drop_samples(&db)?;
         }
         thinning::drop_ledgers(&db)?;
