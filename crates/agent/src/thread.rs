@@ -241,7 +241,7 @@ impl Local {
         let is_current =
             recorder.epoch == epoch(session) && recorder.owner_sent == self.owner.get();
         let handle = is_current
-            .then(|| recorder.memo.find(caller.plain()))
+            .then(|| recorder.memo.find(caller.plain()).ok())
             .flatten();
         compiler_fence(SeqCst);
         self.busy.set(false);
@@ -268,8 +268,8 @@ impl Local {
         let mut handle = wire::NO_STACK;
         if let Some(caller) = caller.map(Registers::plain) {
             handle = match recorder.memo.find(caller) {
-                Some(known) => known,
-                None => recorder.send_stack(session, state, caller),
+                Ok(known) => known,
+                Err(vacancy) => recorder.send_stack(session, state, caller, vacancy),
             };
         }
         compiler_fence(SeqCst);
@@ -333,7 +333,13 @@ impl Recorder {
 
     /// Walks the stack, sends the frames that changed since the last walk, and returns its handle.
     #[inline(never)]
-    fn send_stack(&mut self, session: Session, state: &State, caller: Registers) -> u32 {
+    fn send_stack(
+        &mut self,
+        session: Session,
+        state: &State,
+        caller: Registers,
+        vacancy: memo::Vacancy,
+    ) -> u32 {
         self.stacks_sent += 1;
         // Threads tend to get their names early, so look ever less often.
         if self.stacks_sent > 1 && self.stacks_sent.is_power_of_two() {
@@ -346,7 +352,7 @@ impl Recorder {
         let kept = walk.take(caller, |pc| {
             rule::cached(pc, generation, || modules::rule_at(session, pc))
         });
-        let handle = self.memo.insert(caller, walk.proof());
+        let handle = self.memo.insert(vacancy, caller, walk.proof());
         let thread = pair(state.id.load(Relaxed), walk.is_truncated().into());
         let message = Message::new(Kind::Stack, handle.into(), kept as u64, thread);
         let end = session.send_with(message, walk.depth() - kept, &|index| {

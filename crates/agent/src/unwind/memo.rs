@@ -1,43 +1,38 @@
 //! Recognises a thread's recent stacks without walking them.
+//!
+//! A stack is first looked for by its return address and stack pointer, which tell most call paths
+//! apart. If the proof found there fails, the word that made it fail is hashed in, and the search
+//! goes on. So the many stacks of a recursion form a trie over the words in which they differ,
+//! and no word is read that a walk would not have read.
 
 use super::{Check, load};
 use crate::arch::Registers;
 use crate::wire::STACK_HANDLES;
 
-/// With their tags, this many fill a cache line.
-const WAYS: usize = 7;
 /// Checks are made four at a time, with no loop between them.
 const GROUP: usize = 4;
 /// No proof takes fewer words, so its place divided by this is a handle that no other has.
 const LEAST_WORDS: usize = 16;
+/// After this many proofs have failed, a walk is cheaper.
+const MOST_TRIES: usize = 20;
 
-/// How many sets and words of proofs a memo has. Both are powers of two.
+/// How many entries and words of proofs a memo has. Both are powers of two.
 #[derive(Clone, Copy)]
 pub struct Size {
-    sets: usize,
+    entries: usize,
     words: usize,
 }
 
 impl Size {
     pub const LARGE: Self = Self {
-        sets: 1024,
+        entries: STACK_HANDLES,
         words: STACK_HANDLES * LEAST_WORDS,
     };
     /// For when stacks are taken seldom, and memory matters more.
     pub const SMALL: Self = Self {
-        sets: 32,
+        entries: 512,
         words: 4096,
     };
-}
-
-/// The stacks that start at one return address and stack pointer share a set. The depth of the
-/// stack tells most call paths apart, so the first proof tried is usually the right one.
-#[repr(C)]
-struct Set {
-    /// A byte of each entry's hash, and last the way to replace next.
-    tags: [u8; WAYS + 1],
-    /// Where each entry's proof starts, counting every word ever written.
-    starts: [usize; WAYS],
 }
 
 /// The start of a proof. Its [`Checks`] follow, leaf first.
@@ -58,71 +53,73 @@ struct Checks {
     values: [usize; GROUP],
 }
 
+/// The entry at which a search ended.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Vacancy(usize);
+
 /// A cache from stacks to their handles.
 pub struct Memo {
+    /// Counts the words of all proofs so far. It starts a lap ahead, so that 0 is out of date.
     written: usize,
     size: Size,
-    sets: *mut Set,
+    /// For each hash, [`Self::written`] when its proof was.
+    entries: *mut u32,
     /// A ring of proofs.
     words: *mut usize,
 }
 
 impl Memo {
+    /// Before the count outgrows an entry, the memo starts afresh.
+    const LAST_WRITTEN: usize = 1 << 31;
+
     pub const fn bytes(size: Size) -> usize {
-        size.sets * size_of::<Set>() + size.words * size_of::<usize>()
+        size.entries * size_of::<u32>() + size.words * size_of::<usize>()
     }
 
     /// # Safety
     /// `address` must be aligned, and have [`Self::bytes`] zeroes that only this memo ever uses.
     pub unsafe fn at(address: usize, size: Size) -> Self {
         Self {
-            written: 0,
+            written: 2 * size.words,
             size,
-            sets: address as *mut Set,
-            words: (address + size.sets * size_of::<Set>()) as *mut usize,
+            entries: address as *mut u32,
+            words: (address + size.entries * size_of::<u32>()) as *mut usize,
         }
-    }
-
-    #[inline(always)]
-    fn place(&self, start: Registers) -> (*mut Set, u8) {
-        let hash = (start.pc ^ start.sp.rotate_left(20)).wrapping_mul(0x9e37_79b9_7f4a_7c15);
-        let set = self.sets.wrapping_add(hash >> 48 & (self.size.sets - 1));
-        (set, (hash >> 40) as u8)
     }
 
     /// Drops every entry, by making its proof seem overwritten.
     pub fn forget(&mut self) {
-        if self.written != 0 {
-            self.written += self.size.words + 1;
-        }
+        self.written += self.size.words;
     }
 
-    /// The handle of the stack that `start` would unwind to, if it is known.
+    /// The handle of the stack that `start` would unwind to, or else where to insert it.
     #[inline(always)]
-    pub fn find(&self, start: Registers) -> Option<u32> {
-        const ONES: u64 = u64::from_le_bytes([1, 1, 1, 1, 1, 1, 1, 0]);
-        let (set, tag) = self.place(start);
-        // SAFETY: the set is within the tables.
-        let set = unsafe { &*set };
-        let differences = u64::from_le_bytes(set.tags) ^ (u64::from(tag) * ONES);
-        // The top bit of each zero byte, and seldom of another.
-        let mut matches = differences.wrapping_sub(ONES) & !differences & ONES << 7;
-        while matches != 0 {
-            let first = *set.starts.get(matches.trailing_zeros() as usize / 8)?;
-            let index = first & (self.size.words - 1);
-            // SAFETY: a proof was written there, or zeroes, and the ring has not come round since.
-            if self.written - first <= self.size.words && unsafe { self.holds(index, start) } {
-                return Some((index / LEAST_WORDS) as u32);
+    pub fn find(&self, start: Registers) -> Result<u32, Vacancy> {
+        let (mut key, mut entry) = (start.pc ^ start.sp.rotate_left(20), 0);
+        for _ in 0..MOST_TRIES {
+            key = key.wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(16);
+            entry = key & (self.size.entries - 1);
+            // SAFETY: the entry is within the tables.
+            let first = unsafe { *self.entries.add(entry) } as usize;
+            if self.written - first > self.size.words {
+                break;
             }
-            matches &= matches - 1;
+            let index = first & (self.size.words - 1);
+            // SAFETY: a proof was written there, and the ring has not come round since.
+            match unsafe { self.difference(index, start) } {
+                None => return Ok((index / LEAST_WORDS) as u32),
+                Some(word) => key ^= word,
+            }
         }
-        None
+        Err(Vacancy(entry))
     }
 
+    /// What sets the stack at `start` apart from the proof at `index`, unless that proof holds.
+    ///
     /// # Safety
     /// There must be a whole proof at `index`.
     #[inline(always)]
-    unsafe fn holds(&self, index: usize, start: Registers) -> bool {
+    unsafe fn difference(&self, index: usize, start: Registers) -> Option<usize> {
         // SAFETY: as the caller promises.
         let (heading, groups) = unsafe {
             let heading = self.words.add(index).cast::<Heading>();
@@ -130,35 +127,59 @@ impl Memo {
             let count = (*heading).groups as usize;
             (&*heading, core::slice::from_raw_parts(groups, count))
         };
-        let fp_differs = (heading.fp ^ start.fp) & heading.fp_mask as usize;
-        (heading.pc ^ start.pc) | (heading.sp ^ start.sp) | fp_differs == 0
-            && groups.iter().all(|checks| {
-                let mut each = checks.distances.iter().zip(&checks.values);
-                // SAFETY: each address is one that a walk would read next, and that one did read.
-                each.all(
-                    |(&words, &value)| unsafe { load(start.sp + usize::from(words) * 8) } == value,
-                )
-            })
+        if heading.pc != start.pc || heading.sp != start.sp {
+            return Some(1);
+        }
+        if (heading.fp ^ start.fp) & heading.fp_mask as usize != 0 {
+            return Some(start.fp);
+        }
+        for checks in groups {
+            for (&distance, &value) in checks.distances.iter().zip(&checks.values) {
+                // SAFETY: the address is one that a walk would read next, and that one did read.
+                let word = unsafe { load(start.sp + usize::from(distance) * 8) };
+                if word != value {
+                    return Some(word ^ usize::from(distance) << 48);
+                }
+            }
+        }
+        None
     }
 
     /// Picks the handle for a stack just walked, and remembers it if it has a proof that fits.
-    pub fn insert(&mut self, start: Registers, proof: Option<(&[Check], bool)>) -> u32 {
+    pub fn insert(
+        &mut self,
+        at: Vacancy,
+        start: Registers,
+        proof: Option<(&[Check], bool)>,
+    ) -> u32 {
         let (checks, needs_fp) = proof.unwrap_or_default();
         let groups = checks.len().div_ceil(GROUP);
         let length = ((size_of::<Heading>() + groups * size_of::<Checks>()) / 8).max(LEAST_WORDS);
         let room = self.size.words;
+        // SAFETY: the entries are within the tables.
+        let entries = unsafe { core::slice::from_raw_parts_mut(self.entries, self.size.entries) };
+        if self.written > Self::LAST_WRITTEN {
+            entries.fill(0);
+            self.written = 2 * room;
+        }
         if (self.written & (room - 1)) + length > room {
             self.written = self.written.next_multiple_of(room);
         }
         let (first, index) = (self.written, self.written & (room - 1));
         self.written += length;
-        let (set, tag) = self.place(start);
-        // SAFETY: the set is within the tables, and so are `length` words from `index`: the
-        // longest proof is shorter than the smallest ring.
-        let (set, heading, places) = unsafe {
+        // SAFETY: `length` words from `index` are within the ring, since the longest proof is
+        // shorter than the smallest ring.
+        let (heading, places) = unsafe {
             let heading = self.words.add(index).cast::<Heading>();
             let places = core::slice::from_raw_parts_mut(heading.add(1).cast::<Checks>(), groups);
-            (&mut *set, &mut *heading, places)
+            (&mut *heading, places)
+        };
+        *heading = Heading {
+            pc: start.pc,
+            sp: start.sp,
+            fp: start.fp,
+            groups: groups as u32,
+            fp_mask: -i32::from(needs_fp),
         };
         let mut offsets = 0;
         for (place, group) in places.iter_mut().zip(checks.rchunks(GROUP)) {
@@ -170,18 +191,8 @@ impl Memo {
                 (place.distances[at], place.values[at]) = ((offset / 8) as u16, check.value);
             }
         }
-        let fits = proof.is_some() && offsets & !(usize::from(u16::MAX) * 8) == 0;
-        *heading = Heading {
-            pc: if fits { start.pc } else { 0 },
-            sp: start.sp,
-            fp: start.fp,
-            groups: groups as u32,
-            fp_mask: -i32::from(needs_fp),
-        };
-        if fits {
-            let way = usize::from(set.tags[WAYS]) % WAYS;
-            (set.tags[way], set.tags[WAYS]) = (tag, way as u8 + 1);
-            set.starts[way] = first;
+        if proof.is_some() && offsets & !(usize::from(u16::MAX) * 8) == 0 {
+            entries[at.0] = first as u32;
         }
         (index / LEAST_WORDS) as u32
     }
@@ -196,11 +207,49 @@ const _: () = {
 mod tests {
     use super::*;
 
+    fn empty(size: Size) -> Memo {
+        let tables = vec![0_usize; Memo::bytes(size) / 8].leak();
+        // SAFETY: the tables are zeroed, large enough and never freed.
+        unsafe { Memo::at(tables.as_mut_ptr() as usize, size) }
+    }
+
+    /// As in a tree's recursion: a thousand stacks of one depth, with two choices at each level.
+    #[test]
+    fn stacks_that_start_alike_are_told_apart_and_never_mistaken() {
+        let stack = [0_usize; 10].map(core::cell::Cell::new);
+        let start = Registers {
+            pc: 1,
+            sp: stack.as_ptr() as usize,
+            fp: 0,
+        };
+        for (size, all_fit) in [(Size::LARGE, true), (Size::SMALL, false)] {
+            let (mut memo, mut meanings) = (empty(size), std::collections::HashMap::new());
+            memo.written = Memo::LAST_WRITTEN - if all_fit { size.words } else { 5000 };
+            let mut walks = 0;
+            for path in (0..1000).chain(0..1000) {
+                let checks: [_; 10] = core::array::from_fn(|level| {
+                    let word = &stack[9 - level];
+                    word.set(100 + (path >> level) % 2);
+                    Check {
+                        address: word.as_ptr() as usize,
+                        value: word.get(),
+                    }
+                });
+                let handle = memo.find(start).unwrap_or_else(|vacancy| {
+                    let handle = memo.insert(vacancy, start, Some((&checks, false)));
+                    meanings.insert(handle, path);
+                    walks += 1;
+                    handle
+                });
+                assert_eq!(meanings[&handle], path);
+            }
+            assert_eq!(walks == 1000, all_fit, "{walks}");
+        }
+    }
+
     #[test]
     fn a_stack_is_recognised_only_while_its_proof_holds() {
-        let tables = vec![0_usize; Memo::bytes(Size::SMALL) / 8].leak();
-        // SAFETY: the tables are zeroed, large enough and never freed.
-        let mut memo = unsafe { Memo::at(tables.as_mut_ptr() as usize, Size::SMALL) };
+        let mut memo = empty(Size::SMALL);
         let stack = [10_usize, 20].map(core::cell::Cell::new);
         let start = Registers {
             pc: 1,
@@ -211,13 +260,14 @@ mod tests {
             address: stack[i].as_ptr() as usize,
             value: stack[i].get(),
         });
-        let handle = memo.insert(start, Some((&checks, true)));
-        assert_eq!(memo.find(start), Some(handle));
-        assert_eq!(memo.find(Registers { fp: 8, ..start }), None);
+        let vacancy = memo.find(start).unwrap_err();
+        let handle = memo.insert(vacancy, start, Some((&checks, true)));
+        assert_eq!(memo.find(start), Ok(handle));
+        assert!(memo.find(Registers { fp: 8, ..start }).is_err());
         stack[1].set(21);
-        assert_eq!(memo.find(start), None);
+        assert!(memo.find(start).is_err());
         stack[1].set(20);
         memo.forget();
-        assert_eq!(memo.find(start), None);
+        assert!(memo.find(start).is_err());
     }
 }

@@ -28,7 +28,7 @@ pub const MAX_FRAMES: usize = 512;
 /// The most words that follow a message's first slot: a path and a build id, or a stack.
 pub const MAX_PAYLOAD_WORDS: usize = 528;
 /// How many stacks a thread can refer to by handle.
-pub const STACK_HANDLES: usize = 1 << 14;
+pub const STACK_HANDLES: usize = 1 << 15;
 /// The handle of an event whose stack could not be taken.
 pub const NO_STACK: u32 = (1 << 24) - 1;
 /// Set in [`Header::recorder_lock`] by the kernel when the recorder dies.
