@@ -1,5 +1,5 @@
 /* A heap profiler's worst case: hardly anything but malloc and free, some 25 calls deep, with the
- * route to them changing every time. usage: churn THREADS */
+ * route to them changing every time. usage: churn THREADS [TIMES] */
 #include <pthread.h>
 #include <stdint.h>
 #include <stdlib.h>
@@ -42,9 +42,11 @@ HOP(plan, 14)
 HOP(apply, 30)
 static hop *const hops[4] = {parse, check, plan, apply};
 
+static int times = 1;
+
 static void *run(void *argument) {
     struct pool *pool = argument;
-    for (int round = 0; round < ROUNDS; round++)
+    for (int round = 0; round < times * ROUNDS; round++)
         if (!parse(pool, (1 + draw(pool) % ROUTES) * 0xd1342543de82ef95u >> 16, HOPS))
             abort();
     return NULL;
@@ -53,9 +55,11 @@ static void *run(void *argument) {
 int main(int argc, char **argv) {
     static struct pool pools[MOST_THREADS];
     pthread_t threads[MOST_THREADS];
-    int count = argc == 2 ? atoi(argv[1]) : 0;
+    int count = argc >= 2 ? atoi(argv[1]) : 0;
     if (count < 1 || count > MOST_THREADS)
         return 2;
+    if (argc > 2)
+        times = atoi(argv[2]);
     for (int i = 0; i < count; i++) {
         pools[i].noise = 0x2545f4914f6cdd1d + i;
         pthread_create(&threads[i], NULL, run, &pools[i]);

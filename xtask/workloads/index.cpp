@@ -16,10 +16,11 @@ static Index build(std::minstd_rand &random) {
     return index;
 }
 
-int main() {
+int main(int argc, char **argv) {
+    int times = argc > 1 ? std::stoi(argv[1]) : 1;
     std::minstd_rand random;
     size_t terms = 0;
-    for (int round = 0; round < 36; round++)
+    for (int round = 0; round < 36 * times; round++)
         terms += build(random).size();
     return terms == 0;
 }

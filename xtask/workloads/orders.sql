@@ -1,4 +1,5 @@
 -- Loads, indexes, joins and rewrites a small shop's orders.
+DROP TABLE IF EXISTS orders;
 CREATE TABLE orders (id INTEGER PRIMARY KEY, customer TEXT, item TEXT, cents INTEGER);
 WITH RECURSIVE numbers (n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM numbers WHERE n < 200000)
 INSERT INTO orders SELECT n, printf('customer %d', n * 7919 % 20011), printf('item %x', n * 31 % 5003), n % 9973 FROM numbers;

@@ -1,6 +1,7 @@
 """Encodes, decodes and regroups nested records: an interpreter's typical allocations."""
 
 import json
+import sys
 
 
 def record(number: int) -> dict[str, object]:
@@ -10,7 +11,8 @@ def record(number: int) -> dict[str, object]:
 
 def main() -> None:
     records = [record(number) for number in range(4000)]
-    for _ in range(16):
+    times = int(sys.argv[1]) if len(sys.argv) > 1 else 1
+    for _ in range(16 * times):
         groups: dict[str, list[str]] = {}
         for entry in json.loads(json.dumps(records)):
             groups.setdefault(entry["customer"], []).extend(line["item"] for line in entry["lines"])

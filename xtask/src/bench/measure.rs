@@ -1,5 +1,6 @@
 //! Measures commands on a machine whose speed varies from one second to the next.
 
+use super::Bench;
 use anyhow::{Context, Result, ensure};
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
@@ -139,4 +140,30 @@ pub fn side_by_side(runs: usize, wrapped: &Command, bare: &Command) -> Result<Ve
         pairs.push((wrapped??.cpu, bare?.cpu));
     }
     Ok(pairs)
+}
+
+/// The ratios of the program's own CPU time, and of all CPU time, under `wrapper`.
+pub fn slowdown(bench: &Bench, wrapper: Command, workload: &[String]) -> Result<(f64, f64)> {
+    /// Runs its arguments, and appends their own CPU time to the file `$0`.
+    const TIMED: &str = r#"TIMEFORMAT='%3U %3S'; { time "$@" >/dev/null 2>&1; } 2>>"$0""#;
+    let timed = |mut command: Command, log: &str| {
+        let _ = std::fs::remove_file(bench.path(log));
+        command.args(["bash", "-c", TIMED, log]).args(workload);
+        command
+            .env("PYTHONMALLOC", "malloc")
+            .env("PYTHONHASHSEED", "0");
+        command
+    };
+    let wrapped = timed(wrapper, "wrapped.log");
+    let bare = timed(bench.command(&["env"]), "bare.log");
+    let total = cpu_ratio(bench.runs, &wrapped, &bare)?;
+    let seconds = |log: &str| -> Result<Vec<f64>> {
+        let text = std::fs::read_to_string(bench.path(log))?.replace(',', ".");
+        let run = |line: &str| line.split(' ').map(|part| Ok(part.parse::<f64>()?)).sum();
+        text.lines().map(run).collect()
+    };
+    let runs = seconds("wrapped.log")?
+        .into_iter()
+        .zip(seconds("bare.log")?);
+    Ok((median(runs.map(|(wrapped, bare)| wrapped / bare)), total))
 }

@@ -9,6 +9,7 @@ mod page;
 mod redis;
 mod scale;
 mod scope;
+mod steady;
 mod tools;
 mod trace;
 mod workloads;
@@ -22,6 +23,7 @@ type Benchmark = fn(&Bench) -> Result<()>;
 
 const BENCHMARKS: &[(&str, Benchmark)] = &[
     ("heap", heap::run), // Recording the heap, beside heaptrack and jemalloc's profiler.
+    ("steady", steady::run), // The default recording of longer runs.
     ("redis", redis::run), // A server's latency under the default recording.
     ("scale", scale::run), // The cost at ten times the job.
     ("day", day::run),   // A simulated day's recording.

@@ -52,3 +52,13 @@ pub fn all(bench: &Bench) -> Result<Vec<(&'static str, Vec<String>)>> {
         ),
     ])
 }
+
+/// The command for `times` as much work, if the workload `name` can do that.
+pub fn repeated(name: &str, mut command: Vec<String>, times: usize) -> Option<Vec<String>> {
+    match name {
+        "churn" | "index" | "python" => command.push(times.to_string()),
+        "sqlite" => command.extend(vec![command.last()?.clone(); times - 1]),
+        _ => return None,
+    }
+    Some(command)
+}
