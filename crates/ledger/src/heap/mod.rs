@@ -44,6 +44,8 @@ pub struct Heap<'a> {
 struct Allocator {
     name: String,
     has_spans: bool,
+    /// Its resident bytes if no blocks are wanted, which spares the counting by page.
+    unwalked: u64,
     totals: Totals,
     counter: Option<Counter>,
     predicted_release: Option<u64>,
@@ -243,6 +245,11 @@ impl<'a> Heap<'a> {
 
     /// Records that a span of allocator `heap` won `range`.
     pub(crate) fn own(&mut self, range: Range<u64>, heap: u8) {
-        self.tally.own(range, heap);
+        match self.finished.get_mut(usize::from(heap)) {
+            Some(allocator) if !self.process.wants_blocks() => {
+                allocator.unwalked += self.process.resident_bytes(range)
+            }
+            _ => self.tally.own(range, heap),
+        }
     }
 }

@@ -88,8 +88,15 @@ impl Heap<'_> {
         heap.conclude(rows, explanation)
     }
 
-    fn conclude(mut self, rows: &mut Rows, explanation: &mut Explanation) -> Claims {
+    /// Each allocator's resident bytes by use.
+    fn splits(&self) -> Vec<Split> {
         let mut splits = vec![Split::default(); self.finished.len()];
+        if !self.process.wants_blocks() {
+            for (split, allocator) in splits.iter_mut().zip(&self.finished) {
+                split.columns[Column::Owned as usize] = allocator.unwalked;
+            }
+            return splits;
+        }
         for page in self
             .tally
             .cells
@@ -99,6 +106,11 @@ impl Heap<'_> {
                 splits[usize::from(cell[Column::Heap as usize])].add_page(page);
             }
         }
+        splits
+    }
+
+    fn conclude(mut self, rows: &mut Rows, explanation: &mut Explanation) -> Claims {
+        let splits = self.splits();
         for (allocator, split) in self.finished.iter().zip(&splits) {
             self.add_rows(split, rows);
             explanation.heaps.push(allocator.summary(split));
