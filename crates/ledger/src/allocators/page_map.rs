@@ -4,7 +4,7 @@
 
 use super::scan;
 use crate::Process;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 pub(super) const ADDRESS_BITS: u32 = 48;
@@ -72,7 +72,16 @@ impl PageMap {
         mut visit: impl FnMut(Leaf<R>),
     ) {
         let mut reached = 0;
-        for &first in self.leaves.keys() {
+        let mut walked = BTreeSet::new();
+        for (&first, &table) in &self.leaves {
+            // Real leaves are disjoint. Those of a damaged root could have the same memory read
+            // once for each of its entries.
+            let reach = self.leaf_size() - 1;
+            let overlapping = table.saturating_sub(reach)..=table.saturating_add(reach);
+            if walked.range(overlapping).next().is_some() {
+                continue;
+            }
+            walked.insert(table);
             let covered = first.max(reached)..first + self.reach();
             let mut leaf = Leaf {
                 records: Vec::new(),

@@ -2,8 +2,10 @@
 
 use crate::support::Running;
 use crate::*;
+use std::fs;
 use std::io::Read;
 use std::os::unix::process::ExitStatusExt;
+use std::path::{Path, PathBuf};
 use std::process::Stdio;
 
 /// The program `busy`, recorded and waiting for its go-ahead.
@@ -116,47 +118,75 @@ fn scribbling_on_the_buffer_loses_events_and_they_are_counted() {
     assert_eq!(report(&scratch).contains("events were lost"), dropped > 0);
 }
 
-/// Set `PTALLY_KILLS=200` for a thorough run.
-#[test]
-fn kills_at_random_moments_harm_no_program_and_spoil_no_recording() {
-    let rounds: u64 = std::env::var("PTALLY_KILLS").map_or(6, |count| count.parse().unwrap());
-    let scratch = with_program("processes");
-    for (round, victim) in (0..rounds).flat_map(|round| [(round, "recorder"), (round, "program")]) {
-        let mut command = recorder(
-            &scratch,
-            "-q --exact -e heap --every 2ms",
-            &["./processes", "toil"],
-        );
-        let _ = std::fs::remove_file(scratch.path(RECORDING));
-        let mut running = Running::start(command.stderr(Stdio::piped()));
-        let program = running.line();
-        eventually("the recording has begun", || {
-            shows(&scratch, "select count(*) from metadata")
-        });
-        std::thread::sleep(std::time::Duration::from_micros(round * 7919 % 50_000));
-        if victim == "recorder" {
-            signal("KILL", &running.pid());
-            proceed(&mut running);
-            assert_eq!(running.line(), "intact");
-        } else {
-            signal("KILL", &program);
-        }
-        // The pipe closes only when every process of the run is gone.
-        let mut complaints = String::new();
-        running
-            .child
-            .stderr
-            .take()
-            .unwrap()
-            .read_to_string(&mut complaints)
-            .unwrap();
-        assert_eq!(
-            (running.child.wait().unwrap().signal(), complaints.as_str()),
-            (Some(9), "")
-        );
-        assert_eq!(sql(&scratch, "pragma integrity_check"), "ok");
-        report(&scratch);
+/// The `/proc` folders of the recorder's children: the program and the recorder's own helpers.
+fn children(recorder: &Running) -> Vec<PathBuf> {
+    let threads = fs::read_dir(format!("/proc/{}/task", recorder.pid())).unwrap();
+    let lists = threads
+        .flatten()
+        .filter_map(|thread| fs::read_to_string(thread.path().join("children")).ok());
+    let lists: String = lists.collect();
+    lists
+        .split_whitespace()
+        .map(|pid| Path::new("/proc").join(pid))
+        .collect()
+}
+
+fn kill_at_random(scratch: &Scratch, kills_recorder: bool, random: &mut ptally_fuzz::Random) {
+    let mode = random.pick(&[
+        "--exact -e heap",
+        "--exact -e heap",
+        "",
+        "-e heap,syscalls",
+        "--cpu-engine timers",
+    ]);
+    let _ = fs::remove_file(scratch.path(RECORDING));
+    let mut command = recorder(
+        scratch,
+        &format!("-q --every 2ms {mode}"),
+        &["./processes", "toil"],
+    );
+    let mut running = Running::start(command.stderr(Stdio::piped()));
+    let program = running.line();
+    // The kernel frees an anonymous file with its last user, so no process left means no memory left.
+    let map = fs::read_to_string(format!("/proc/{program}/maps")).unwrap();
+    let mut shared = map.lines().filter(|row| row.contains(" rw-s "));
+    assert!(shared.all(|row| row.contains("/memfd:")), "{map}");
+    let children = children(&running);
+    assert!(!children.is_empty());
+    eventually("the recording has begun", || {
+        shows(scratch, "select count(*) from metadata")
+    });
+    std::thread::sleep(std::time::Duration::from_micros(random.below(50_000)));
+    if kills_recorder {
+        signal("KILL", &running.pid());
+        proceed(&mut running);
+        assert_eq!(running.line(), "intact");
+    } else {
+        signal("KILL", &program);
     }
+    let complaints = std::io::read_to_string(running.child.stderr.take().unwrap()).unwrap();
+    assert_eq!(
+        (running.child.wait().unwrap().signal(), complaints.as_str()),
+        (Some(9), "")
+    );
+    // An ended process has no executable, even before it is reaped.
+    eventually("no process is left", || {
+        children
+            .iter()
+            .all(|child| child.join("exe").read_link().is_err())
+    });
+    assert_eq!(sql(scratch, "pragma integrity_check"), "ok");
+    report(scratch);
+}
+
+/// Each case kills one recorder and one program.
+#[test]
+fn fuzz_kills_harm_no_program_spoil_no_recording_and_leave_nothing() {
+    let scratch = with_program("processes");
+    ptally_fuzz::run(6, |random| {
+        kill_at_random(&scratch, true, random);
+        kill_at_random(&scratch, false, random);
+    });
 }
 
 #[test]

@@ -9,8 +9,10 @@ mod failing_writes;
 mod limits;
 mod programs;
 mod recordings;
+mod suites;
 mod texts;
 mod trust;
+mod wire;
 
 use support::Scratch;
 

@@ -1,23 +1,20 @@
-//! Programs that are easy to harm, and ones that send the recorder nonsense.
+//! Programs that are easy to harm.
 
-use crate::support::{PTALLY, Running, Scratch, assert_ends_cleanly, stdout_of};
-use crate::{READERS, with_recording};
-use ptally_agent::wire::{self, Header, Kind, Message, Slot};
-use ptally_fuzz::Random;
+use crate::support::{PTALLY, Running, Scratch, stdout_of};
+use crate::with_recording;
 use std::fs;
 use std::io::Write;
-use std::mem::offset_of;
-use std::os::unix::fs::{FileExt, MetadataExt};
+use std::os::unix::fs::MetadataExt;
 
-const RECORD: [&str; 6] = [PTALLY, "record", "-q", "--force", "-o", "a.ptally"];
+pub const RECORD: [&str; 6] = [PTALLY, "record", "-q", "--force", "-o", "a.ptally"];
 
-fn with_program() -> Scratch {
+pub fn with_program() -> Scratch {
     let scratch = with_recording();
     scratch.compile("safety/awkward.c", "awkward", &["-fno-omit-frame-pointer"]);
     scratch
 }
 
-fn proceed(program: &mut Running) {
+pub fn proceed(program: &mut Running) {
     program
         .child
         .stdin
@@ -92,85 +89,5 @@ fn fuzz_the_agents_walk_of_a_smashed_stack() {
         let seed = random.word().to_string();
         ptally.args(["--exact", "./awkward", "smash_stack", &seed]);
         assert_eq!(stdout_of(&mut ptally), "intact\n");
-    });
-}
-
-/// A message with a good seal and any content. Small numbers are the ids of real images and threads.
-fn forged(random: &mut Random) -> Message {
-    let kind = std::iter::repeat_with(|| Kind::from_number(random.below(64)))
-        .flatten()
-        .next()
-        .unwrap();
-    let mut word = || match random.below(4) {
-        0 => random.edge(),
-        1 => wire::pair(random.below(3) as u32, random.edge() as u32),
-        2 => 4096 * random.below(8),
-        _ => random.below(4),
-    };
-    let mut message = Message::new(kind, word(), word(), word());
-    message.extra = if random.one_in(2000) {
-        random.edge() as u32 >> 8
-    } else {
-        random.below(9) as u32
-    };
-    // A pid would turn the recorder's eyes on a process that is not ours.
-    if matches!(
-        kind,
-        Kind::Image | Kind::Unrecorded | Kind::NotStarted | Kind::Thread
-    ) {
-        message.a = 0;
-    }
-    message
-}
-
-/// Appends messages to the ring of the recorder `pid`, whose program stands still.
-fn forge_messages(pid: &str, random: &mut Random) {
-    let descriptors = fs::read_dir(format!("/proc/{pid}/fd")).unwrap().flatten();
-    let mut paths = descriptors.map(|entry| entry.path());
-    let name = format!("/memfd:{} (deleted)", wire::RING_NAME);
-    let path = paths.find(|path| path.read_link().is_ok_and(|target| target == *name));
-    let ring = fs::File::options()
-        .read(true)
-        .write(true)
-        .open(path.unwrap())
-        .unwrap();
-    let (mut head, head_at) = ([0; 8], offset_of!(Header, head) as u64);
-    ring.read_exact_at(&mut head, head_at).unwrap();
-    let start = u64::from_ne_bytes(head);
-    let end = start + 600;
-    for position in start..end {
-        let slot = Slot::default();
-        slot.write(position, forged(random));
-        // SAFETY: a slot is four plain words.
-        let bytes: [u8; size_of::<Slot>()] = unsafe { std::mem::transmute(slot) };
-        let at = wire::HEADER_BYTES as u64 + position * bytes.len() as u64;
-        ring.write_all_at(&bytes, at).unwrap();
-    }
-    ring.write_all_at(&end.to_ne_bytes(), head_at).unwrap();
-}
-
-#[test]
-fn fuzz_the_wire() {
-    let scratch = with_program();
-    ptally_fuzz::run(6, |random| {
-        let mut ptally = scratch.command(PTALLY, &RECORD[1..]);
-        ptally
-            .args(["-e", "heap,cpu", "--cpu-engine", "timers"])
-            .args(random.one_in(2).then_some("--exact"));
-        let mut recorder = Running::start(ptally.args(["./awkward", "stand_by"]));
-        assert_eq!(recorder.line(), "ready");
-        forge_messages(&recorder.pid(), random);
-        proceed(&mut recorder);
-        assert_eq!(recorder.line(), "intact");
-        assert!(recorder.finish().success());
-        let query = "select int_value from metadata where name = 'complete'";
-        assert!(
-            stdout_of(&mut scratch.ptally(&["sql", "--csv", "a.ptally", query])).ends_with("\n1\n")
-        );
-        assert_eq!(
-            assert_ends_cleanly(&mut scratch.capped_ptally("report a.ptally")),
-            None
-        );
-        assert_ends_cleanly(&mut scratch.capped_ptally(random.pick::<&str>(&READERS)));
     });
 }

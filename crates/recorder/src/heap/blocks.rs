@@ -13,6 +13,8 @@ const GRAINS_PER_STRETCH: usize = 1024;
 const STRETCH: u64 = GRAIN * GRAINS_PER_STRETCH as u64;
 /// An array costs half the bytes that it covers. For larger blocks a table is smaller.
 const LARGEST_SMALL: u64 = 512;
+/// No block is larger than the address space. A larger claim would overflow the recording's sums.
+pub(super) const LARGEST_BLOCK: u64 = 1 << 47;
 const HINTS: usize = 1 << 14;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -29,7 +31,7 @@ impl Block {
     #[inline(always)]
     pub fn of(message: Message, site: u32) -> Self {
         Self {
-            size: message.b,
+            size: message.b.min(LARGEST_BLOCK),
             site,
             added: (message.c >> 32) as u32,
         }

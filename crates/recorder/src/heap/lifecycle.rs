@@ -59,7 +59,9 @@ impl Heap {
             .images
             .iter()
             .filter(|(_, image)| pid != 0 && model.processes.get(image.upid).row.pid == pid);
-        for id in replaced.map(|(&id, _)| id).collect::<Vec<_>>() {
+        // An id that is in use comes only from a damaged ring. Its threads' sites must go with it.
+        let replaced = replaced.map(|(&id, _)| id).chain([message.c as u32]);
+        for id in replaced.collect::<Vec<_>>() {
             self.retire(id, true, model);
         }
         let upid = model.processes.begin(Birth {

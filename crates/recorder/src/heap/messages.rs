@@ -73,7 +73,11 @@ impl Heap {
             }
             Kind::Detach => {
                 let image = self.images.get_mut(&(c as u32))?;
-                self.threads.get_mut(&(b as u32))?.detach(a, image);
+                let thread = self.threads.get_mut(&(b as u32))?;
+                // A block's site means nothing in another image.
+                if thread.image == c as u32 {
+                    thread.detach(a, image);
+                }
             }
             Kind::Name
             | Kind::Scope

@@ -142,7 +142,7 @@ impl Heap {
                 let image = self.images.get_mut(&thread.image)?;
                 let site = thread.site_in(heap, message.extra, image, &self.names, model);
                 let block = Block {
-                    size: b,
+                    size: b.min(super::blocks::LARGEST_BLOCK),
                     site,
                     added: 0,
                 };
