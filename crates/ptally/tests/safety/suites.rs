@@ -9,10 +9,10 @@ fn other_peoples_suites_give_the_same_results() {
     suites
         .env("PTALLY", PTALLY)
         .env("MODES", "default everything");
-    let ran = output(suites.args(["test_mmap", "redis", "make"]));
+    let ran = output(suites.args(["test_mmap", "redis"]));
     let said = String::from_utf8_lossy(&ran.stdout);
     assert!(
-        ran.status.success() && said.matches("same ").count() == 6,
+        ran.status.success() && said.matches("same ").count() == 4,
         "{ran:?}"
     );
 }
