@@ -14,12 +14,19 @@ use base::BaseBlock;
 use extent::{Contents, Extent};
 use std::ops::Range;
 
+/// A search fails if the records that it tries are reused while we wait for a core.
+const SEARCHES: usize = 4;
+
 pub(super) fn walk(process: &Process, heap: &mut Heap) {
     let blocks = base::find_blocks(process);
-    let trees = match blocks.is_empty() {
-        true => Vec::new(),
-        false => base::find_trees(process, &blocks),
-    };
+    let mut trees = Vec::new();
+    for _ in 0..SEARCHES {
+        if !trees.is_empty() || blocks.iter().all(|block| block.layout.is_none()) {
+            break;
+        }
+        process.refresh();
+        trees = base::find_trees(process, &blocks);
+    }
     for block in &blocks {
         heap.span(block.range.clone(), "jemalloc metadata");
         heap.metadata(block.range.clone());

@@ -71,7 +71,14 @@ pub(super) fn claim(process: &Process, claims: &mut Claims) {
     };
     let major = process.u32(major).unwrap_or(0);
     let names = space_names(major);
-    let pages = find_pages(process, &PageReader { process, module });
+    let pages = find_pages(
+        process,
+        &PageReader {
+            process,
+            module,
+            major,
+        },
+    );
     let mut free_bytes = 0;
     let mut isolates: BTreeMap<u64, CensusRow> = BTreeMap::new();
     for page in &pages {

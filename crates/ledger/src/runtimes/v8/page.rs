@@ -11,6 +11,9 @@ const RECORD_WORDS: usize = 16;
 /// The header before a page's objects is shorter than this, guard pages included.
 const LONGEST_HEADER: u64 = 192 << 10;
 
+/// Later versions share a layout with this one, but their links have not been looked for.
+const LAST_WITH_KNOWN_LINKS: u32 = 13;
+
 /// The index of each word in a page's record.
 struct Layout {
     size: usize,
@@ -52,7 +55,7 @@ const LAYOUTS: [Layout; 3] = [
         area_end: 7,
         allocated: 3,
         owner: 10,
-        links: None,
+        links: Some(33),
     },
 ];
 
@@ -80,6 +83,8 @@ pub(super) enum Holder {
 pub(super) struct PageReader<'a> {
     pub process: &'a Process<'a>,
     pub module: &'a Module,
+    /// V8's major version.
+    pub major: u32,
 }
 
 impl PageReader<'_> {
@@ -89,16 +94,27 @@ impl PageReader<'_> {
             self.process
                 .record(Some(inline[1]).filter(|&at| is_address(at))?)
         };
-        let known = |record: &_| LAYOUTS.iter().find_map(|l| self.known(start, record, l));
-        known(&inline).or_else(|| {
+        let known = |at, record: &_| {
+            LAYOUTS
+                .iter()
+                .find_map(|l| self.known(start, at, record, l))
+        };
+        known(start, &inline).or_else(|| {
             let outside = outside();
-            (outside.as_ref().and_then(known))
+            (outside.as_ref().and_then(|record| known(inline[1], record)))
                 .or_else(|| self.reserved(start, &inline))
                 .or_else(|| self.reserved(start, &outside?))
         })
     }
 
-    fn known(&self, start: u64, record: &[u64; RECORD_WORDS], layout: &Layout) -> Option<Page> {
+    /// The page at `start`, if its `record`, which lies at `address`, has `layout`.
+    fn known(
+        &self,
+        start: u64,
+        address: u64,
+        record: &[u64; RECORD_WORDS],
+        layout: &Layout,
+    ) -> Option<Page> {
         let (area, size) = (
             record[layout.area_start]..record[layout.area_end],
             record[layout.size],
@@ -118,7 +134,8 @@ impl PageReader<'_> {
                 (its_heap == heap && self.module.range.contains(&vtable)).then_some(())?;
                 let links = layout
                     .links
-                    .and_then(|at| self.process.record(start + at * WORD));
+                    .filter(|_| self.major <= LAST_WITH_KNOWN_LINKS)
+                    .and_then(|at| self.process.record(address.checked_add(at * WORD)?));
                 // A space's only page has no neighbours either.
                 if links == Some([0, 0]) && committed != size {
                     return Some(Page {
