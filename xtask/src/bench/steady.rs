@@ -5,7 +5,8 @@ use super::{Bench, measure, project_file, succeed, workloads};
 use anyhow::Result;
 use std::process::Command;
 
-const TIMES: usize = 8;
+/// How many times the usual work a longer run does.
+pub const TIMES: usize = 8;
 
 pub fn run(bench: &Bench) -> Result<()> {
     let mut compile = bench.command(&workloads::words(
