@@ -48,14 +48,7 @@ impl Target {
 
     /// Waits until every thread sleeps, so that nothing changes any more.
     fn settled(self) -> Self {
-        let tasks = format!("/proc/{}/task", self.pid());
-        let sleeps = |task: std::io::Result<std::fs::DirEntry>| {
-            std::fs::read_to_string(task.unwrap().path().join("stat"))
-                .is_ok_and(|stat| stat.contains(") S "))
-        };
-        eventually("the target sleeps", || {
-            std::fs::read_dir(&tasks).unwrap().all(sleeps)
-        });
+        eventually("the target sleeps", || support::is_asleep(&self.pid()));
         self
     }
 

@@ -21,11 +21,15 @@ struct Explained {
     ledger: Value,
 }
 
+fn ledger_at_rest(pid: &str) -> Value {
+    support::at_rest(pid, || json("explain", pid))
+}
+
 impl Explained {
     fn start(command: &mut Command) -> Self {
         let mut running = Running::start(command);
         let truth = serde_json::from_str(&running.line()).unwrap();
-        let ledger = json("explain", &running.pid());
+        let ledger = ledger_at_rest(&running.pid());
         let explained = Self {
             running,
             truth,

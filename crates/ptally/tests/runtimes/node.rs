@@ -1,5 +1,5 @@
 use crate::support::{assert_near, target_source};
-use crate::{Explained, json, tool};
+use crate::{Explained, ledger_at_rest, tool};
 use std::path::Path;
 use std::process::Command;
 use std::time::{Duration, Instant};
@@ -14,7 +14,7 @@ fn check(node: &Path, args: &[&str]) -> Explained {
     while node.under("runtime/v8/old/used") > node.truth("old_space_used") * 102 / 100
         && Instant::now() < deadline
     {
-        node.ledger = json("explain", &node.running.pid());
+        node.ledger = ledger_at_rest(&node.running.pid());
     }
     node.assert_unexplained_within(1);
     let old = node.mapped("V8 old space", "reserved");

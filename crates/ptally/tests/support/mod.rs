@@ -81,6 +81,33 @@ pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
     }
 }
 
+/// Whether every thread of `pid` sleeps.
+pub fn is_asleep(pid: &str) -> bool {
+    let mut tasks = std::fs::read_dir(format!("/proc/{pid}/task")).unwrap();
+    tasks.all(|task| {
+        let stat = std::fs::read_to_string(task.unwrap().path().join("stat"));
+        stat.is_ok_and(|stat| stat.contains(") S "))
+    })
+}
+
+/// What `look` finds while the memory of `pid` stands still. A runtime's own threads go on
+/// sweeping and unmapping for a while after its program has said that it is ready.
+#[track_caller]
+pub fn at_rest<T>(pid: &str, mut look: impl FnMut() -> T) -> T {
+    let anonymous = || {
+        let totals = std::fs::read_to_string(format!("/proc/{pid}/smaps_rollup")).unwrap();
+        let line = totals.lines().find(|line| line.starts_with("Anonymous:"));
+        line.unwrap().to_owned()
+    };
+    let mut found = None;
+    eventually("the program is at rest", || {
+        let before = anonymous();
+        found = is_asleep(pid).then(&mut look);
+        found.is_some() && anonymous() == before
+    });
+    found.unwrap()
+}
+
 /// A folder that commands run in, removed on drop.
 pub struct Scratch(tempfile::TempDir);
 
