@@ -3,7 +3,7 @@
 use super::Heap;
 use super::blocks::Block;
 use crate::model::Model;
-use ptally_agent::wire::lane::Event;
+use ptally_agent::wire::lane::{Event, LANES};
 use ptally_agent::wire::{Kind, Message};
 
 impl Heap {
@@ -18,6 +18,9 @@ impl Heap {
     pub(super) fn drain_to(&mut self, head: u64, final_pass: bool, model: &mut Model) -> bool {
         self.now = ptally_os::now();
         self.lanes.look();
+        // Each message starts at most one turn, which may be read in two parts. A program that
+        // forges more must not keep us here.
+        let mut turns_left = 2 * (head.saturating_sub(self.reader.tail()) + 2 * LANES as u64);
         let is_through = loop {
             let lane = self.lanes.earliest();
             let turn = lane.map_or(u64::MAX, |lane| self.lanes.get(lane).turn);
@@ -27,9 +30,10 @@ impl Heap {
             if let Some(lane) = lane.filter(|_| turn <= head) {
                 self.read_lane(lane, model);
             }
+            turns_left -= 1;
             // The last turn may go on for ever.
-            if turn >= head {
-                break true;
+            if turn >= head || turns_left == 0 {
+                break turn >= head;
             }
         };
         self.reader.release();
