@@ -188,7 +188,9 @@ fn linked_flavour<I: Iterator<Item = Segment>>(
     let holder = segments().find(|segment| {
         segment.kind == PT_LOAD && address.wrapping_sub(segment.address) < segment.size
     })?;
-    let strings = holder.offset.wrapping_add(address - holder.address);
+    let strings = holder
+        .offset
+        .wrapping_add(address.wrapping_sub(holder.address));
     values(DT_NEEDED)
         .find_map(|name| flavour_named_in(text_at(file, strings.wrapping_add(name), &mut [0; 64])))
 }
