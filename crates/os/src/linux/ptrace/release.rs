@@ -5,7 +5,7 @@ use super::{CallStop, Resume, Stop, Tracee};
 use std::time::{Duration, Instant};
 
 /// A thread that sleeps uninterruptibly may never stop.
-const LONGEST_WAIT: Duration = Duration::from_secs(1);
+const LONGEST_WAIT: Duration = Duration::from_secs(5);
 const POLL: Duration = Duration::from_micros(50);
 
 /// Stops `tracees`, which were last seen outside any system call, where letting go does no harm.
