@@ -138,6 +138,10 @@ impl Suspend for Suspender {
             return changes;
         };
         let image = Some(START_OF_CODE_AND_STACK.map(|field| stat.number(field)));
+        // In the middle of an exit or an exec there is no code, and that is no new program.
+        if matches!(image, Some([Some(0), _])) {
+            return changes;
+        }
         if process.image.is_some() && process.image != image {
             *process = Process::default();
             changes.push(Kind::Executed(stat.name().to_owned()));
