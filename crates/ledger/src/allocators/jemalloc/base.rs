@@ -12,7 +12,8 @@ const HUGE_PAGE: u64 = 2 << 20;
 /// jemalloc's page size is chosen when it is built, and may be larger than the kernel's.
 const PAGE_SHIFTS: [u32; 3] = [12, 14, 16];
 /// How many records of a supposed leaf are tried, since in a busy heap many are changing.
-const ENTRIES_TRIED: usize = 64;
+/// The first ones are the newest memory, all of which may be.
+const ENTRIES_TRIED: usize = 4096;
 
 pub(super) struct BaseBlock {
     pub range: Range<u64>,
