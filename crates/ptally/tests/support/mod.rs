@@ -4,9 +4,13 @@
     reason = "each test binary uses its own part of this module"
 )]
 
-use std::io::{BufRead, BufReader};
+mod running;
+
+#[allow(unused_imports, reason = "as above")]
+pub use running::Running;
+
 use std::path::{Path, PathBuf};
-use std::process::{Child, ChildStdout, Command, Output, Stdio};
+use std::process::{Command, Output};
 
 /// The binary under test.
 pub const PTALLY: &str = env!("CARGO_BIN_EXE_ptally");
@@ -167,49 +171,6 @@ impl Scratch {
             .sync_all()
             .unwrap();
         self.path(name)
-    }
-}
-
-/// A started program with piped stdin and stdout, killed and reaped on drop.
-pub struct Running {
-    pub child: Child,
-    stdout: BufReader<ChildStdout>,
-}
-
-impl Running {
-    pub fn start(command: &mut Command) -> Self {
-        let spawned = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn();
-        let mut child = spawned.unwrap_or_else(|error| panic!("cannot run {command:?}: {error}"));
-        let stdout = BufReader::new(child.stdout.take().unwrap());
-        Self { child, stdout }
-    }
-
-    pub fn pid(&self) -> String {
-        self.child.id().to_string()
-    }
-
-    /// Waits for the program's next line, which is how it says that it is ready.
-    pub fn line(&mut self) -> String {
-        let mut line = String::new();
-        assert_ne!(
-            self.stdout.read_line(&mut line).unwrap(),
-            0,
-            "the program ended early"
-        );
-        line.trim_end().to_owned()
-    }
-
-    /// Waits for the program's end, and drops what else it writes.
-    pub fn finish(&mut self) -> std::process::ExitStatus {
-        std::io::copy(&mut self.stdout, &mut std::io::sink()).unwrap();
-        self.child.wait().unwrap()
-    }
-}
-
-impl Drop for Running {
-    fn drop(&mut self) {
-        let _ = self.child.kill();
-        let _ = self.child.wait();
     }
 }
 
