@@ -97,9 +97,8 @@ pub fn read(file: &[u8]) -> Result<Explanation, Error> {
         .map(|line| line.trim_start_matches(['>', ' ']).trim_end());
     let lines = lines.filter(|line| !line.is_empty());
     let is_field = |line: &str| line.split(' ').next().is_some_and(|key| key.ends_with(':'));
-    if text.len() > MOST_MAPPINGS
-        && lines.clone().filter(|line| !is_field(line)).count() > MOST_MAPPINGS
-    {
+    let mut rows = lines.clone().filter(|line| !is_field(line));
+    if text.len() > MOST_MAPPINGS && rows.nth(MOST_MAPPINGS).is_some() {
         return Err(Error::TooMany);
     }
     let lines: Vec<&str> = lines.collect();
