@@ -197,11 +197,13 @@ onPage(
   { colorScheme: "dark" },
 );
 
-onPage(
-  PAGE,
-  "a narrow screen needs no scrolling sideways",
-  async (report) => {
-    assert.equal(await (await report.find("html")).evaluate((root) => root.scrollWidth), 360);
-  },
-  { viewport: { width: 360, height: 700 } },
-);
+for (const width of [320, 360]) {
+  onPage(
+    PAGE,
+    `a screen of ${width} pixels needs no scrolling sideways`,
+    async (report) => {
+      assert.equal(await (await report.find("html")).evaluate((root) => root.scrollWidth), width);
+    },
+    { viewport: { width, height: 700 } },
+  );
+}
