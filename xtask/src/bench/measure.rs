@@ -74,6 +74,15 @@ pub fn median(figures: impl Iterator<Item = f64>) -> f64 {
     figures[figures.len() / 2]
 }
 
+/// The 95% confidence interval of the [`median`], from the ranks alone.
+pub fn median_interval(figures: impl Iterator<Item = f64>) -> (f64, f64) {
+    let mut figures: Vec<_> = figures.collect();
+    figures.sort_by(f64::total_cmp);
+    let count = figures.len() as f64;
+    let outside = (count / 2.0 - 0.98 * count.sqrt()) as usize;
+    (figures[outside], figures[figures.len() - 1 - outside])
+}
+
 /// The most memory, in MiB, that `command` and its descendants hold together, as PSS.
 pub fn tree_memory(command: &mut Command) -> Result<f64> {
     fn kib(pid: &str) -> f64 {

@@ -6,9 +6,12 @@ use anyhow::{Context, Result, ensure};
 use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 
-const ROUNDS_PER_RUN: usize = 6;
+/// The machine's speed drifts, so many short rounds say more than a few long ones.
+const ROUNDS_PER_RUN: usize = 30;
+/// These fill the keys, and do not count.
+const FILLING_ROUNDS: usize = 10;
 /// Reads and writes of 100,000 keys, from 20 clients.
-const LOAD: &str = "--csv -n 60000 -c 20 -r 100000 -d 200 -t set,get";
+const LOAD: &str = "--csv -n 20000 -c 20 -r 100000 -d 200 -t set,get";
 
 /// A server that listens only on its socket in the scratch folder. It is shut down on drop.
 struct Server<'b> {
@@ -83,30 +86,31 @@ pub fn run(bench: &Bench) -> Result<()> {
         Server::start(bench, "control", bench.command(&["env"]))?,
         Server::start(bench, "recorded", bench.record(DEFAULT, "redis.ptally"))?,
     ];
-    // The first round fills the keys. After it the servers take turns to go first.
+    // The servers take turns to go first.
     let mut rounds = Vec::new();
-    for round in 0..=bench.runs * ROUNDS_PER_RUN {
+    for round in 0..FILLING_ROUNDS + bench.runs * ROUNDS_PER_RUN {
         let mut figures = [[0.0; 3]; 3];
         for server in (0..servers.len()).map(|turn| (turn + round) % servers.len()) {
             figures[server] = servers[server].load()?;
         }
-        rounds.extend((round > 0).then_some(figures));
+        rounds.extend((round >= FILLING_ROUNDS).then_some(figures));
     }
     let bare = measure::median(rounds.iter().map(|round| round[0][2]));
     println!(
         "Medians of {} rounds against the bare server, whose p99 is {bare:.2} ms.\n",
         rounds.len()
     );
-    println!("| Server | Requests a second | p50 | p99 |\n|---|--:|--:|--:|");
+    println!(
+        "| Server | Requests a second | p50 | p99 | Its 95% interval |\n|---|--:|--:|--:|--:|"
+    );
     for (server, name) in [(1, "A second bare one"), (2, "Recorded")] {
-        let [rate, median, tail] = [0, 1, 2].map(|figure| {
-            measure::median(
-                rounds
-                    .iter()
-                    .map(|round| round[server][figure] / round[0][figure]),
-            )
-        });
-        println!("| {name} | {rate:.2}x | {median:.2}x | {tail:.2}x |");
+        let ratios = |figure: usize| {
+            let ratio = move |round: &[[f64; 3]; 3]| round[server][figure] / round[0][figure];
+            rounds.iter().map(ratio)
+        };
+        let [rate, median, tail] = [0, 1, 2].map(|figure| measure::median(ratios(figure)));
+        let (low, high) = measure::median_interval(ratios(2));
+        println!("| {name} | {rate:.2}x | {median:.2}x | {tail:.2}x | {low:.2}x to {high:.2}x |");
     }
     Ok(())
 }
