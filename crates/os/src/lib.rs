@@ -10,6 +10,7 @@ mod code_mapping;
 pub mod limits;
 #[cfg(any(target_os = "linux", target_os = "android"))]
 pub mod linux;
+mod lull;
 #[cfg(any(target_os = "macos", test))]
 pub mod macos;
 mod registers;
@@ -19,6 +20,7 @@ pub mod sampling;
 pub use cache::prefetch;
 pub use clock::now;
 pub use code_mapping::CodeMapping;
+pub use lull::Lull;
 pub use registers::Registers;
 
 #[cfg(any(target_os = "linux", target_os = "android"))]

@@ -57,15 +57,30 @@ pub(crate) struct History {
     last_look: (u64, u64),
     /// Its cgroup's limit, once it is large enough to be asked about.
     limit: Option<Option<u64>>,
+    /// Its size when it last stirred.
+    stirred_at: u64,
 }
 
 impl History {
+    /// Whether a process that now has `rss` is new, has changed by a hundredth, or may be killed.
+    pub fn stirs(&mut self, rss: u64) -> bool {
+        let changed = rss.abs_diff(self.stirred_at) > self.stirred_at / 100;
+        if changed {
+            self.stirred_at = rss;
+        }
+        changed
+            || self
+                .limit
+                .flatten()
+                .is_some_and(|limit| is_near(rss, limit))
+    }
+
     fn is_near_limit(&mut self, pid: u32, rss: u64) -> bool {
         rss >= 4 * LEAST_GROWTH
             && self
                 .limit
                 .get_or_insert_with(|| Cgroup::of_process(pid)?.charge()?.limit)
-                .is_some_and(|limit| rss >= limit / 4 * 3)
+                .is_some_and(|limit| is_near(rss, limit))
     }
 
     /// Whether the process has hardly run since the last look, so that a ledger slows nothing.
@@ -74,6 +89,10 @@ impl History {
         let (then, used_then) = std::mem::replace(&mut self.last_look, (now, used));
         then != 0 && used.saturating_sub(used_then) < (now - then) / 50
     }
+}
+
+fn is_near(rss: u64, limit: u64) -> bool {
+    rss >= limit / 4 * 3
 }
 
 impl Pace {
@@ -142,5 +161,19 @@ impl Pace {
             // What a pressing ledger overdraws from the smaller budgets is not owed for ever.
             budget.spent_until = budget.spent_until.min(now + cost * budget.share);
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{History, MIB};
+
+    #[test]
+    fn a_process_stirs_when_it_is_new_creeps_or_is_near_its_limit() {
+        let mut history = History::default();
+        let stirs = [1000, 1000, 1006, 1012, 1012, 900].map(|mib| history.stirs(mib * MIB));
+        assert_eq!(stirs, [true, false, false, true, false, true]);
+        history.limit = Some(Some(1024 * MIB));
+        assert!(history.stirs(900 * MIB));
     }
 }

@@ -9,6 +9,9 @@ use crate::{CodeMapping, Registers};
 use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
+/// Samples this far apart need neither large buffers nor a prompt reader.
+pub const SLOW_PERIOD: Duration = Duration::from_millis(10);
+
 /// A way to sample some processes.
 pub trait Engine: Send {
     /// Waits until there is reason to drain, or `stop` is readable.

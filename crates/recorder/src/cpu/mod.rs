@@ -140,6 +140,10 @@ impl Source for Cpu {
         self.samples.add(self.pump.take(), model);
     }
 
+    fn can_wait(&self) -> bool {
+        self.period >= sampling::SLOW_PERIOD
+    }
+
     fn finish(&mut self, model: &mut Model) {
         let totals = self.pump.stop().unwrap_or_default();
         let used = totals.cpu_time.as_nanos() as u64;

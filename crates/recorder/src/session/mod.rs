@@ -12,6 +12,7 @@ use crate::scribe::Scribe;
 use crate::source::Source;
 use crate::symbolizer::Symbolizer;
 use ptally_agent::wire::Header;
+use ptally_os::Lull;
 use ptally_os::linux::channel;
 use ptally_store::{Reason, Value, key};
 use rustc_hash::FxHashMap;
@@ -21,8 +22,6 @@ use std::path::PathBuf;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::Duration;
 use watching::Watched;
-
-const TICK: Duration = Duration::from_millis(20);
 
 /// What to record, and where to.
 #[derive(Clone, Debug)]
@@ -81,6 +80,8 @@ pub struct Session {
     /// Ended images and when they ended.
     departed: VecDeque<(u32, u64)>,
     start: u64,
+    /// Since a process last came, went, changed its size or was near its limit.
+    lull: Lull,
     next_tick: u64,
     next_snapshot: u64,
 }
@@ -119,7 +120,8 @@ impl Session {
             last_looked_at: 0,
             departed: VecDeque::new(),
             start,
-            next_tick: start + nanos(TICK),
+            lull: Lull::since(start),
+            next_tick: start + nanos(Lull::since(start).wait(start)),
             next_snapshot: 0,
         };
         session.next_snapshot = start
@@ -181,8 +183,11 @@ impl Session {
         let more_waits = self.read_events();
         let now = ptally_os::now();
         if now >= self.next_tick {
-            self.next_tick = now + nanos(TICK);
             self.look_at_processes(now);
+            if self.options.exact || !self.sources.iter().all(|source| source.can_wait()) {
+                self.lull = Lull::since(now);
+            }
+            self.next_tick = now + nanos(self.lull.wait(now));
         }
         self.collect_ledgers(false);
         if now >= self.next_snapshot && !self.scribe.is_busy() {

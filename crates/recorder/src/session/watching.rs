@@ -3,8 +3,8 @@
 use super::Session;
 use crate::ledgers::{self, Request};
 use crate::pace::History;
-use ptally_os::OpenError;
 use ptally_os::linux::vitals::Vitals;
+use ptally_os::{Lull, OpenError};
 use ptally_store::Reason;
 
 /// So many processes are looked at in one tick, in turn.
@@ -40,6 +40,9 @@ impl Session {
             else {
                 continue;
             };
+            if watched.history.stirs(rss) {
+                self.lull = Lull::since(now);
+            }
             let row = &self.model.processes.get(upid).row;
             if (rss >= SMALL_BYTES || row.pid == self.model.processes.get(0).row.pid)
                 && !self.heap.is_leaving(upid)
@@ -55,6 +58,9 @@ impl Session {
                 .extract_if(|upid, _| !running.contains(upid))
                 .map(|(upid, _)| (upid, now)),
         );
+        if !self.departed.is_empty() || running.len() > LOOKS_PER_TICK {
+            self.lull = Lull::since(now);
+        }
         while let Some((upid, _)) = self
             .departed
             .pop_front_if(|&mut (_, ended)| now - ended > AFTERLIFE)

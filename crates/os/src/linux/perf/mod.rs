@@ -6,7 +6,8 @@
 mod record;
 mod ring;
 
-use crate::sampling::{Engine, Record, Totals};
+use crate::Lull;
+use crate::sampling::{Engine, Kind, Record, SLOW_PERIOD, Totals};
 use perf_event_open_sys::bindings as sys;
 use ring::Ring;
 use std::fs::File;
@@ -24,13 +25,8 @@ const SMALL_BUFFER_BYTES: usize = 512 * 1024;
 const LARGE_BUFFER_BYTES: usize = 4 << 20;
 /// Buffers are locked and cleared before the program can start, so many CPUs get smaller ones.
 const ALL_BUFFERS_BYTES: usize = 32 << 20;
-/// Samples this far apart need no large buffer.
-const SLOW_PERIOD: Duration = Duration::from_millis(10);
 /// Below this a buffer is not worth having.
 const LEAST_BUFFER_BYTES: usize = 128 * 1024;
-
-/// A new library should be opened before anyone deletes it, but mappings wake no one.
-const LONGEST_WAIT_MILLIS: i32 = 20;
 
 /// Faults come in bursts, hundreds to the millisecond, so each takes less room.
 const FAULT_STACK_BYTES: usize = 8 * 1024;
@@ -42,6 +38,12 @@ pub enum Trigger {
     CpuTime(Duration),
     /// This many page faults.
     Faults(u32),
+}
+
+impl Trigger {
+    fn is_slow(self) -> bool {
+        matches!(self, Self::CpuTime(period) if period >= SLOW_PERIOD)
+    }
 }
 
 impl From<Duration> for Trigger {
@@ -65,6 +67,9 @@ pub struct Sampler {
     buffers: Vec<Buffer>,
     /// For each thread that was asked for, one event for each buffer.
     events: Vec<File>,
+    /// Since the last mapping. A new library should be opened before anyone deletes it, but
+    /// mappings wake no one.
+    lull: Lull,
 }
 
 #[derive(Debug)]
@@ -83,9 +88,10 @@ impl Sampler {
         let trigger = trigger.into();
         let cpus = online_cpus()?;
         let share = ALL_BUFFERS_BYTES / cpus.len().next_power_of_two();
-        let most = match trigger {
-            Trigger::CpuTime(period) if period >= SLOW_PERIOD => 2 * SMALL_BUFFER_BYTES,
-            _ => LARGE_BUFFER_BYTES,
+        let most = if trigger.is_slow() {
+            2 * SMALL_BUFFER_BYTES
+        } else {
+            LARGE_BUFFER_BYTES
         };
         let mut buffer_bytes = share.clamp(2 * SMALL_BUFFER_BYTES, most);
         let (mut kernel, mut read_format) = (true, u64::from(sys::PERF_FORMAT_LOST));
@@ -119,6 +125,7 @@ impl Sampler {
                         attributes,
                         buffers,
                         events,
+                        lull: Lull::since(crate::now()),
                     });
                 }
                 Err(_) if buffer_bytes > SMALL_BUFFER_BYTES => buffer_bytes /= 2,
@@ -178,8 +185,9 @@ impl Engine for Sampler {
             .chain([stop.as_raw_fd()])
             .map(readable)
             .collect();
+        let millis = self.lull.wait(crate::now()).as_millis() as i32;
         // SAFETY: the pointer and length describe `polled`.
-        unsafe { libc::poll(polled.as_mut_ptr(), polled.len() as _, LONGEST_WAIT_MILLIS) };
+        unsafe { libc::poll(polled.as_mut_ptr(), polled.len() as _, millis) };
         // An event whose threads have all ended stays ready for ever: watch the buffer's next one.
         let cpus = self.buffers.len();
         for (buffer, polled) in self.buffers.iter_mut().zip(polled) {
@@ -192,9 +200,12 @@ impl Engine for Sampler {
     fn drain(&mut self, each: &mut dyn FnMut(Record)) {
         for Buffer { cpu, ring, .. } in &mut self.buffers {
             ring.drain(|bytes| {
-                record::parse(bytes, *cpu as u32)
-                    .into_iter()
-                    .for_each(&mut *each)
+                if let Some(record) = record::parse(bytes, *cpu as u32) {
+                    if matches!(record.kind, Kind::Mapped(_)) {
+                        self.lull = Lull::since(record.time);
+                    }
+                    each(record);
+                }
             });
         }
     }
@@ -268,7 +279,8 @@ fn attributes(trigger: Trigger, begin: Begin, kernel: bool, buffer: usize) -> sy
         ..Default::default()
     };
     attr.sample_period = period;
-    attr.wakeup_watermark = (buffer / 4) as u32;
+    // Half a buffer of slow samples leaves the reader 80 ms to come.
+    attr.wakeup_watermark = (buffer / if trigger.is_slow() { 2 } else { 4 }) as u32;
     attr.set_use_clockid(1);
     attr.set_watermark(1);
     attr.set_inherit(1);
