@@ -136,7 +136,7 @@ fn name_largest(
         if let Some(main) = names.iter().position(|&name| name == "main") {
             names.truncate(main + 1);
         }
-        culprits.push(format!("{} ({})", names.join(" < "), units::size(bytes)));
+        culprits.push(format!("{} ({})", names.join(" ← "), units::size(bytes)));
     }
     Ok(culprits)
 }

@@ -58,7 +58,7 @@ fn write_culprits(
         writeln!(out, "\n{title}")?;
     }
     for Culprit { bytes, stack } in culprits.iter().take(stacks) {
-        let names = stack[..frames.min(stack.len())].join(" < ");
+        let names = stack[..frames.min(stack.len())].join(" ← ");
         writeln!(out, "{:>10}  {}", size(*bytes), printable(&names))?;
     }
     Ok(())

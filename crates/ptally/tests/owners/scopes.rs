@@ -69,7 +69,7 @@ fn owners_are_tied_to_the_ledger_and_to_stacks() {
     for text in [
         "realm(a.example)",
         "heap-unclassified",
-        "lose_blocks < main",
+        "lose_blocks ← main",
     ] {
         assert!(report.contains(text), "{text} is not in {report}");
     }

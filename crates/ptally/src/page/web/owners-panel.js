@@ -71,7 +71,7 @@ async function drawOwners() {
         "li",
         {},
         `Nobody claimed ${size(bytes)} from `,
-        html("code", {}, stack.slice(0, CULPRIT_FRAMES).join(" < ")),
+        html("code", {}, stack.slice(0, CULPRIT_FRAMES).join(" ← ")),
       ),
     ),
   ]);
