@@ -138,9 +138,10 @@ fn addresses_reused_across_threads_keep_their_order_even_in_a_tiny_buffer() {
             flags,
             &["./blocks", "handing_over"],
         ));
-        check(&scratch, "live", &[("swap_blocks", 48)]);
+        let notes = sql(&scratch, "select count(*), group_concat(text) from note");
+        assert_eq!(notes, "0,", "{flags}");
         check(&scratch, "allocated", &[("swap_blocks", 4 * 50_000 * 48)]);
-        assert_eq!(sql(&scratch, "select count(*) from note"), "0");
+        check(&scratch, "live", &[("swap_blocks", 48)]);
     }
 }
 

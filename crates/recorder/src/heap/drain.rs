@@ -2,6 +2,7 @@
 
 use super::Heap;
 use super::blocks::Block;
+use super::reader::EVENTS_PER_BEAT;
 use crate::model::Model;
 use ptally_agent::wire::lane::{Event, LANES};
 use ptally_agent::wire::{Kind, Message};
@@ -44,7 +45,8 @@ impl Heap {
     fn read_ring(&mut self, end: u64, final_pass: bool, model: &mut Model) -> bool {
         while self.reader.tail() < end {
             let pause = (self.reader.tail() + 1).next_multiple_of(self.reader.stride());
-            let stop = end.min(pause);
+            let beat = (self.reader.tail() + 1).next_multiple_of(EVENTS_PER_BEAT);
+            let stop = end.min(pause).min(beat);
             while let Some(message) = self.read_blocks(stop, model) {
                 self.handle(message, model);
             }
@@ -54,6 +56,8 @@ impl Heap {
             if self.reader.tail() >= pause {
                 self.reader.release();
                 self.now = ptally_os::now();
+            } else if self.reader.tail() >= beat {
+                self.reader.beat();
             }
         }
         true

@@ -1,13 +1,16 @@
 //! The reading end of the lanes. Every position in them is distrusted.
 
+use super::reader::EVENTS_PER_BEAT;
 use ptally_agent::wire::Header;
 use ptally_agent::wire::lane::{Cell, Ends, Event, LANES};
+use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 /// Blocks this many events ahead are fetched into the cache.
 const LOOK_AHEAD: u64 = 24;
 
 pub(super) struct Lane {
+    heartbeat: &'static AtomicU32,
     ends: &'static Ends,
     cells: &'static [Cell],
     tail: u64,
@@ -60,6 +63,9 @@ impl Lane {
         {
             handle(event, self.cell(position + LOOK_AHEAD).peek());
             position += 1;
+            if position.is_multiple_of(EVENTS_PER_BEAT) {
+                self.heartbeat.fetch_add(1, Relaxed);
+            }
         }
         // A stray write may have come since `next_turn`, which will count it.
         self.received += position - self.tail;
@@ -74,6 +80,7 @@ pub(super) struct Lanes(Vec<Lane>);
 impl Lanes {
     pub fn new(header: &'static Header, cells: &'static [Cell]) -> Self {
         let lane = |(ends, cells)| Lane {
+            heartbeat: &header.heartbeat,
             ends,
             cells,
             tail: 0,

@@ -8,6 +8,10 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 /// been killed or stopped in between, and its message is given up.
 const HOLE_PATIENCE: u64 = 1_000_000_000;
 
+/// Writers give up on a recorder whose heartbeat stands still. One that is short of CPU time may
+/// need seconds for a whole lane or stride, so it also beats after this many events.
+pub(super) const EVENTS_PER_BEAT: u64 = 2048;
+
 pub(super) struct Reader {
     header: &'static Header,
     slots: &'static [Slot],
@@ -123,10 +127,15 @@ impl Reader {
         true
     }
 
+    /// Shows that we are alive, and wakes no one.
+    pub fn beat(&self) {
+        self.header.heartbeat.fetch_add(1, SeqCst);
+    }
+
     /// Gives the places that were read back to the writers, and shows that we are alive.
     pub fn release(&self) {
         self.header.tail.0.store(self.tail, SeqCst);
-        self.header.heartbeat.fetch_add(1, SeqCst);
+        self.beat();
         if self.header.waiting.swap(0, SeqCst) != 0 {
             channel::futex_wake(&self.header.heartbeat);
         }
