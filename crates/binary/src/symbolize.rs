@@ -3,6 +3,7 @@
 
 use crate::symbols::{Binding, NamedSymbol};
 use crate::{Function, Module, SourceFrame, demangle};
+use ptally_base::Provenance;
 use std::path::Path;
 
 /// Functions that only pass a request on to the allocator. Their callers are to blame.
@@ -62,6 +63,8 @@ pub struct FrameFunction {
     pub line: Option<u32>,
     /// Whether this function was inlined into the next.
     pub inlined: bool,
+    /// Set in a language that has a runtime.
+    pub provenance: Option<Provenance>,
 }
 
 /// A frame of a stack, with its names. It holds no module or address, so a frame that a runtime
@@ -147,6 +150,7 @@ impl Module {
                 file: source.place.file.as_deref().map(without_repeated_folder),
                 line: Some(source.place.line).filter(|&line| line > 0),
                 inlined,
+                provenance: None,
             }
         };
         sources.iter().map(frame).collect()

@@ -1,6 +1,7 @@
 //! Frames and call sites, each stored once for the whole recording.
 
 use crate::modules::{ModuleId, Modules, names_agent};
+use ptally_process::RuntimeFrame;
 use ptally_store::{CallsiteId, FrameId};
 use rustc_hash::FxHashMap;
 use std::sync::Arc;
@@ -22,8 +23,8 @@ pub enum Frame {
     },
     /// Generated code that its runtime named.
     NamedJit(Arc<str>),
-    /// A function that an interpreter runs, by the name that its runtime gives it.
-    Interpreted(Arc<str>),
+    /// A function that a runtime interprets or has compiled, from the runtime's own tables.
+    Runtime(Arc<RuntimeFrame>),
     /// The kernel: a system call, or time spent there.
     Kernel(Arc<str>),
     /// Stands for the agent at work on a stack of its own, from which no caller can be seen.

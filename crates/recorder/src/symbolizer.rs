@@ -45,7 +45,8 @@ impl Symbolizer {
         let mut renamed = std::mem::take(&mut batch.frames);
         for frame in &additions.frames {
             let row = self.frame_row(self.is_entry_point.len() as u32, frame);
-            self.is_entry_point.push(is_allocator_entry(&row.name));
+            let is_own_code = matches!(frame, Frame::Runtime(_));
+            (self.is_entry_point).push(!is_own_code && is_allocator_entry(&row.name));
             batch.frames.push(row);
         }
         batch.frames.append(&mut renamed);
@@ -80,7 +81,8 @@ impl Symbolizer {
             Frame::Native { module, address } => (FrameKind::Native, Some(module.0), address),
             Frame::Jit { address } => (FrameKind::Jit, None, address),
             Frame::NamedJit(_) => (FrameKind::Jit, None, 0),
-            Frame::Interpreted(_) => (FrameKind::Interpreted, None, 0),
+            Frame::Runtime(ref frame) if frame.is_compiled => (FrameKind::Jit, None, 0),
+            Frame::Runtime(_) => (FrameKind::Interpreted, None, 0),
             Frame::Kernel(_) => (FrameKind::Kernel, None, 0),
             Frame::Profiler => (FrameKind::Native, None, 0),
             Frame::Truncated => (FrameKind::Truncated, None, 0),
@@ -137,9 +139,17 @@ pub fn name_frame<'a>(
     match frame {
         Frame::Native { module, address } => module_at(*module).name_frame(*address, detail),
         Frame::Jit { .. } => NamedFrame::labelled("[jit]"),
-        Frame::NamedJit(name) | Frame::Interpreted(name) | Frame::Kernel(name) => {
-            NamedFrame::labelled(name)
-        }
+        Frame::NamedJit(name) | Frame::Kernel(name) => NamedFrame::labelled(name),
+        Frame::Runtime(frame) => NamedFrame {
+            label: frame.function.clone(),
+            functions: vec![FrameFunction {
+                name: Some(frame.function.clone()),
+                file: frame.file.clone(),
+                line: frame.line,
+                inlined: false,
+                provenance: Some(frame.provenance),
+            }],
+        },
         Frame::Profiler => NamedFrame::labelled("[ptally]"),
         Frame::Truncated => NamedFrame::labelled("[truncated]"),
     }
@@ -152,6 +162,7 @@ pub(crate) fn named_row(named: NamedFrame) -> store::Frame {
         name: function.name.unwrap_or_else(|| named.label.clone()),
         file: function.file,
         line: function.line,
+        provenance: function.provenance,
     };
     store::Frame {
         name,

@@ -31,6 +31,7 @@ impl FrameWriter {
             "SELECT (SELECT symbol_set_id + depth + 1 FROM symbol ORDER BY symbol_set_id DESC, depth DESC)",
         )?;
         let (mut strings, mut symbols, mut rows) = (Vec::new(), Vec::new(), Vec::new());
+        let mut origins = Vec::new();
         let mut intern = |string: &str| {
             self.strings.get(string).copied().unwrap_or_else(|| {
                 let new = first_string + strings.len() as u32;
@@ -48,6 +49,11 @@ impl FrameWriter {
                     symbol.file.as_deref().map(&mut intern),
                 );
                 let inlined = depth as usize + 1 < frame.symbols.len();
+                origins.extend(
+                    symbol
+                        .provenance
+                        .map(|provenance| (set + depth, provenance)),
+                );
                 symbols.push([
                     id(set),
                     id(depth),
@@ -74,6 +80,18 @@ impl FrameWriter {
             |(new, string)| [id(*new), text(string)],
         )?;
         insert(db, "INSERT OR IGNORE INTO symbol", &symbols, |&row| row)?;
+        insert(
+            db,
+            "REPLACE INTO symbol_origin",
+            &origins,
+            |(symbol, of)| {
+                [
+                    id(*symbol),
+                    text(of.language.name()),
+                    text(of.origin.name()),
+                ]
+            },
+        )?;
         insert(db, "REPLACE INTO frame", &rows, |&row| row)
     }
 }

@@ -7,7 +7,8 @@ use rusqlite::Connection;
 const STEPS: [&str; crate::FORMAT_VERSION as usize - 1] = [
     // Only a last ledger read the high-water mark as an image ended.
     "CREATE TEMP TABLE process_coverage (upid INTEGER PRIMARY KEY, peak_rss_final, mapped_anonymous, mapped_files);
-     INSERT INTO process_coverage SELECT DISTINCT upid, 1, 0, 0 FROM ledger WHERE reason = 'end'",
+     INSERT INTO process_coverage SELECT DISTINCT upid, 1, 0, 0 FROM ledger WHERE reason = 'end';
+     CREATE TEMP TABLE symbol_origin (symbol_id INTEGER PRIMARY KEY, language, origin);",
 ];
 
 /// Adds to the connection, as temporary tables, what the file's format lacks.

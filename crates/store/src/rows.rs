@@ -228,6 +228,8 @@ pub struct Symbol {
     pub file: Option<String>,
     /// The line in it.
     pub line: Option<u32>,
+    /// Set for Python, Java, JavaScript and Go: the language, and who wrote the function.
+    pub provenance: Option<ptally_base::Provenance>,
 }
 
 /// A stack: a frame and its callers.

@@ -36,6 +36,8 @@ CREATE TABLE symbol (
   symbol_set_id INTEGER, depth INTEGER, name_id INTEGER NOT NULL, file_id INTEGER, line_number INTEGER,
   inlined INTEGER NOT NULL, PRIMARY KEY (symbol_set_id, depth)
 ) WITHOUT ROWID;
+-- For a language that has a runtime: whether the function is the client's, a package's or built in.
+CREATE TABLE symbol_origin (symbol_id INTEGER PRIMARY KEY, language TEXT NOT NULL, origin TEXT NOT NULL);
 CREATE TABLE stack_profile_callsite (id INTEGER PRIMARY KEY, depth INTEGER NOT NULL, parent_id INTEGER, frame_id INTEGER NOT NULL);
 
 -- What every figure is keyed by. heap_name is NULL for figures that are not about a heap.
@@ -77,8 +79,8 @@ CREATE VIEW stack_profile_frame AS
 
 CREATE VIEW stack_profile_symbol AS
   SELECT symbol_set_id + depth AS id, symbol_set_id, (SELECT text FROM string WHERE id = name_id) AS name,
-    (SELECT text FROM string WHERE id = file_id) AS source_file, line_number, inlined
-  FROM symbol;
+    (SELECT text FROM string WHERE id = file_id) AS source_file, line_number, inlined, language, origin
+  FROM symbol LEFT JOIN symbol_origin ON symbol_id = symbol_set_id + depth;
 
 CREATE VIEW heap_profile_allocation AS
   SELECT 2 * c.rowid AS id, ts, upid, heap_name, callsite_id, allocated_count AS count, allocated AS size, utid, owner

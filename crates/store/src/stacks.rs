@@ -3,6 +3,7 @@
 use crate::ids::{id_at, optional_id_at};
 use crate::recording::unsigned;
 use crate::{Callsite, CallsiteId, Error, Frame, FrameId, FrameKind, Recording, Symbol};
+use ptally_base::Provenance;
 use rusqlite::Row;
 
 const FRAMES: &str =
@@ -48,6 +49,15 @@ fn callsite(row: &Row) -> rusqlite::Result<Callsite> {
     })
 }
 
+/// A language that a later release adds reads as none.
+fn provenance(symbol: &Row) -> Option<Provenance> {
+    let text = |column: usize| symbol.get_ref(column).ok()?.as_str().ok();
+    Some(Provenance {
+        language: text(3)?.parse().ok()?,
+        origin: text(4)?.parse().ok()?,
+    })
+}
+
 fn broken(callsite: &Callsite) -> Error {
     Error::Damaged(format!(
         "call site {} does not fit its neighbours",
@@ -65,13 +75,14 @@ impl Recording {
         condition: &str,
         parameters: impl rusqlite::Params,
     ) -> Result<Vec<Frame>, Error> {
-        let symbols = "SELECT name, source_file, line_number FROM stack_profile_symbol WHERE symbol_set_id = ? ORDER BY id";
+        let symbols = "SELECT name, source_file, line_number, language, origin FROM stack_profile_symbol WHERE symbol_set_id = ? ORDER BY id";
         let mut symbols = self.db.prepare_cached(symbols)?;
         let symbol = |row: &Row| {
             Ok(Symbol {
                 name: row.get(0)?,
                 file: row.get(1)?,
                 line: row.get(2)?,
+                provenance: provenance(row),
             })
         };
         self.all(&format!("{FRAMES} {condition}"), parameters, |row| {

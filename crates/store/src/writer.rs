@@ -45,7 +45,9 @@ impl Writer {
 
     /// Opens a recording to add to it, as when it is symbolized again.
     pub fn reopen(path: &Path) -> Result<Self, Error> {
-        Database::open(path).map(Self::of)
+        let database = Database::open(path)?;
+        crate::migrations::apply(&database.connection)?;
+        Ok(Self::of(database))
     }
 
     fn of(database: Database) -> Self {

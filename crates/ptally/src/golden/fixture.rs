@@ -112,6 +112,7 @@ fn add_stacks(batch: &mut Batch) {
             name: name.into(),
             file: Some("/src/server.cc".into()),
             line: Some(10 * (id + 1)),
+            provenance: None,
         };
         let depth = parent.map_or(0, |parent| batch.callsites[parent as usize].depth + 1);
         batch.frames.push(Frame {

@@ -161,6 +161,7 @@ fn improve(frame: &mut Frame, named: NamedFrame) -> bool {
         name: function.name.unwrap_or_else(|| named.label.clone()),
         file: function.file,
         line: function.line,
+        provenance: function.provenance,
     };
     let symbols: Vec<_> = named.functions.into_iter().map(symbol).collect();
     let worth = |symbols: &[Symbol]| (has_lines(symbols), symbols.len());

@@ -79,6 +79,7 @@ impl Fixture {
             name: name.into(),
             file: Some(file.into()),
             line: Some(line),
+            provenance: None,
         };
         let frame = self.frame(name);
         self.batch.frames[frame as usize].symbols = lines.iter().map(symbol).collect();
