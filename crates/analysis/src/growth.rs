@@ -103,6 +103,7 @@ pub fn findings(
                     since_start(last)
                 ),
                 remedy: format!("{undo} them, or bound what holds them: {stack}"),
+                ..Finding::default()
             })
         };
     growing

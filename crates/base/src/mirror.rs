@@ -85,7 +85,8 @@ macro_rules! plain {
     )+};
 }
 
-plain!(bool, u32, u64, i64, f64, String, [String; 2], std::collections::BTreeMap<String, u64>);
+plain!(bool, u32, u64, i64, f64, String, [String; 2]);
+plain!(std::collections::BTreeMap<String, u64>, std::collections::BTreeMap<String, String>);
 
 impl<M, T: Mirror<M>> Mirror<Option<M>> for Option<T> {
     fn of(model: &Option<M>) -> Self {

@@ -105,6 +105,7 @@ fn near_limit(charge: &Charge) -> Option<Finding> {
         text: format!("is {whose}, {percent:.0}% of its limit{shared}"),
         remedy: "raise the limit or shrink what is charged, before the kernel kills a process"
             .to_owned(),
+        ..Finding::default()
     })
 }
 

@@ -101,6 +101,7 @@ impl Claims {
             bytes,
             text: text.into(),
             remedy: remedy.into(),
+            ..Finding::default()
         });
     }
 

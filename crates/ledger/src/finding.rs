@@ -1,7 +1,9 @@
 //! What is worth acting on.
 
+use crate::SiteId;
 use ptally_allocators::Overhead as Allocator;
 use ptally_runtimes::Overhead as Runtime;
+use std::collections::BTreeMap;
 
 /// Some bytes that are worth acting on.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -14,6 +16,15 @@ pub struct Finding {
     pub text: String,
     /// What to do about it.
     pub remedy: String,
+    /// What the remedy takes off the process's memory, if that can be predicted.
+    pub saves: Option<u64>,
+    /// The remedy as variables to set, each with its whole value, if it is a setting.
+    pub environment: BTreeMap<String, String>,
+    /// The paths of the ledger that hold its bytes, which are taken from them in this order. There
+    /// are none for memory outside RSS.
+    pub rows: Vec<String>,
+    /// The allocation sites to blame, each with its part of `bytes`.
+    pub sites: Vec<(SiteId, u64)>,
 }
 
 /// What a [`Finding`] is about.
@@ -45,13 +56,17 @@ pub enum FindingKind {
     NearLimit,
     /// A stack that holds steadily more.
     Growth,
+    /// Live memory that some stacks allocated.
+    LiveStacks,
+    /// Live memory, where no stack is known.
+    Live,
     /// It was read from a file that gives no kind, or one of a later release.
     #[default]
     Other,
 }
 
 impl FindingKind {
-    const NAMES: [(Self, &str); 22] = [
+    const NAMES: [(Self, &str); 24] = [
         (Self::Releasable, "releasable"),
         (Self::Fragmentation, "fragmentation"),
         (Self::Rounding, "rounding"),
@@ -76,6 +91,8 @@ impl FindingKind {
         (Self::DeletedFiles, "deleted-files"),
         (Self::NearLimit, "near-limit"),
         (Self::Growth, "growth"),
+        (Self::LiveStacks, "live-stacks"),
+        (Self::Live, "live"),
         (Self::Other, "other"),
     ];
 }

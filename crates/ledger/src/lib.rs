@@ -11,6 +11,7 @@ mod claims;
 mod engine;
 mod explanation;
 mod finding;
+pub mod findings;
 pub mod fold;
 pub mod glossary;
 mod heap;

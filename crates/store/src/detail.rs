@@ -111,6 +111,14 @@ mirror! {
         bytes: u64,
         text: String,
         remedy: String,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        saves: Option<u64>,
+        #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+        environment: BTreeMap<String, String>,
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        rows: Vec<String>,
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        sites: Vec<(u32, u64)>,
     }
 
     #[serde(default)]

@@ -1,12 +1,9 @@
 //! What follows from the finished rows: the reconciliation and the findings.
 
-use crate::{Claims, Explanation, FindingKind, HeapSummary, path};
+use crate::{Claims, Explanation, FindingKind, HeapSummary, findings, path};
 use ptally_process::{Census, CensusRow, Counter, Term};
 use std::cmp::Reverse;
 
-/// A finding is worth its line from this size, and from this share of RSS.
-const LEAST_FINDING: u64 = 1 << 20;
-const LEAST_FINDING_PERCENT: u64 = 2;
 const CENSUS_ROWS_KEPT: usize = 40;
 
 pub(super) fn draw(mut claims: Claims, explanation: &mut Explanation) {
@@ -18,14 +15,9 @@ pub(super) fn draw(mut claims: Claims, explanation: &mut Explanation) {
     }
     general_findings(explanation, &mut claims);
     explanation.overlaps = claims.overlaps();
-    let least = LEAST_FINDING.max(explanation.rss / 100 * LEAST_FINDING_PERCENT);
-    claims.findings.retain(|finding| finding.bytes >= least);
-    claims
-        .findings
-        .sort_by_key(|finding| Reverse(finding.bytes));
-    explanation.findings = claims.findings;
+    findings::merge(explanation, claims.findings);
     explanation.notes.extend(claims.notes);
-    if explanation.unexplained() >= least {
+    if explanation.unexplained() >= findings::least(explanation.rss) {
         explanation.notes.extend(claims.notes_if_unexplained);
     }
     claims.censuses.retain(|census| !census.rows.is_empty());

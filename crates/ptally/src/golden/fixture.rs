@@ -166,6 +166,7 @@ fn ledger(live: u64, pinned: u64) -> Explanation {
         bytes: pinned,
         text: "is free, on pages that live blocks pin".into(),
         remedy: "use a pool".into(),
+        ..Finding::default()
     });
     Explanation {
         pid: Pid(4182),

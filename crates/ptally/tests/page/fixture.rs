@@ -280,6 +280,7 @@ pub fn server(source: &Path, leak_rate: i64) -> Fixture {
             bytes: pinned << 20,
             text,
             remedy,
+            ..Finding::default()
         }];
     }
     add_hostile_text(&mut fixture);
@@ -320,6 +321,7 @@ fn add_hostile_text(fixture: &mut Fixture) {
         bytes: 1,
         text: text(),
         remedy: text(),
+        ..Finding::default()
     }];
     ledger.notes = vec![text()];
     fixture
