@@ -179,12 +179,16 @@ impl Module {
 
     /// Whether the file itself defines `name`, exported or not.
     pub fn defines(&self, name: &str) -> bool {
-        let defines = |table| {
-            self.file
-                .symbols(table)
-                .is_ok_and(|table| table.find(name).is_some())
-        };
-        defines(Table::Dynamic) || defines(Table::Full)
+        self.exports(name) || self.lists(Table::Full, name)
+    }
+
+    /// Whether the file defines `name` for other modules.
+    pub fn exports(&self, name: &str) -> bool {
+        self.lists(Table::Dynamic, name)
+    }
+
+    fn lists(&self, table: Table, name: &str) -> bool {
+        (self.file.symbols(table)).is_ok_and(|table| table.find(name).is_some())
     }
 
     /// The definition of `name`, from the file or its debug file.

@@ -2,6 +2,7 @@
 
 use crate::secrets::Masker;
 use crate::space::AddressSpace;
+use crate::unwind::Runtimes;
 use ptally_process::{Pid, Tid};
 use ptally_store::{Batch, Process, Thread, Upid, Utid};
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -56,6 +57,8 @@ pub struct Image {
     pub row: Process,
     /// Its modules, from every source. Emptied some time after the image ends.
     pub space: AddressSpace,
+    /// What reads the frames of its runtimes. Emptied with `space`.
+    pub runtimes: Runtimes,
     origin: Origin,
     seen_by: [bool; 4],
     /// Rows by tid; past [`THREADS_TOLD_APART`], by name.
@@ -86,6 +89,12 @@ impl Processes {
     /// Its address space, to change.
     pub fn space_mut(&mut self, upid: Upid) -> &mut AddressSpace {
         &mut self.images[upid.index()].space
+    }
+
+    /// Its row and address space, with its runtimes to read frames through.
+    pub fn for_unwinding(&mut self, upid: Upid) -> (&Process, &AddressSpace, &mut Runtimes) {
+        let image = &mut self.images[upid.index()];
+        (&image.row, &image.space, &mut image.runtimes)
     }
 
     /// Gives the image `child` the modules that `parent` had when it forked at `time`.
@@ -181,6 +190,7 @@ impl Processes {
         self.images.push(Image {
             row,
             space: AddressSpace::default(),
+            runtimes: Runtimes::default(),
             origin: start.origin,
             seen_by: [false; 4],
             threads,
@@ -283,7 +293,7 @@ impl Processes {
     #[cfg(target_os = "linux")]
     pub(crate) fn release(&mut self, upid: Upid) {
         let image = &mut self.images[upid.index()];
-        (image.space, image.threads, image.pooled) = Default::default();
+        (image.space, image.runtimes, image.threads, image.pooled) = Default::default();
     }
 
     /// Moves the rows that changed to `batch`.

@@ -58,6 +58,7 @@ pub struct AddressSpace {
     /// What was replaced or unmapped, and when.
     past: VecDeque<(Version, u64)>,
     last_change: u64,
+    revision: u64,
 }
 
 impl AddressSpace {
@@ -92,6 +93,7 @@ impl AddressSpace {
         if new.range().is_empty() {
             return;
         }
+        self.revision += 1;
         let later = self.take_out(new.range(), new.since);
         self.current.insert(new.range().start, new.clone());
         for piece in later {
@@ -135,6 +137,16 @@ impl AddressSpace {
         for version in versions.filter(|version| version.since <= time) {
             self.map(version.mapping.clone(), version.since);
         }
+    }
+
+    /// A number that changes whenever a module is mapped.
+    pub fn revision(&self) -> u64 {
+        self.revision
+    }
+
+    /// The modules that are mapped now, each at least once.
+    pub fn modules(&self) -> impl Iterator<Item = ModuleId> {
+        self.current.values().map(|version| version.mapping.module)
     }
 
     /// What held `address` at `time`, or else the first thing that is known to have held it since.

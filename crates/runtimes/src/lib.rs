@@ -3,6 +3,7 @@
 //! Everything that is read is untrusted: a structure is believed only if it agrees with another.
 #![forbid(unsafe_code)]
 
+pub mod frames;
 mod go;
 mod jvm;
 mod python;

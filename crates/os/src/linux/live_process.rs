@@ -6,7 +6,7 @@ use super::procfs::{self, Stat, status_field, status_size};
 use super::remote;
 use crate::OpenError;
 use ptally_base::open_ordinary;
-use ptally_process::{Address, Pid, Region, Share, Snapshot, Target};
+use ptally_process::{Address, Pages, Pid, Region, Share, Snapshot, Target};
 use std::cell::RefCell;
 use std::fs::File;
 use std::io::{self, ErrorKind};
@@ -28,7 +28,17 @@ type FileId = (u64, u64);
 /// Takes a snapshot of `pid`, without stopping it. If its memory may not be read, the snapshot
 /// has the map alone and a note that names the setting at fault.
 pub fn open(pid: Pid) -> Result<LiveProcess, OpenError> {
-    read(pid.0)
+    opened(pid, read(pid.0))
+}
+
+/// Opens `pid` to read its structures. The snapshot has the map without sizes, and no threads, so
+/// its cost does not grow with the process's memory.
+pub fn open_unmeasured(pid: Pid) -> Result<LiveProcess, OpenError> {
+    opened(pid, read_unmeasured(pid))
+}
+
+fn opened(pid: Pid, result: io::Result<Option<LiveProcess>>) -> Result<LiveProcess, OpenError> {
+    result
         .map_err(|error| match error.kind() {
             ErrorKind::NotFound => OpenError::Gone(pid),
             _ if error.raw_os_error() == Some(libc::ESRCH) => OpenError::Gone(pid),
@@ -119,7 +129,44 @@ fn read(pid: u32) -> io::Result<Option<LiveProcess>> {
     }))
 }
 
+fn read_unmeasured(pid: Pid) -> io::Result<Option<LiveProcess>> {
+    let Some((thread, _)) = procfs::thread_with_memory(pid.0)? else {
+        return Ok(None);
+    };
+    let memory = File::open(format!("/proc/{thread}/mem"))?;
+    let regions = procfs::regions_in(&format!("/proc/{thread}/maps"))?;
+    // Code and constants are read from their file, so that none of their pages becomes resident.
+    // What the loader relocates and then protects lies just before a file's writable data.
+    let may_be_written = |index: usize| {
+        let region = &regions[index];
+        let mut near = regions[index..].iter().take(2);
+        !region.is_file() || near.any(|it| it.protection.write && it.inode == region.inode)
+    };
+    let written = (0..regions.len()).filter(|&index| may_be_written(index));
+    let pages = Pages {
+        uncharged: written.map(|index| regions[index].range()).collect(),
+        ..Pages::default()
+    };
+    Ok(Some(LiveProcess {
+        snapshot: Snapshot {
+            pid,
+            page_size: procfs::page_size(),
+            regions,
+            pages: Some(pages),
+            ..Snapshot::default()
+        },
+        thread,
+        memory: Some(memory),
+        last_file: RefCell::default(),
+    }))
+}
+
 impl LiveProcess {
+    /// The file whose offsets are the addresses of this image, if it may be read.
+    pub fn into_memory(self) -> Option<File> {
+        self.memory
+    }
+
     /// Whether the address space that was opened is gone, by exit or exec.
     pub fn has_ended(&self) -> bool {
         // A `mem` file reads as empty once its address space is gone. Address 0 is unmapped.
@@ -128,13 +175,13 @@ impl LiveProcess {
             .is_some_and(|memory| matches!(memory.read_at(&mut [0], 0), Ok(0)))
     }
 
-    /// Whether no page of these addresses is shared with another process.
+    /// Whether it is known that no page of these addresses is shared with another process.
     fn is_exclusive(&self, address: Address, length: usize) -> bool {
         let regions = &self.snapshot.regions;
         regions[regions.partition_point(|region| region.end <= address)..]
             .iter()
             .take_while(|region| region.start < address + length as u64)
-            .all(|region| region.proportional == region.resident)
+            .all(|region| region.resident > 0 && region.proportional == region.resident)
     }
 
     /// Opens the very file that is mapped, wherever it is mounted and even if it was deleted.

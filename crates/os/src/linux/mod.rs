@@ -24,7 +24,7 @@ pub mod vitals;
 #[cfg(target_os = "linux")]
 pub mod wrapper;
 
-pub use live_process::{LiveProcess, open};
+pub use live_process::{LiveProcess, open, open_unmeasured};
 #[cfg(target_os = "linux")]
 pub use pause::while_paused;
 pub use procfs::processes;

@@ -99,7 +99,12 @@ pub fn page_size() -> u64 {
 }
 
 pub(super) fn regions(pid: u32) -> io::Result<Vec<Region>> {
-    let mut reader = BufReader::with_capacity(1 << 16, File::open(format!("/proc/{pid}/smaps"))?);
+    regions_in(&format!("/proc/{pid}/smaps"))
+}
+
+/// The rows of a `maps` or `smaps` file.
+pub(super) fn regions_in(path: &str) -> io::Result<Vec<Region>> {
+    let mut reader = BufReader::with_capacity(1 << 16, File::open(path)?);
     let mut parser = smaps::Parser::default();
     let mut line = Vec::new();
     while reader.read_until(b'\n', &mut line)? > 0 {

@@ -114,6 +114,9 @@ impl View {
             });
         }
         self.flush();
+        for note in self.stacks.iter().flat_map(|stacks| &stacks.notes) {
+            let _ = writeln!(io::stderr(), "note: {}", ptally_base::printable(note));
+        }
         match self.failure {
             Some(error) if error.kind() != io::ErrorKind::BrokenPipe => {
                 Err(error).context("the trace is incomplete")

@@ -116,7 +116,13 @@ impl Subject {
             let mut registers = Registers(std::array::from_fn(|_| word(random)));
             registers.set(Registers::PROGRAM_COUNTER, address);
             let (kind, bytes) = (*random.pick(&[Start::Interrupted, Start::InCall]), &bytes);
-            unwinder.unwind(&registers, kind, &mut CopiedStack { start, bytes }, code);
+            unwinder.unwind(
+                &registers,
+                kind,
+                &mut CopiedStack { start, bytes },
+                code,
+                None,
+            );
         }
     }
 

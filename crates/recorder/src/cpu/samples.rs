@@ -6,7 +6,7 @@ use crate::model::{Model, Place};
 use crate::processes::{ImageStart, Origin, SeenBy};
 use crate::resolver::StackResolver;
 use crate::stacks::Frame;
-use crate::unwind::{Code, CopiedStack, End, Start, Unwinder, note_mapping};
+use crate::unwind::{Code, CopiedStack, End, Start, Subject, Unwinder, note_mapping};
 use ptally_os::sampling::{Kind, Record, Sample};
 use ptally_process::{Pid, Tid};
 use ptally_store::{Metric, PerfSample, Upid};
@@ -191,9 +191,9 @@ impl Samples {
         let Some(process) = self.processes.get_mut(&pid) else {
             return;
         };
-        let image = model.processes.get(process.upid);
+        let (image, space, runtimes) = model.processes.for_unwinding(process.upid);
         let code = Code {
-            space: &image.space,
+            space,
             modules: &model.modules,
             time,
         };
@@ -207,9 +207,19 @@ impl Samples {
                     start: registers.sp(),
                     bytes: &sample.stack,
                 };
-                let walk = self
-                    .unwinder
-                    .unwind(&registers, Start::Interrupted, &mut stack, code);
+                let subject = Some(Subject {
+                    runtimes: &mut *runtimes,
+                    pid,
+                    tid,
+                    is_stopped: false,
+                });
+                let walk = (self.unwinder).unwind(
+                    &registers,
+                    Start::Interrupted,
+                    &mut stack,
+                    code,
+                    subject,
+                );
                 let found: Vec<_> = walk.frames().collect();
                 match &found[..] {
                     [Frame::Truncated, outermost, ..] if outermost.is_agents(&model.modules) => {
@@ -224,7 +234,7 @@ impl Samples {
         let name_generated = |address| {
             let (map, read_in) = process
                 .perf_map
-                .get_or_insert_with(|| (PerfMap::of(&image.row), 0));
+                .get_or_insert_with(|| (PerfMap::of(image), 0));
             if std::mem::replace(read_in, self.round) != self.round {
                 map.refresh();
             }
@@ -235,6 +245,9 @@ impl Samples {
             name_generated,
         }
         .stack(found);
+        for note in runtimes.take_notes() {
+            model.note(time, Some(process.upid), note);
+        }
         frames.extend(sample.in_kernel.then(|| Frame::Kernel("[kernel]".into())));
         let name = process.threads.get(&tid).map_or("", |thread| &thread.name);
         let row = PerfSample {

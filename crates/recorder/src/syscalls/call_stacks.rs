@@ -8,7 +8,7 @@ use super::tracer::{Event, Thread};
 use crate::modules::Modules;
 use crate::space::{AddressSpace, NOW};
 use crate::stacks::Stacks;
-use crate::unwind::{Code, LiveStack, Start, Unwinder, Walk, note_mapping};
+use crate::unwind::{Code, LiveStack, Runtimes, Start, Subject, Unwinder, Walk, note_mapping};
 use ptally_os::CodeMapping;
 use ptally_os::linux::tasks;
 use ptally_process::Pid;
@@ -42,6 +42,8 @@ pub struct CallStacks {
     pub modules: Modules,
     /// The stacks taken so far.
     pub stacks: Stacks,
+    /// What the user has yet to be told about frames that cannot be read.
+    pub notes: Vec<String>,
     unwinder: Unwinder,
     window: Vec<u8>,
     /// Finds a whole stack in one step, where `stacks` takes two for each frame.
@@ -53,9 +55,12 @@ pub struct CallStacks {
 #[derive(Clone, Default)]
 struct Layout {
     space: AddressSpace,
+    runtimes: Runtimes,
     /// The end of each file mapping that is not executable, by its start. Pieces that were
     /// unmapped may linger, which at worst costs one needless reading of the map.
     data_files: BTreeMap<u64, u64>,
+    /// Whether the map must be read again before the next stack.
+    is_stale: bool,
 }
 
 impl CallStacks {
@@ -67,6 +72,13 @@ impl CallStacks {
         };
         let mut layout = self.layouts.entry(thread.pid).or_default().borrow_mut();
         let layout = layout.get_or_insert_with(|| Layout::read(thread, &mut self.modules));
+        if layout.is_stale {
+            let runtimes = std::mem::take(&mut layout.runtimes).searching_anew();
+            *layout = Layout {
+                runtimes,
+                ..Layout::read(thread, &mut self.modules)
+            };
+        }
         let code = Code {
             space: &layout.space,
             modules: &self.modules,
@@ -74,9 +86,14 @@ impl CallStacks {
         };
         let read = |address, buffer: &mut [u8]| tracee.read(address, buffer);
         let mut memory = LiveStack::new(read, &mut self.window);
-        let walk = self
-            .unwinder
-            .unwind(&registers, Start::InCall, &mut memory, code);
+        let subject = Some(Subject {
+            runtimes: &mut layout.runtimes,
+            pid: thread.pid,
+            tid: thread.tid,
+            is_stopped: true,
+        });
+        let walk = (self.unwinder).unwind(&registers, Start::InCall, &mut memory, code, subject);
+        self.notes.append(&mut layout.runtimes.take_notes());
         if let Some(&known) = self.recent.get(walk) {
             return known;
         }
@@ -104,9 +121,9 @@ impl CallStacks {
     pub fn left(&mut self, thread: Thread, call: &Call, outcome: Outcome) {
         if let Some(shared) = self.layouts.get(&thread.pid) {
             let modules = &mut self.modules;
-            shared
-                .borrow_mut()
-                .take_if(|layout| !layout.follow(thread, call, outcome, modules));
+            if let Some(layout) = &mut *shared.borrow_mut() {
+                layout.is_stale = layout.is_stale || !layout.follow(thread, call, outcome, modules);
+            }
         }
     }
 

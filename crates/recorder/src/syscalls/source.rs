@@ -32,6 +32,7 @@ enum Report {
     Stack(CallsiteId, Vec<Frame>),
     Started(ImageStart, String),
     Named(Thread, String),
+    Note(String),
     Call(Thread, CallsiteId, Cow<'static, str>, Outcome, Duration),
     Ended(Thread, u64),
 }
@@ -93,6 +94,9 @@ impl Observer for Reporter {
         let leaf = self.started.then(|| self.stacks.take(thread));
         self.stacks.entered(thread, call);
         let leaf = leaf?;
+        for note in std::mem::take(&mut self.stacks.notes) {
+            self.send(Report::Note(note));
+        }
         if self.stacks_sent.insert(leaf) {
             let modules = self.stacks.modules.all();
             for module in &modules[std::mem::replace(&mut self.modules_sent, modules.len())..] {
@@ -261,6 +265,7 @@ impl Syscalls {
                     .insert(start.pid, model.processes.begin_named(start, &name))
             }
             Report::Named(thread, name) => _ = self.names.insert(thread.tid, name),
+            Report::Note(text) => model.note(ptally_os::now(), None, text),
             Report::Ended(thread, ts) => {
                 self.names.remove(&thread.tid);
                 model

@@ -6,6 +6,12 @@ pub trait Memory {
     fn word(&mut self, address: u64) -> Option<u64>;
 }
 
+impl Memory for ptally_runtimes::frames::Thread<'_> {
+    fn word(&mut self, address: u64) -> Option<u64> {
+        (self.stack)(address)
+    }
+}
+
 /// A copy of the top of a stack.
 #[derive(Clone, Copy, Debug)]
 pub struct CopiedStack<'a> {

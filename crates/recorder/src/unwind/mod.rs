@@ -3,6 +3,8 @@
 //! Each frame is left by the best rule there is: the module's unwind tables, Go's table of frame
 //! sizes, the layout of a signal frame, and only then a guess, which must prove itself. Rules are cached by module
 //! and file address, never by address in the process, so no mapping change can make one stale.
+//!
+//! Before any of these, a runtime may name the frame and lead out of it.
 
 mod cfi;
 #[cfg(target_arch = "x86_64")]
@@ -12,10 +14,12 @@ mod guess;
 mod mapped;
 mod memory;
 mod rule;
+mod runtimes;
 mod tables;
 
 pub use mapped::note_mapping;
 pub use memory::{CopiedStack, LiveStack, Memory};
+pub use runtimes::Runtimes;
 
 use crate::modules::{ModuleId, Modules};
 use crate::space::AddressSpace;
@@ -24,6 +28,8 @@ use guess::{Basis, Landing};
 use ptally_agent::machine_code::CONVINCING_CHAIN;
 use ptally_binary::Module;
 use ptally_os::Registers;
+use ptally_process::{Pid, Tid};
+use ptally_runtimes::frames::{FrameReader, MachineFrame, Named, Step, Thread};
 use rule::Rule;
 use rustc_hash::FxHashMap;
 use tables::Tables;
@@ -52,6 +58,18 @@ impl<'a> Code<'a> {
     fn module(self, id: ModuleId) -> Option<&'a Module> {
         self.modules.get(id).object.as_deref()
     }
+}
+
+/// Whose stack is walked, so that the frames of its runtimes can be read.
+pub struct Subject<'a> {
+    /// Those of its image.
+    pub runtimes: &'a mut Runtimes,
+    /// The process.
+    pub pid: Pid,
+    /// The thread.
+    pub tid: Tid,
+    /// Whether it still stands where its stack was taken.
+    pub is_stopped: bool,
 }
 
 /// What the first program counter points at.
@@ -95,6 +113,8 @@ pub struct Walk {
     /// For each frame, leaf first, its module and an address inside the instruction that it was
     /// running: the file's own address if there is a module.
     places: Vec<(Option<ModuleId>, u64)>,
+    /// What runtimes say runs in those frames, leaf first, each with its index in `places`.
+    names: Vec<(usize, Named)>,
     /// Why there are no more.
     pub end: End,
 }
@@ -103,11 +123,22 @@ impl Walk {
     /// The frames, root first, beginning with a mark if the root was not reached.
     pub fn frames(&self) -> impl Iterator<Item = stacks::Frame> {
         let mark = (self.end != End::Root).then_some(stacks::Frame::Truncated);
-        mark.into_iter()
-            .chain(self.places.iter().rev().map(|&place| match place {
-                (Some(module), address) => stacks::Frame::Native { module, address },
-                (None, address) => stacks::Frame::Jit { address },
-            }))
+        let mut rest = &self.names[..];
+        let frames = (0..=self.places.len()).rev().flat_map(move |index| {
+            let here = rest.iter().rev().take_while(|(at, _)| *at == index).count();
+            let names;
+            (rest, names) = rest.split_at(rest.len() - here);
+            let own = self.places.get(index).and_then(|&place| match place {
+                (Some(module), address) => Some(stacks::Frame::Native { module, address }),
+                (None, address) => names.is_empty().then_some(stacks::Frame::Jit { address }),
+            });
+            let named = names.iter().rev().map(|(_, name)| match name {
+                Named::Function(function) => stacks::Frame::Runtime(function.clone()),
+                Named::Stub(name) => stacks::Frame::NamedJit(name.clone()),
+            });
+            own.into_iter().chain(named)
+        });
+        mark.into_iter().chain(frames)
     }
 }
 
@@ -157,6 +188,10 @@ pub struct Unwinder {
     tables: FxHashMap<ModuleId, Tables>,
     rules: FxHashMap<(ModuleId, u64), Rule>,
     landings: FxHashMap<(ModuleId, u64), Landing>,
+    marks: runtimes::Marks,
+    /// The frames of the walk as runtimes see them, and the names of the last one.
+    machine_frames: Vec<MachineFrame>,
+    names: Vec<Named>,
     walk: Walk,
 }
 
@@ -168,14 +203,55 @@ impl Unwinder {
         start: Start,
         memory: &mut impl Memory,
         code: Code,
+        subject: Option<Subject>,
     ) -> &Walk {
-        let mut frame = Cursor {
+        let frame = Cursor {
             registers: *registers,
             interrupted: start == Start::Interrupted,
             innermost: true,
             knows_sp: true,
         };
         self.walk.places.clear();
+        self.walk.names.clear();
+        let found = subject.and_then(|subject| {
+            let readers = subject
+                .runtimes
+                .readers(subject.pid, code, &mut self.marks)?;
+            Some((readers, subject.tid, subject.is_stopped))
+        });
+        let Some(((readers, process), id, is_stopped)) = found else {
+            self.climb(frame, memory, code, |_, _, _| None);
+            return &self.walk;
+        };
+        let mut thread = Thread {
+            id,
+            time: code.time,
+            is_stopped,
+            stack: &mut |address| memory.word(address),
+            memory: process,
+        };
+        self.machine_frames.clear();
+        self.climb(frame, &mut thread, code, |unwinder, frame, thread| {
+            unwinder.step_by_runtime(frame, readers, thread, code)
+        });
+        let Walk { places, names, .. } = &mut self.walk;
+        self.machine_frames.truncate(places.len());
+        for reader in readers {
+            reader.insert(&self.machine_frames, &mut thread, names);
+        }
+        names.retain(|(index, _)| *index <= places.len());
+        names.sort_by_key(|(index, _)| *index);
+        &self.walk
+    }
+
+    /// Walks from `frame`. `by_runtime` has the first say on each step.
+    fn climb<M: Memory>(
+        &mut self,
+        mut frame: Cursor,
+        memory: &mut M,
+        code: Code,
+        mut by_runtime: impl FnMut(&mut Self, &mut Cursor, &mut M) -> Option<Result<Basis, End>>,
+    ) {
         // How many guesses in a row led to `frame`, with no sign yet that they were right.
         let mut guesses = 0;
         self.walk.end = loop {
@@ -183,7 +259,12 @@ impl Unwinder {
                 guesses = 0;
                 break End::TooDeep;
             }
-            match self.step(&mut frame, memory, code) {
+            let named_before = self.walk.names.len();
+            let step = by_runtime(self, &mut frame, memory);
+            if step == Some(Ok(Basis::Table)) || self.walk.names.len() > named_before {
+                guesses = 0;
+            }
+            match step.unwrap_or_else(|| self.step(&mut frame, memory, code)) {
                 Err(end) => break end,
                 Ok(Basis::Table) if frame.registers.pc() == 0 && !frame.interrupted => {
                     break End::Root;
@@ -200,7 +281,42 @@ impl Unwinder {
         if guesses < CONVINCING_CHAIN {
             self.walk.places.truncate(self.walk.places.len() - guesses);
         }
-        &self.walk
+    }
+
+    /// Notes what runtimes call `frame`. If one of them knows how to leave it, does all of
+    /// [`Self::step`].
+    fn step_by_runtime(
+        &mut self,
+        frame: &mut Cursor,
+        readers: &mut [Box<dyn FrameReader>],
+        thread: &mut Thread,
+        code: Code,
+    ) -> Option<Result<Basis, End>> {
+        let (place, registers) = (code.locate(frame.address()), &frame.registers);
+        let machine = MachineFrame {
+            pc: registers.pc(),
+            sp: registers.sp(),
+            fp: registers.fp(),
+            is_interrupted: frame.interrupted,
+            is_generated: place.is_none(),
+        };
+        self.machine_frames.push(machine);
+        let step = (readers.iter_mut())
+            .map(|reader| reader.step(&machine, &registers.0, thread, &mut self.names))
+            .find(|step| *step != Step::Native);
+        let index = self.walk.places.len();
+        (self.walk.names).extend(self.names.drain(..).map(|name| (index, name)));
+        let step = step?;
+        (self.walk.places).push(place.map_or((None, frame.address()), |(id, at)| (Some(id), at)));
+        Some(match step {
+            Step::Caller { pc, sp, fp } if sp >= machine.sp && pc != 0 => {
+                frame.return_to(pc, sp);
+                frame.registers.set(Registers::FRAME_POINTER, fp);
+                Ok(Basis::Table)
+            }
+            Step::BeyondCopy => Err(End::NoMemory),
+            _ => Err(End::NoRule),
+        })
     }
 
     /// Notes `frame`, and turns it into its caller.
