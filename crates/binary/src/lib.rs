@@ -26,7 +26,7 @@ pub use debug_files::{DebugFolder, DebugSearch};
 pub use debuginfod::Debuginfod;
 pub use error::Error;
 pub use file::{Architecture, ObjectFile, Segment};
-pub use go::GoUnwind;
+pub use go::{GoProfileVariables, GoUnwind};
 pub use module::{Function, Module, Place, SectionBytes, SourceFrame};
 pub use symbolize::{Detail, FrameFunction, NamedFrame, is_allocator_entry};
 pub use untrusted::Author;

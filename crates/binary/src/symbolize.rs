@@ -3,7 +3,7 @@
 
 use crate::symbols::{Binding, NamedSymbol};
 use crate::{Function, Module, SourceFrame, demangle};
-use ptally_base::Provenance;
+use ptally_base::{Language, Provenance};
 use std::path::Path;
 
 /// Functions that only pass a request on to the allocator. Their callers are to blame.
@@ -126,7 +126,9 @@ impl Module {
             }];
         }
         // Go's own table says as much as its DWARF, and need not be inflated.
-        let (mut sources, aliases) = match (self.go_frames(address), detail) {
+        let go_frames = self.go_frames(address);
+        let go = self.go_table().filter(|_| go_frames.is_some());
+        let (mut sources, aliases) = match (go_frames, detail) {
             (Some(frames), _) => (frames, Vec::new()),
             (None, Detail::SymbolTables) => (Vec::new(), self.symbols_at(address)),
             (None, Detail::DebugInfo) => (self.source_frames(address), self.symbols_at(address)),
@@ -150,7 +152,13 @@ impl Module {
                 file: source.place.file.as_deref().map(without_repeated_folder),
                 line: Some(source.place.line).filter(|&line| line > 0),
                 inlined,
-                provenance: None,
+                provenance: go.map(|go| Provenance {
+                    language: Language::Go,
+                    origin: go.origin(
+                        function.and_then(Function::raw_name).unwrap_or_default(),
+                        source.place.file.as_deref().unwrap_or_default(),
+                    ),
+                }),
             }
         };
         sources.iter().map(frame).collect()

@@ -22,6 +22,7 @@ pub struct Model {
     pub stacks: Stacks,
     /// Rows that the next snapshot writes. Sources add metadata and CPU samples directly.
     pub batch: Batch,
+    events: Vec<EventKind>,
     site_count: u32,
     /// By upid: the sites of figures other than the heap's.
     sites: FxHashMap<Upid, FxHashMap<(Utid, CallsiteId), SiteId>>,
@@ -73,10 +74,19 @@ impl Model {
 
     /// Records which events the recording holds.
     pub fn declare_events(&mut self, events: &[EventKind]) {
+        self.events = events.to_vec();
         let names: Vec<_> = events.iter().map(|event| event.name()).collect();
         self.batch
             .metadata
             .push((key::EVENTS, Value::Text(names.join(","))));
+    }
+
+    /// Records that it also holds `event`.
+    #[cfg(target_os = "linux")]
+    pub(crate) fn add_event(&mut self, event: EventKind) {
+        if !self.events.contains(&event) {
+            self.declare_events(&[&[event], &self.events[..]].concat());
+        }
     }
 
     /// Tells the user of something that limits the recording.

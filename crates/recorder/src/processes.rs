@@ -59,7 +59,8 @@ pub struct Image {
     pub space: AddressSpace,
     /// What reads the frames of its runtimes. Emptied with `space`.
     pub runtimes: Runtimes,
-    origin: Origin,
+    /// How it came to be.
+    pub origin: Origin,
     seen_by: [bool; 4],
     /// Rows by tid; past [`THREADS_TOLD_APART`], by name.
     threads: FxHashMap<Tid, Thread>,

@@ -4,7 +4,7 @@
 #![forbid(unsafe_code)]
 
 pub mod frames;
-mod go;
+pub mod go;
 mod jvm;
 mod python;
 mod sink;

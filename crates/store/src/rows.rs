@@ -245,6 +245,9 @@ pub struct Callsite {
     pub frame: FrameId,
 }
 
+/// The `heap_name` of figures from the profile that Go's runtime keeps.
+pub const GO_HEAP: &str = "go";
+
 /// What figures are keyed by.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Site {

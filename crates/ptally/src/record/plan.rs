@@ -186,6 +186,8 @@ impl<'a> Plan<'a> {
         let monitor = Monitor::start(options, view, session.waker()).context(NO_THREADS)?;
         if let Some(agent) = agent {
             session.add_source(Box::new(agent));
+        } else if is_running && self.args.events.is_empty() {
+            session.add_source(Box::<heap::GoHeap>::default());
         }
         Ok((session, monitor))
     }

@@ -6,6 +6,7 @@ mod support;
 
 mod distorted;
 mod go;
+mod go_profile;
 mod jvm;
 mod node;
 mod python;

@@ -19,7 +19,7 @@ use std::path::Path;
 /// An exec that has not reported failure within this many nanoseconds has succeeded.
 const EXEC_TIMEOUT: u64 = 50_000_000;
 const BUILT_IN: &str = "it has an allocator built in, which no preload can come before";
-pub(super) const GO: &str = "it is a Go program, whose own heap does not go through malloc";
+pub(super) const GO: &str = "it is a Go program, whose heap profile was not read before it ended";
 
 /// A program that is being started without the agent.
 pub(super) struct Unrecorded {
@@ -35,7 +35,7 @@ fn until_nul(bytes: &[u8]) -> &[u8] {
 }
 
 /// Whether `name` fits `pattern`, in which `*` stands for any text.
-fn fits(pattern: &str, name: &str) -> bool {
+pub(super) fn fits(pattern: &str, name: &str) -> bool {
     match pattern.split_once('*') {
         None => pattern == name,
         Some((start, rest)) => name.strip_prefix(start).is_some_and(|name| {
@@ -94,11 +94,7 @@ impl Heap {
             image.declared.ranges.clone_from(&parent.declared.ranges);
         }
         let row = model.processes.row_mut(upid);
-        let programs = self
-            .options
-            .as_ref()
-            .map_or(&[][..], |options| &options.programs);
-        if programs.is_empty() || programs.iter().any(|pattern| fits(pattern, &row.name)) {
+        if (self.options.as_ref()).is_none_or(|options| options.names(&row.name)) {
             row.heap_unseen = unseen;
             self.images.insert(new.image, Box::new(image));
             if is_orphan {
@@ -298,6 +294,7 @@ impl Heap {
     pub fn tick(&mut self, model: &mut Model, now: u64) {
         self.list_unrecorded(now.saturating_sub(EXEC_TIMEOUT), model);
         self.tick_reporters(now);
+        self.tick_go(model, now);
         for image in self.images.values_mut() {
             image.inheritance.expire_forks(now);
         }

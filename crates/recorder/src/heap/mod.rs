@@ -3,6 +3,7 @@
 mod blocks;
 mod drain;
 mod events;
+mod go;
 mod holdings;
 mod image;
 mod inheritance;
@@ -21,6 +22,7 @@ mod tally;
 mod ticket;
 mod view;
 
+pub use go::GoHeap;
 pub(crate) use holdings::{Holdings, When};
 use link::why_unseen;
 pub use link::{Link, why_blocked};
@@ -32,6 +34,7 @@ pub(crate) use ticket::Ticket;
 pub use view::HeapView;
 
 use crate::model::Model;
+use crate::processes::Origin;
 use image::{Image, Thread};
 use lanes::Lanes;
 use lifecycle::Unrecorded;
@@ -61,6 +64,12 @@ pub struct Options {
 }
 
 impl Options {
+    /// Whether the program called `name` is to be recorded.
+    fn names(&self, name: &str) -> bool {
+        let mut patterns = self.programs.iter();
+        self.programs.is_empty() || patterns.any(|pattern| lifecycle::fits(pattern, name))
+    }
+
     /// For an agent that is there for its CPU timers alone: no allocation is ever sampled.
     pub fn nothing() -> Self {
         Self {
@@ -102,6 +111,15 @@ struct Heap {
     limitations: Limitations,
     /// The image that last allocated, and most likely the next one too.
     busy_image: u32,
+    go: go::Profiles,
+}
+
+/// Opens a snapshot of the peak of `tree`, unless that peak has been `written`. Returns its time.
+fn open_peak_snapshot(tree: &Peak, written: &mut u64, model: &mut Model) -> Option<u64> {
+    let peaked = std::mem::replace(written, tree.count) != tree.count;
+    let ts = peaked.then(|| model.open_snapshot(tree.ts))?;
+    (model.batch.metadata).push((key::HEAP_PEAK, Value::Number(ts)));
+    Some(ts)
 }
 
 impl Heap {
@@ -124,6 +142,7 @@ impl Heap {
             now: 0,
             limitations: Limitations::default(),
             busy_image: 0,
+            go: go::Profiles::default(),
         }
     }
 
@@ -133,18 +152,27 @@ impl Heap {
 
     /// Opens a snapshot of the heap's peak, if it has peaked since the last one. Returns its time.
     fn open_peak_snapshot(&mut self, model: &mut Model) -> Option<u64> {
-        let peaked = std::mem::replace(&mut self.peaks_written, self.tree.count) != self.tree.count;
-        let ts = peaked.then(|| model.open_snapshot(self.tree.ts))?;
-        model
-            .batch
-            .metadata
-            .push((key::HEAP_PEAK, Value::Number(ts)));
-        Some(ts)
+        open_peak_snapshot(&self.tree, &mut self.peaks_written, model)
+    }
+
+    /// Reads the profiles of Go programs: the images that have no agent, or whose heap it misses.
+    fn tick_go(&mut self, model: &mut Model, now: u64) {
+        let Some(options) = &self.options else { return };
+        let wanted = |upid, model: &Model| {
+            let image = model.processes.get(upid);
+            let is_hooked = || self.images.values().any(|image| image.upid == upid);
+            image.origin == Origin::Exec
+                && options.names(&image.row.name)
+                && (image.row.heap_unseen.is_some() || !is_hooked())
+        };
+        self.go.tick(wanted, &mut self.tree, model, now);
     }
 
     /// Writes the heap's changes to the snapshots that were just opened.
     fn write_snapshot(&mut self, model: &mut Model, peak_ts: Option<u64>, ts: u64) {
         (self.images.values()).for_each(|image| image.write_mapped(model));
+        let times = [peak_ts.unwrap_or(ts), ts];
+        self.go.flush(&self.tree, times, self.interval, model);
         for image in self
             .images
             .values_mut()
@@ -155,10 +183,13 @@ impl Heap {
             image
                 .tally
                 .flush(&self.tree, peak_ts.unwrap_or(ts), ts, &mut model.batch);
-            if image.tally.peak.size as u64 != model.processes.get(image.upid).row.heap_peak {
+            let (peak, in_go) = (&image.tally.peak, self.go.peak_of(image.upid));
+            if peak.size as u64 + in_go != model.processes.get(image.upid).row.heap_peak {
                 let row = model.processes.row_mut(image.upid);
-                (row.heap_peak, row.heap_peak_ts) =
-                    (image.tally.peak.size as u64, Some(image.tally.peak.ts));
+                row.heap_peak = peak.size as u64 + in_go;
+                if peak.size as u64 >= in_go {
+                    row.heap_peak_ts = Some(peak.ts);
+                }
             }
         }
         for image in self.retired.drain(..) {
@@ -194,6 +225,7 @@ impl Heap {
             self.drain_to(head, true, model);
         }
         self.lanes.give_up(self.reader.head());
+        self.go.close(&mut self.tree, model);
         self.retire_all(model);
         if self.dropped() > 0 {
             let text = format!(

@@ -48,7 +48,7 @@ impl Source for Agent {
 
     /// Agents wake the session as the ring fills.
     fn can_wait(&self) -> bool {
-        true
+        self.heap.borrow().go.is_calm()
     }
 
     fn longest_sleep(&mut self, _: u64) -> Duration {

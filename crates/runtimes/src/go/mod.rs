@@ -5,6 +5,7 @@
 
 mod heap;
 mod metadata;
+pub mod profile;
 mod spans;
 
 use crate::{Overhead, Sink};

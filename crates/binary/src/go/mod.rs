@@ -1,12 +1,17 @@
 //! The function table (`pclntab`) that Go's runtime uses for its own tracebacks, and that
 //! stripping leaves: names, lines, inlining and frame sizes. Reads the layouts of Go 1.16 and later.
 
+mod origin;
+mod profile;
+
+pub use profile::GoProfileVariables;
+
 use crate::cursor::Cursor;
 use crate::file::{Contents, ObjectFile, Section};
 use crate::symbols::Table;
 use crate::{Function, Place, SourceFrame};
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 const SECTIONS: [&str; 2] = [".gopclntab", ".data.rel.ro.gopclntab"];
 /// Which of a function's tables say what is inlined where.
@@ -60,6 +65,8 @@ pub(crate) struct GoTable {
     files: u64,
     programs: u64,
     functions: u64,
+    /// The folder that the standard library was compiled in; empty if paths are trimmed.
+    standard_root: OnceLock<Option<String>>,
 }
 
 /// The runtime's record of a function.
@@ -105,6 +112,7 @@ impl GoTable {
             files: part(2)?,
             programs: part(3)?,
             functions: part(4)?,
+            standard_root: OnceLock::new(),
             bytes,
         };
         if layout > Layout::Go116 {
@@ -174,6 +182,26 @@ impl GoTable {
             inlined: false,
         });
         Some(frames)
+    }
+
+    /// The addresses that stand for the inlined calls around `address`, innermost first.
+    fn calls_around(&self, file: &ObjectFile, address: u64) -> Vec<u64> {
+        let Some(record) = self.find(address).and_then(|index| self.record(index)) else {
+            return Vec::new();
+        };
+        let start = record.code.start;
+        let caller = |&at: &u64| {
+            let (_, caller) = self.inlined_at(file, &record, at.checked_sub(start)?)?;
+            start.checked_add(caller)
+        };
+        std::iter::successors(caller(&address), caller)
+            .take(MAX_INLINE_DEPTH)
+            .collect()
+    }
+
+    fn record_named(&self, name: &str) -> Option<Record> {
+        let mut records = (0..self.function_count).map_while(|index| self.record(index));
+        records.find(|record| self.bytes.string(self.names + record.name).as_deref() == Some(name))
     }
 
     /// `None` before Go 1.18, whose tables may lack the flags that say where a stack ends.
