@@ -25,6 +25,7 @@ mirror! {
         name: String,
         rss: u64,
         pss: u64,
+        private: Option<u64>,
         pss_by_kind: BTreeMap<String, u64>,
         swapped: u64,
         anonymous: u64,
@@ -65,6 +66,7 @@ mirror! {
     pub struct Entry for ledger::Entry {
         path: String,
         resident: u64,
+        private: Option<u64>,
         swapped: u64,
         how: How,
     }

@@ -203,6 +203,7 @@ impl Walk {
             totals: Explanation {
                 rss: walked.rss,
                 pss: walked.pss,
+                private: walked.private,
                 anonymous: walked.anonymous,
                 swapped: walked.swapped,
                 entries: walked.entries.clone(),
@@ -227,6 +228,19 @@ impl Walk {
             changes.entry(walked.stack).or_default().walked = walked;
         }
         changes
+    }
+
+    /// What was shared at the walk is taken to be so still, as are files mapped since.
+    fn private_part(&self, carried: &Entry) -> Option<u64> {
+        self.totals.private?;
+        let is_backed = |kind: &&str| path::is_under(&carried.path, kind);
+        let rows = &self.totals.entries;
+        let shared = match rows.binary_search_by(|row| row.path.cmp(&carried.path)) {
+            Ok(index) => rows[index].resident - rows[index].private?,
+            Err(_) if ["files", "shared"].iter().any(is_backed) => carried.resident,
+            Err(_) => 0,
+        };
+        Some(carried.resident.saturating_sub(shared))
     }
 
     /// The ledger of `moment`, with no name or pid. There is none if RSS has fallen by more than
@@ -319,15 +333,18 @@ impl Walk {
         let anonymous = (moment.rss).saturating_sub(backed + rows.of(&files) + rows.of(&shared));
         let entries = rows.rows.into_values().map(|entry| Entry {
             how: entry.how.max(How::Estimated),
+            private: self.private_part(&entry),
             ..entry
         });
+        let entries: Vec<_> = entries.filter(|e| e.resident + e.swapped > 0).collect();
         Some(Explanation {
             rss: moment.rss,
             pss: (walked.pss + moment.rss).saturating_sub(walked.rss),
             anonymous,
             swapped: walked.swapped,
             carried_from: Some(walked.rss),
-            entries: entries.filter(|e| e.resident + e.swapped > 0).collect(),
+            private: Entry::private_of(&entries),
+            entries,
             stacks: stacks.filter(|s| s.resident + s.pinned > 0).collect(),
             ..Explanation::default()
         })

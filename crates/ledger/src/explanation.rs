@@ -9,6 +9,9 @@ use std::fmt;
 /// No address space is this large, and sums below it cannot overflow.
 pub const MOST_BYTES: u64 = 1 << 60;
 
+/// The name of the last row of a census that lists only its largest groups.
+pub const OTHER_CENSUS_ROWS: &str = "(others)";
+
 /// Where one process's resident bytes are. All sizes are bytes.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Explanation {
@@ -20,6 +23,8 @@ pub struct Explanation {
     pub rss: u64,
     /// RSS with each shared page divided among its mappings.
     pub pss: u64,
+    /// The part of RSS that no other process maps (USS), if that is known; see [`Entry::private`].
+    pub private: Option<u64>,
     /// PSS by the first component of the path, for totals over several processes.
     pub pss_by_kind: BTreeMap<String, u64>,
     /// Bytes in swap.
@@ -132,6 +137,9 @@ pub struct Entry {
     pub path: String,
     /// Its part of RSS.
     pub resident: u64,
+    /// The part of `resident` that no other process maps. The rest is shared: since a fork, or as
+    /// a file or shared memory. Older recordings and most saved maps do not tell.
+    pub private: Option<u64>,
     /// Its bytes in swap.
     pub swapped: u64,
     /// How the number is known.
@@ -139,6 +147,13 @@ pub struct Entry {
 }
 
 impl Entry {
+    /// The private bytes of `entries`, if there are any entries and each knows its own.
+    pub fn private_of(entries: &[Self]) -> Option<u64> {
+        let mut known = entries.iter().map(|entry| entry.private);
+        let first = known.next()??;
+        known.try_fold(first, |sum, more| Some(sum.saturating_add(more?)))
+    }
+
     /// Why entries that were read from a file cannot be shown, if they cannot.
     pub fn check_all(entries: &[Self]) -> Result<(), String> {
         let sizes = entries
@@ -146,6 +161,9 @@ impl Entry {
             .flat_map(|entry| [entry.resident, entry.swapped]);
         if sizes.fold(0, u64::saturating_add) > MOST_BYTES {
             return Err("its sizes are larger than any address space".to_owned());
+        }
+        if (entries.iter()).any(|entry| entry.private > Some(entry.resident)) {
+            return Err("a row has more private than resident bytes".to_owned());
         }
         entries
             .iter()

@@ -21,10 +21,12 @@ pub struct Tree {
     pub path: String,
     /// Resident bytes, before and now.
     pub resident: [u64; 2],
+    /// The part of `resident` that no other process maps. `None` where a ledger does not tell.
+    pub private: [Option<u64>; 2],
     /// Bytes in swap, before and now.
     pub swapped: [u64; 2],
-    /// The changes of its leaves without their signs, so bytes that only moved count too. For one
-    /// ledger, this is its resident and swapped bytes.
+    /// The changes of its leaves without their signs, so bytes that only moved count too, as do
+    /// shared pages that became private. For one ledger, this is its resident and swapped bytes.
     pub weight: u64,
     /// How the least well known of its leaves is known.
     pub how: How,
@@ -57,6 +59,11 @@ impl Folding {
     };
 }
 
+fn sum_of_known(sum: Option<u64>, more: Option<u64>) -> Option<u64> {
+    more.map(|more| more.saturating_add(sum.unwrap_or(0)))
+        .or(sum)
+}
+
 impl Tree {
     /// The tree of one ledger. Its entries may be in any order.
     pub fn of(entries: &[Entry]) -> Self {
@@ -87,6 +94,7 @@ impl Tree {
                 let names = whole.unwrap_or(&entry.path).splitn(DEEPEST, '/').collect();
                 let leaf = leaves.entry(names).or_default();
                 leaf.resident[side] = leaf.resident[side].saturating_add(entry.resident);
+                leaf.private[side] = sum_of_known(leaf.private[side], entry.private);
                 leaf.swapped[side] = leaf.swapped[side].saturating_add(entry.swapped);
                 // Estimated parts add up to a counted whole.
                 if whole.is_none() || entry.how == How::Guessed {
@@ -95,9 +103,14 @@ impl Tree {
             }
         }
         let mut root = Self::default();
+        let knows_private = [before, now].map(|entries| Entry::private_of(entries).is_some());
         for (names, mut leaf) in leaves {
             let distance = |[before, now]: [u64; 2]| before.abs_diff(now);
-            leaf.weight = distance(leaf.resident).saturating_add(distance(leaf.swapped));
+            leaf.private =
+                [0, 1].map(|side| knows_private[side].then(|| leaf.private[side].unwrap_or(0)));
+            let in_private = leaf.known_private().map_or(0, distance);
+            leaf.weight =
+                (distance(leaf.resident).max(in_private)).saturating_add(distance(leaf.swapped));
             root.insert(&names, &leaf);
         }
         root
@@ -124,10 +137,16 @@ impl Tree {
     fn add(&mut self, other: &Self) {
         for side in [0, 1] {
             self.resident[side] = self.resident[side].saturating_add(other.resident[side]);
+            self.private[side] = sum_of_known(self.private[side], other.private[side]);
             self.swapped[side] = self.swapped[side].saturating_add(other.swapped[side]);
         }
         self.weight = self.weight.saturating_add(other.weight);
         self.how = self.how.max(other.how);
+    }
+
+    /// Its private bytes before and now, if both are known.
+    pub fn known_private(&self) -> Option<[u64; 2]> {
+        Some([self.private[0]?, self.private[1]?])
     }
 
     /// This row and all below it, each before its children.
@@ -242,6 +261,7 @@ mod tests {
         let entry = |&(path, resident): &(&str, u64)| Entry {
             path: path.trim_end_matches('~').to_owned(),
             resident,
+            private: None,
             swapped: 0,
             how: [How::Counted, How::Estimated][usize::from(path.ends_with('~'))],
         };

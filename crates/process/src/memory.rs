@@ -217,6 +217,7 @@ impl<'a> Memory<'a> {
             resident,
             uncharged,
             swapped,
+            ..
         } = snapshot.pages.as_ref()?;
         if let Some(run) = resident
             .run_at(address)

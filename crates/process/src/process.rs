@@ -15,6 +15,7 @@ pub struct Process<'a> {
     target: &'a dyn Target,
     snapshot: &'a Snapshot,
     resident: Runs,
+    shared: OnceCell<Runs>,
     memory: Memory<'a>,
     modules: OnceCell<Vec<Module>>,
     descriptors: OnceCell<Vec<Descriptor>>,
@@ -29,6 +30,7 @@ impl<'a> Process<'a> {
             target,
             snapshot,
             resident: charged_pages(snapshot),
+            shared: OnceCell::new(),
             memory: Memory::new(target),
             modules: OnceCell::new(),
             descriptors: OnceCell::new(),
@@ -96,6 +98,13 @@ impl<'a> Process<'a> {
     /// How many bytes of `range` count towards RSS.
     pub fn resident_bytes(&self, range: Range<Address>) -> u64 {
         self.resident.bytes_in(range)
+    }
+
+    /// The resident pages that other processes map too. Giving one up frees no memory.
+    ///
+    /// Each region has as many as the kernel counts. Which they are is known in anonymous memory.
+    pub fn shared(&self) -> &Runs {
+        (self.shared).get_or_init(|| shared_pages(self.snapshot, &self.resident))
     }
 
     /// The loaded ELF files, in ascending order.
@@ -287,6 +296,26 @@ fn charged_pages(snapshot: &Snapshot) -> Runs {
         }
     }
     charged
+}
+
+fn shared_pages(snapshot: &Snapshot, resident: &Runs) -> Runs {
+    let mut shared = Runs::default();
+    let Some(pages) = &snapshot.pages else {
+        return shared;
+    };
+    for region in &snapshot.regions {
+        let mut allowed = region.shared() - region.shared() % snapshot.page_size;
+        let mut candidates: Vec<_> = pages.shared.within(region.range()).collect();
+        if candidates.is_empty() {
+            candidates.push(region.range());
+        }
+        for run in candidates.into_iter().flat_map(|run| resident.within(run)) {
+            let length = allowed.min(run.size());
+            shared.push(run.start..run.start + length);
+            allowed -= length;
+        }
+    }
+    shared
 }
 
 #[cfg(test)]

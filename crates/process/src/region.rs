@@ -29,6 +29,8 @@ pub struct Region {
     pub resident: u64,
     /// Resident bytes, each divided by the number of its mappings (PSS).
     pub proportional: u64,
+    /// Resident bytes that no other process maps, if the map tells.
+    pub private: Option<u64>,
     /// Resident bytes that differ from any backing file.
     pub dirty: u64,
     /// Resident bytes that belong to no file; in a file's mapping, the private copies.
@@ -56,6 +58,11 @@ impl Region {
     /// The region's size.
     pub fn size(&self) -> u64 {
         self.range().size()
+    }
+
+    /// The resident bytes that other processes are known to map too.
+    pub fn shared(&self) -> u64 {
+        (self.private).map_or(0, |private| self.resident.saturating_sub(private))
     }
 
     /// Whether a file, or shared memory that looks like one, backs the region.

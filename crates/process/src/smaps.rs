@@ -67,7 +67,7 @@ pub fn header(line: &[u8]) -> Option<Region> {
 
 fn add_field(region: &mut Region, line: &[u8]) {
     // Most fields are zero, and this is the cheapest way to know.
-    if line.ends_with(b" 0 kB") {
+    if line.ends_with(b" 0 kB") && !line.starts_with(b"Private_D") {
         return;
     }
     let Some(colon) = line.iter().position(|&byte| byte == b':') else {
@@ -77,6 +77,7 @@ fn add_field(region: &mut Region, line: &[u8]) {
     let field = match key {
         b"Rss" => &mut region.resident,
         b"Pss" => &mut region.proportional,
+        b"Private_Clean" => region.private.get_or_insert(0),
         b"Shared_Dirty" | b"Private_Dirty" => &mut region.dirty,
         b"Anonymous" => &mut region.anonymous,
         b"Swap" => &mut region.swapped,
@@ -103,4 +104,8 @@ fn add_field(region: &mut Region, line: &[u8]) {
         n.saturating_mul(10).saturating_add((digit - b'0').into())
     });
     *field = field.saturating_add(kib.saturating_mul(1024));
+    if key == b"Private_Dirty" {
+        let clean = region.private.unwrap_or(0);
+        region.private = Some(clean.saturating_add(kib.saturating_mul(1024)));
+    }
 }

@@ -86,6 +86,8 @@ pub struct Pages {
     pub uncharged: Runs,
     /// Pages in swap. Reading one would bring it back.
     pub swapped: Runs,
+    /// Pages that other processes map too, in anonymous regions that have private ones as well.
+    pub shared: Runs,
 }
 
 /// One thread of the process.

@@ -31,6 +31,7 @@ mirror! {
         name: String,
         rss: u64,
         pss: u64,
+        private: Option<u64>,
         pss_by_kind: BTreeMap<String, u64>,
         swapped: u64,
         anonymous: u64,
@@ -94,7 +95,7 @@ mirror! {
         huge: u64,
         hugetlb: u64,
         lazy_free: u64,
-        ..(tag, owner)
+        ..(private, tag, owner)
     }
 
     struct MapPart for ledger::MapPart {

@@ -8,6 +8,7 @@ use ptally_base::Diagnostic;
 use ptally_ledger::{Entry, Explanation, StackBytes};
 use ptally_process::How;
 use rusqlite::Connection;
+use rusqlite::types::ValueRef;
 use std::time::Duration;
 
 const HOW: [(How, &str); 3] = [
@@ -103,6 +104,7 @@ pub(crate) fn write(db: &Connection, ledger: &Ledger) -> Result<(), Error> {
             number(entry.resident),
             number(entry.swapped),
             text(HOW[entry.how as usize].1),
+            entry.private.map_or(ValueRef::Null, number),
         ]
     })?;
     insert(db, "REPLACE INTO ledger_site", &whole.stacks, |stack| {
@@ -175,10 +177,11 @@ impl Recording {
 
     /// The leaves of a ledger, sorted by path.
     pub fn ledger_entries(&self, ledger: LedgerId) -> Result<Vec<Entry>, Error> {
-        let entries = self.all("SELECT path, resident, swapped, how FROM ledger_entry WHERE ledger_id = ? ORDER BY rowid", [ledger.0], |row| {
+        let entries = self.all("SELECT path, resident, swapped, how, private FROM ledger_entry WHERE ledger_id = ? ORDER BY rowid", [ledger.0], |row| {
             let name: String = row.get(3)?;
             let how = HOW.iter().find(|(_, known)| *known == name).map_or(How::Guessed, |&(how, _)| how);
-            Ok(Entry { path: row.get(0)?, resident: unsigned(row, 1)?, swapped: unsigned(row, 2)?, how })
+            let private = row.get::<_, Option<i64>>(4)?.map(i64::cast_unsigned);
+            Ok(Entry { path: row.get(0)?, resident: unsigned(row, 1)?, private, swapped: unsigned(row, 2)?, how })
         })?;
         Entry::check_all(&entries).map_err(Error::Damaged)?;
         Ok(entries)

@@ -8,7 +8,10 @@ const STEPS: [&str; crate::FORMAT_VERSION as usize - 1] = [
     // Only a last ledger read the high-water mark as an image ended.
     "CREATE TEMP TABLE process_coverage (upid INTEGER PRIMARY KEY, peak_rss_final, mapped_anonymous, mapped_files);
      INSERT INTO process_coverage SELECT DISTINCT upid, 1, 0, 0 FROM ledger WHERE reason = 'end';
-     CREATE TEMP TABLE symbol_origin (symbol_id INTEGER PRIMARY KEY, language, origin);",
+     CREATE TEMP TABLE symbol_origin (symbol_id INTEGER PRIMARY KEY, language, origin);
+     CREATE TEMP TABLE ledger_entry AS
+       SELECT ledger_id, path, resident, swapped, how, NULL AS private FROM main.ledger_entry ORDER BY rowid;
+     CREATE INDEX temp.entries_by_ledger ON ledger_entry (ledger_id)",
 ];
 
 /// Adds to the connection, as temporary tables, what the file's format lacks.

@@ -59,7 +59,11 @@ impl Recording {
         ];
         // Temporary tables hide the file's own, from the views too.
         let copies = tables.map(|(table, kept)| {
-            format!("CREATE TEMP TABLE {table} AS SELECT * FROM main.{table} WHERE {kept};")
+            // A migration may have made the copy already.
+            format!(
+                "CREATE TEMP TABLE IF NOT EXISTS {table} AS SELECT * FROM main.{table} WHERE {kept};
+                 DELETE FROM temp.{table} WHERE NOT {kept};"
+            )
         });
         let peaks: Vec<_> = self.own_peaks(processes)?.into_iter().collect();
         self.db.execute_batch(&(copies.concat() + OWN_PEAKS))?;

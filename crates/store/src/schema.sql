@@ -64,7 +64,8 @@ CREATE TABLE ledger (
   rss INTEGER NOT NULL, pss INTEGER NOT NULL, swapped INTEGER NOT NULL, detail TEXT NOT NULL
 );
 CREATE TABLE ledger_entry (
-  ledger_id INTEGER NOT NULL, path TEXT NOT NULL, resident INTEGER NOT NULL, swapped INTEGER NOT NULL, how TEXT NOT NULL
+  ledger_id INTEGER NOT NULL, path TEXT NOT NULL, resident INTEGER NOT NULL, swapped INTEGER NOT NULL, how TEXT NOT NULL,
+  private INTEGER
 );
 CREATE INDEX entries_by_ledger ON ledger_entry (ledger_id);
 CREATE TABLE ledger_site (
@@ -135,4 +136,4 @@ CREATE VIEW metric_by_stack AS
   JOIN stack USING (callsite_id);
 
 CREATE VIEW ledger_timeline AS
-  SELECT ts, upid, reason, path, resident, e.swapped, how FROM ledger JOIN ledger_entry e ON ledger_id = id;
+  SELECT ts, upid, reason, path, resident, e.swapped, how, private FROM ledger JOIN ledger_entry e ON ledger_id = id;

@@ -1,7 +1,9 @@
 //! What changed between two moments: the data behind every form of `diff`.
 
+mod censuses;
 mod stacks;
 
+pub use censuses::{CensusChange, GroupChange, GroupSize};
 pub use stacks::{MatchedStacks, ProfileChange, StackChange};
 
 use crate::coverage::Gap;
@@ -58,6 +60,8 @@ pub struct Difference {
     pub rows: Option<Tree>,
     /// The two owner trees, if both sides have one.
     pub owners: Option<Tree>,
+    /// The censuses that both ledgers have.
+    pub censuses: Vec<CensusChange>,
     /// The stacks of `profiles`; `None` unless both sides are recordings.
     pub stacks: Option<MatchedStacks>,
     /// One for each metric that is compared.
@@ -81,6 +85,7 @@ impl Difference {
             sides: [request.side(0)?, request.side(1)?],
             rows: None,
             owners: None,
+            censuses: Vec::new(),
             stacks: None,
             profiles: Vec::new(),
             findings: request.growth(is_one_run)?,
@@ -90,7 +95,9 @@ impl Difference {
         };
         if let Some(ledgers) = difference.ledgers() {
             let trees = ledgers.map(|ledger| ledger.owners.as_ref().map(OwnerTree::entries));
-            difference.rows = Some(Tree::between(&ledgers[0].entries, &ledgers[1].entries));
+            let rows = Tree::between(&ledgers[0].entries, &ledgers[1].entries);
+            difference.censuses = censuses::compare(&ledgers[0].censuses, &ledgers[1].censuses);
+            difference.rows = Some(rows);
             if let [Some(before), Some(after)] = trees {
                 difference.owners = Some(Tree::between(&before, &after));
             }
@@ -200,6 +207,9 @@ impl Difference {
             let mut note = |text: &str| self.notes.push(format!("{} {text}", source.name));
             if side.ledger.is_none() {
                 note("has no ledger, so rows are not compared");
+            }
+            if self.rows.is_some() && side.ledger.as_ref().is_some_and(|l| l.private.is_none()) {
+                note("does not tell private bytes from shared ones, so only RSS is compared");
             }
             let Some(recording) = source.recording() else {
                 continue;

@@ -179,6 +179,9 @@ fn complete(region: &mut Region, columns: &[&str]) {
 }
 
 fn add_size(region: &mut Region, column: &str, bytes: u64) {
+    if column == "Private_Clean" || column == "Private_Dirty" {
+        region.private = Some(region.private.unwrap_or(0).saturating_add(bytes));
+    }
     let sum = match column {
         "Rss" | "RSS" => &mut region.resident,
         "Pss" | "PSS" => &mut region.proportional,

@@ -1,7 +1,7 @@
 //! Gives each region's resident bytes to the claims that won them, and the rest to the region's
 //! own name. Working region by region is what makes the leaves sum to the kernel's RSS.
 
-use super::Rows;
+use super::rows::{Bytes, Rows};
 use crate::claims::Segment;
 use crate::fold::share_of;
 use crate::regions::{Context, Fallback};
@@ -19,8 +19,8 @@ pub(super) struct Attribution<'a, 'h> {
     process: &'a Process<'a>,
     heap: &'a mut PageTally<'h>,
     rows: Rows,
-    /// The resident and swapped bytes that each owner won.
-    won: FxHashMap<Owner, (u64, u64)>,
+    /// What each owner won.
+    won: FxHashMap<Owner, Bytes>,
     unexplained: Vec<UnexplainedRange>,
 }
 
@@ -121,7 +121,11 @@ impl<'a, 'h> Attribution<'a, 'h> {
     }
 
     fn count(&mut self, region: &Region, pieces: &[Piece], fallback: &Fallback) {
-        let (mut resident, mut swapped) = (region.resident, region.swapped);
+        let mut left = Bytes {
+            resident: region.resident,
+            shared: region.shared(),
+            swapped: region.swapped,
+        };
         for piece in pieces {
             let Some(owner) = piece.owner else {
                 if fallback.owner.path == path::UNEXPLAINED {
@@ -141,14 +145,20 @@ impl<'a, 'h> Attribution<'a, 'h> {
                 continue;
             };
             let won = self.won.entry(owner).or_default();
-            resident -= piece.resident;
-            swapped -= piece.swapped;
-            won.1 += piece.swapped;
+            let shared = self.process.shared().bytes_in(piece.range.clone());
+            left.resident -= piece.resident;
+            left.shared -= shared;
+            left.swapped -= piece.swapped;
+            won.swapped += piece.swapped;
             match self.heap.claims().info(owner).heap {
                 Some(heap) => self.heap.own(piece.range.clone(), heap),
-                None => won.0 += piece.resident,
+                None => {
+                    won.resident += piece.resident;
+                    won.shared += shared;
+                }
             }
         }
+        left.shared = left.shared.min(left.resident);
         // What is left is unclaimed, or was charged to the region but not found in its page table.
         if let [
             Piece {
@@ -156,23 +166,25 @@ impl<'a, 'h> Attribution<'a, 'h> {
             },
         ] = pieces
         {
-            let won = self.won.entry(*owner).or_default();
-            *won = (won.0 + resident, won.1 + swapped);
+            self.won.entry(*owner).or_default().add(left);
             return;
         }
         let Fallback { owner, dirty } = fallback;
-        match dirty.map(|dirty| dirty.min(resident)) {
-            Some(dirty) => {
-                self.rows.add(
-                    &format!("{}/clean", owner.path),
-                    resident - dirty,
-                    0,
-                    owner.how,
-                );
-                self.rows
-                    .add(&format!("{}/dirty", owner.path), dirty, swapped, owner.how);
-            }
-            None => self.rows.add(&owner.path, resident, swapped, owner.how),
+        let Some(dirty) = dirty else {
+            return self.rows.add_bytes(&owner.path, left, owner.how);
+        };
+        // Of a file's pages, the clean ones are the first to be shared.
+        let resident = left.resident.saturating_sub(*dirty);
+        let clean = Bytes {
+            resident,
+            shared: left.shared.min(resident),
+            swapped: 0,
+        };
+        left.resident -= clean.resident;
+        left.shared -= clean.shared;
+        for (part, bytes) in [("clean", clean), ("dirty", left)] {
+            let path = format!("{}/{part}", owner.path);
+            self.rows.add_bytes(&path, bytes, owner.how);
         }
     }
 
@@ -261,6 +273,7 @@ impl<'a, 'h> Attribution<'a, 'h> {
             region: Region {
                 owner: None,
                 tag: None,
+                private: None,
                 ..region.clone()
             },
             label,
@@ -271,16 +284,15 @@ impl<'a, 'h> Attribution<'a, 'h> {
     fn add_owners_rows(&mut self) {
         let claims = &*self.heap.claims();
         for carving in &claims.carvings {
-            if let Some((resident, _)) = self.won.get_mut(&carving.from) {
-                let bytes = carving.bytes.min(*resident);
-                *resident -= bytes;
+            if let Some(won) = self.won.get_mut(&carving.from) {
+                let bytes = won.split_off(carving.bytes);
                 let how = carving.how.max(claims.info(carving.from).how);
-                self.rows.add(&carving.path, bytes, 0, how);
+                self.rows.add_bytes(&carving.path, bytes, how);
             }
         }
-        for (&owner, &(resident, swapped)) in &self.won {
+        for (&owner, &bytes) in &self.won {
             let info = claims.info(owner);
-            self.rows.add(&info.path, resident, swapped, info.how);
+            self.rows.add_bytes(&info.path, bytes, info.how);
         }
     }
 }

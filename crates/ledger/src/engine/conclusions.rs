@@ -109,7 +109,7 @@ fn shortened(mut census: Census) -> Census {
     if census.rows.len() > CENSUS_ROWS_KEPT {
         let rest = census.rows.split_off(CENSUS_ROWS_KEPT - 1);
         census.rows.push(CensusRow {
-            name: "(others)".to_owned(),
+            name: crate::OTHER_CENSUS_ROWS.to_owned(),
             count: rest.iter().map(|row| row.count).sum(),
             bytes: rest
                 .iter()

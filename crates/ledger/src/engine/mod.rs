@@ -7,7 +7,7 @@ mod rows;
 
 pub(crate) use rows::Rows;
 
-use crate::{Claims, Explanation, PageTally, Recorded, stacks};
+use crate::{Claims, Entry, Explanation, PageTally, Recorded, stacks};
 use attribution::Attribution;
 use ptally_process::{Process, Region, Target};
 
@@ -70,7 +70,9 @@ pub(crate) fn run<'a>(
 
     let mut rows = Attribution::new(process, &mut heap).attribute(&mut explanation);
     let claims = heap.add_rows(&mut rows, &mut explanation);
-    explanation.entries = rows.into_entries();
+    let knows_private = |region: &Region| region.private.is_some() || region.resident == 0;
+    explanation.entries = rows.into_entries(process.regions().iter().all(knows_private));
+    explanation.private = Entry::private_of(&explanation.entries);
     crate::owners::add(process, &claims, recorded, &mut explanation);
     conclusions::draw(claims, &mut explanation);
     explanation

@@ -60,6 +60,8 @@ struct Allocator {
 
     /// Its resident bytes if no blocks are wanted, which spares the counting by page.
     unwalked: u64,
+    /// The part of those that other processes map too.
+    unwalked_shared: u64,
     totals: Totals,
 }
 
@@ -141,7 +143,8 @@ impl<'a> PageTally<'a> {
     pub(crate) fn own(&mut self, range: Range<Address>, heap: u8) {
         match self.finished.get_mut(usize::from(heap)) {
             Some(allocator) if !self.process.wants_blocks() => {
-                allocator.unwalked += self.process.resident_bytes(range)
+                allocator.unwalked_shared += self.process.shared().bytes_in(range.clone());
+                allocator.unwalked += self.process.resident_bytes(range);
             }
             _ => self.tally.own(range, heap),
         }

@@ -48,16 +48,27 @@ impl Split {
         self.of(Column::Owned) - self.columns[..Column::Owned as usize].iter().sum::<u64>()
     }
 
-    /// Adds the rows beside `heap/live`.
-    fn add_other_rows(&self, rows: &mut Rows) {
-        for (path, bytes) in [
+    /// The rows beside `heap/live`.
+    fn other_rows(&self) -> [(&'static str, u64); 5] {
+        [
             (path::CACHED, self.of(Column::Cached)),
             (path::METADATA, self.of(Column::Metadata)),
             (path::RELEASABLE, self.releasable),
             (path::FRAGMENTED, self.fragmented()),
             (path::UNSPLIT, self.unsplit()),
-        ] {
-            rows.add(path, bytes, 0, How::Counted);
+        ]
+    }
+
+    /// Takes these for the bytes on shared pages. Of the live blocks that are not told apart,
+    /// the inherited ones are the likeliest to be shared.
+    fn mark_shared(&self, rows: &mut Rows) {
+        use path::{INHERITED, LIVE, REQUESTED, ROUNDING, UNRECORDED};
+        rows.mark_shared(&[REQUESTED], self.of(Column::Requested));
+        rows.mark_shared(&[ROUNDING], self.of(Column::Rounding));
+        let any = [INHERITED, LIVE, UNRECORDED, REQUESTED, ROUNDING];
+        rows.mark_shared(&any, self.of(Column::Live));
+        for (path, bytes) in self.other_rows() {
+            rows.mark_shared(&[path], bytes);
         }
     }
 }
@@ -99,18 +110,31 @@ impl PageTally<'_> {
 
     /// Each allocator's resident bytes by use.
     fn splits(&self) -> Vec<Split> {
+        let all = std::iter::once(&self.tally.cells[..]);
+        self.splits_of(all, |allocator| allocator.unwalked)
+    }
+
+    /// The same, of the pages that other processes map too.
+    fn shared_splits(&self) -> Vec<Split> {
+        let cell_at = |address| (self.process.resident().bytes_below(address) / CELL) as usize;
+        let runs = self.process.shared().iter();
+        let cells = runs.map(|run| &self.tally.cells[cell_at(run.start)..cell_at(run.end)]);
+        self.splits_of(cells, |allocator| allocator.unwalked_shared)
+    }
+
+    fn splits_of<'c>(
+        &self,
+        runs: impl Iterator<Item = &'c [Cell]>,
+        unwalked: fn(&Allocator) -> u64,
+    ) -> Vec<Split> {
         let mut splits = vec![Split::default(); self.finished.len()];
         if !self.process.wants_blocks() {
             for (split, allocator) in splits.iter_mut().zip(&self.finished) {
-                split.columns[Column::Owned as usize] = allocator.unwalked;
+                split.columns[Column::Owned as usize] = unwalked(allocator);
             }
             return splits;
         }
-        for page in self
-            .tally
-            .cells
-            .chunks((self.process.page_size() / CELL) as usize)
-        {
+        for page in runs.flat_map(|run| run.chunks((self.process.page_size() / CELL) as usize)) {
             if let Some(cell) = page.iter().find(|cell| cell[Column::Owned as usize] > 0) {
                 splits[usize::from(cell[Column::Heap as usize])].add_page(page);
             }
@@ -125,7 +149,9 @@ impl PageTally<'_> {
         let is_recorded = !matches!(self.live_set, LiveSet::Unknown);
         for (index, (allocator, split)) in self.finished.iter().zip(&splits).enumerate() {
             self.add_live_rows(index, split, &comparison, rows);
-            split.add_other_rows(rows);
+            for (path, bytes) in split.other_rows() {
+                rows.add(path, bytes, 0, How::Counted);
+            }
             let mut summary = allocator.summary(split);
             summary.unseen = match allocator.is_hooked() {
                 _ if !is_recorded => 0,
@@ -134,6 +160,8 @@ impl PageTally<'_> {
             };
             explanation.heaps.push(summary);
         }
+        let shared = self.shared_splits();
+        shared.iter().for_each(|split| split.mark_shared(rows));
         if self.process.wants_blocks() && !self.finished.is_empty() {
             for (allocator, split) in self.finished.iter().zip(&splits) {
                 allocator.advise(split, &mut self.claims);

@@ -79,6 +79,7 @@ impl OwnerTree {
                 .iter()
                 .map(|row| row.bytes)
                 .fold(0, u64::saturating_add),
+            private: None,
             swapped: 0,
             how: rows.iter().map(|row| row.how).max().unwrap_or_default(),
         };

@@ -1,6 +1,6 @@
 //! Which pages of a process are resident, from `/proc/PID/pagemap`.
 
-use ptally_process::{Address, AddressRange, Pages, Region};
+use ptally_process::{Address, AddressRange, Pages, Region, Runs};
 use std::fs::File;
 use std::io;
 use std::ops::Range;
@@ -77,8 +77,43 @@ impl PageMap<'_> {
                 pages.uncharged.extend(found.uncharged.iter());
                 pages.swapped.extend(found.swapped.iter());
             }
+            if region.is_anonymous() && (1..region.resident).contains(&region.shared()) {
+                for run in pages.resident.within(region.range()) {
+                    // A failure leaves the kernel's count of them, without their places.
+                    let _ = self.find_shared(run, &mut pages.shared);
+                }
+            }
         }
         pages
+    }
+
+    /// Only the entries tell which pages of a resident `run` are shared since a fork.
+    fn find_shared(&self, run: Range<Address>, shared: &mut Runs) -> io::Result<()> {
+        let (page, mut at) = (self.page_size, run.start);
+        let mut buffer = Vec::new();
+        while at < run.end {
+            for entry in self.entries(at..run.end, &mut buffer)? {
+                if entry & (ENTRY_PRESENT | ENTRY_EXCLUSIVE) == ENTRY_PRESENT {
+                    shared.push(at..at + page);
+                }
+                at += page;
+            }
+        }
+        Ok(())
+    }
+
+    /// The entries of the first pages of `range`.
+    fn entries<'b>(
+        &self,
+        range: Range<Address>,
+        buffer: &'b mut Vec<[u8; 8]>,
+    ) -> io::Result<impl Iterator<Item = u64> + use<'b>> {
+        const ENTRIES_PER_READ: u64 = 1 << 13;
+        let count = range.size().div_ceil(self.page_size).min(ENTRIES_PER_READ);
+        buffer.resize(count as usize, [0; 8]);
+        let offset = range.start / self.page_size * 8;
+        self.file.read_exact_at(buffer.as_flattened_mut(), offset)?;
+        Ok(buffer.iter().map(|&bytes| u64::from_ne_bytes(bytes)))
     }
 
     fn read_region(&self, region: &Region, can_scan: &mut bool) -> Pages {
@@ -153,20 +188,13 @@ impl PageMap<'_> {
 
     /// Reads one entry per page, for kernels that cannot scan.
     fn read_entries(&self, region: &Region, pages: &mut Pages) -> io::Result<()> {
-        const ENTRIES_PER_READ: u64 = 1 << 13;
         let page = self.page_size;
         let mut present: Vec<(Range<Address>, bool)> = Vec::new();
         let mut buffer = Vec::new();
         let (mut at, mut present_bytes, mut certain) = (region.start, 0, 0);
         // Stopping once everything is found spares the empty end of a large reservation.
         while at < region.end && certain < region.resident + region.swapped + region.hugetlb {
-            buffer.resize(
-                ((region.end - at) / page).min(ENTRIES_PER_READ) as usize,
-                [0; 8],
-            );
-            self.file
-                .read_exact_at(buffer.as_flattened_mut(), at / page * 8)?;
-            for entry in buffer.iter().map(|&bytes| u64::from_ne_bytes(bytes)) {
+            for entry in self.entries(at..region.end, &mut buffer)? {
                 if entry & ENTRY_PRESENT != 0 {
                     let is_charged = entry & ENTRY_EXCLUSIVE != 0 || !region.is_anonymous();
                     match present.last_mut() {

@@ -1,6 +1,9 @@
 //! A [`Difference`] as JSON.
 
-use ptally_analysis::diff::{Difference, MatchedStacks, ProfileChange, Side, StackChange};
+use ptally_analysis::diff::{
+    CensusChange, Difference, GroupChange, GroupSize, MatchedStacks, ProfileChange, Side,
+    StackChange,
+};
 use ptally_base::Mirror;
 use ptally_base::units::change;
 use ptally_formats::{json, json_line};
@@ -14,12 +17,16 @@ const JSON_VERSION: u32 = 1;
 pub fn write(out: &mut dyn Write, difference: &Difference) -> anyhow::Result<()> {
     let side = |side: &Side| {
         let ledger = side.ledger.as_ref();
-        json!({"title": side.title, "rss": ledger.map(|ledger| ledger.rss), "coverage": side.coverage})
+        json!({
+            "title": side.title, "rss": ledger.map(|ledger| ledger.rss),
+            "private": ledger.and_then(|ledger| ledger.private), "coverage": side.coverage,
+        })
     };
     let row = |row: &Tree| {
         let [before, after] = row.resident;
         json!({
             "path": row.path, "before": before, "after": after, "change": change(before, after),
+            "private_before": row.private[0], "private_after": row.private[1],
             "swapped_before": row.swapped[0], "swapped_after": row.swapped[1], "how": json::How::of(&row.how),
         })
     };
@@ -38,11 +45,23 @@ pub fn write(out: &mut dyn Write, difference: &Difference) -> anyhow::Result<()>
         "after": side(&difference.sides[1]),
         "rows": leaves(&difference.rows),
         "owners": leaves(&difference.owners),
+        "censuses": Value::from_iter(difference.censuses.iter().map(census)),
         "metrics": Value::from_iter(profiles),
         "findings": Vec::<json::Finding>::of(&difference.findings),
         "notes": ([&difference.warnings[..], &difference.notes].concat()),
     });
     Ok(json_line::write(out, &whole)?)
+}
+
+fn census(census: &CensusChange) -> Value {
+    let row = |row: &GroupChange| {
+        let [before, after] = row.sizes.map(|size| match size {
+            GroupSize::Counted { count, bytes } => json!({"count": count, "bytes": bytes}),
+            GroupSize::AtMost(bytes) => json!({"at_most": bytes}),
+        });
+        json!({"name": row.name, "before": before, "after": after, "change": row.change()})
+    };
+    json!({"title": census.title, "rows": Value::from_iter(census.rows.iter().map(row))})
 }
 
 fn profile(difference: &Difference, stacks: &MatchedStacks, profile: &ProfileChange) -> Value {

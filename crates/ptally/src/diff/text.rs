@@ -1,7 +1,9 @@
 //! A [`Difference`] as text.
 
 use crate::render::{tree, write_finding};
-use ptally_analysis::diff::{Difference, MatchedStacks, ProfileChange, StackChange};
+use ptally_analysis::diff::{
+    CensusChange, Difference, GroupSize, MatchedStacks, ProfileChange, StackChange,
+};
 use ptally_analysis::stacks::lines;
 use ptally_base::printable;
 use ptally_base::units::{Unit, change, count, size};
@@ -43,6 +45,9 @@ pub fn write(out: &mut dyn Write, difference: &Difference, extent: &Extent) -> i
     {
         write_tree(out, "owners", owners, extent.all)?;
     }
+    for census in &difference.censuses {
+        write_census(out, census, extent)?;
+    }
     if let Some(stacks) = &difference.stacks {
         for profile in &difference.profiles {
             write_profile(out, difference, stacks, profile, extent)?;
@@ -78,10 +83,51 @@ fn write_tree(out: &mut dyn Write, title: &str, rows: &Tree, all: bool) -> io::R
             false if branches.is_empty() => write!(out, "{title}")?,
             false => write!(out, "{}{}", printable(&row.name), tree::mark(row))?,
         }
+        // Pages that a forked process copies become private, and leave its RSS as it was.
+        let differs = |&[before, after]: &[u64; 2]| {
+            let in_rss = change(row.resident[0], row.resident[1]);
+            change(before, after).abs_diff(in_rss) >= folding.least
+        };
+        if let Some(private) = row.known_private().filter(differs) {
+            write!(out, " [{} private]", signed(private))?;
+        }
         match row.swapped[0] == row.swapped[1] {
             true => writeln!(out)?,
             false => writeln!(out, " [{} in swap]", signed(row.swapped))?,
         }
+    }
+    Ok(())
+}
+
+fn write_census(out: &mut dyn Write, census: &CensusChange, extent: &Extent) -> io::Result<()> {
+    let changes = census.rows.iter().map(|row| row.change().unsigned_abs());
+    let least = changes.fold(0, u64::saturating_add) / 100 * FOLD_BELOW_PERCENT;
+    let large = (census.rows).partition_point(|row| row.change().unsigned_abs() >= least);
+    let (shown, rest) = census.rows.split_at(match extent.all {
+        true => census.rows.len(),
+        false => large.max(1).min(extent.top).min(census.rows.len()),
+    });
+    if !census.rows.is_empty() {
+        writeln!(out, "\n{:35}{}:", "", printable(&census.title))?;
+    }
+    for row in shown {
+        let changed = Unit::Bytes.format_signed(row.change());
+        let [before, after] = row.sizes.map(|known| match known {
+            GroupSize::Counted { bytes, .. } => size(bytes),
+            GroupSize::AtMost(bytes) => format!("≤{}", size(bytes)),
+        });
+        let name = printable(&row.name);
+        write!(out, "{changed:>11} {before:>10} {after:>10}    {name}")?;
+        match row.change_in_count() {
+            Some(0) | None => writeln!(out)?,
+            Some(more @ 1..) => writeln!(out, "  ({} more)", count(more.unsigned_abs()))?,
+            Some(fewer) => writeln!(out, "  ({} fewer)", count(fewer.unsigned_abs()))?,
+        }
+    }
+    if !rest.is_empty() {
+        let changed = rest.iter().map(|row| row.change());
+        let changed = Unit::Bytes.format_signed(changed.fold(0, i64::saturating_add));
+        writeln!(out, "{changed:>11} {:25}({} others)", "", rest.len())?;
     }
     Ok(())
 }

@@ -157,6 +157,7 @@ fn ledger(live: u64, pinned: u64) -> Explanation {
         swapped: if path == "mmap/ring" { MIB } else { 0 },
         path: path.into(),
         resident,
+        private: None,
         how,
     };
     let entries = Vec::from(rows.map(entry));

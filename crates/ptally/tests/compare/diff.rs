@@ -155,6 +155,9 @@ after   b.json
      +250 B      700 B      950 B  ├─ heap/live
      -100 B      100 B        0 B  ├─ stacks/\\x1b[2J
           0        8 B        8 B  └─ kernel
+
+note: a.json does not tell private bytes from shared ones, so only RSS is compared
+note: b.json does not tell private bytes from shared ones, so only RSS is compared
 ";
     assert_eq!(
         run(&scratch, "diff a.json b.json"),
@@ -184,4 +187,19 @@ fn what_cannot_be_compared_is_refused() {
     ] {
         expect(&scratch, line, 1, words);
     }
+}
+
+#[test]
+fn censuses_name_the_sizes_that_grew() {
+    let scratch = Scratch::new();
+    let program = scratch.compile("forked_workers.c", "app", &[]);
+    for (name, mib) in [("small.ptally", "4"), ("large.ptally", "12")] {
+        let mut app = Running::start(&mut scratch.command(&program, &[mib, "0", "read"]));
+        app.line();
+        stdout_of(&mut scratch.ptally(&["explain", &app.pid(), "-o", name]));
+    }
+    let diff = json(&scratch, "small.ptally large.ptally");
+    let grown = &diff["censuses"][0]["rows"][0];
+    assert_near("bytes", grown["change"].as_u64().unwrap(), 8 * MIB, 1.0);
+    expect(&scratch, "diff small.ptally large.ptally", 0, "(512 more)");
 }

@@ -8,6 +8,7 @@ mod glibc;
 mod hostile;
 mod map;
 mod names;
+mod private;
 mod recorded;
 mod rows;
 mod selection;
@@ -69,13 +70,17 @@ impl Target {
 
     /// The kernel's own figure for `key` in the file `/proc/PID/FILE`, in bytes.
     fn kernel(&self, file: &str, key: &str) -> u64 {
-        let text = std::fs::read_to_string(format!("/proc/{}/{file}", self.pid())).unwrap();
-        let line = text
-            .lines()
-            .find_map(|line| line.strip_prefix(key)?.strip_prefix(':'))
-            .unwrap();
-        line.trim().trim_end_matches(" kB").parse::<u64>().unwrap() * 1024
+        kernel(&self.pid(), file, key)
     }
+}
+
+fn kernel(pid: &str, file: &str, key: &str) -> u64 {
+    let text = std::fs::read_to_string(format!("/proc/{pid}/{file}")).unwrap();
+    let line = text
+        .lines()
+        .find_map(|line| line.strip_prefix(key)?.strip_prefix(':'))
+        .unwrap();
+    line.trim().trim_end_matches(" kB").parse::<u64>().unwrap() * 1024
 }
 
 /// The JSON of `explain`.

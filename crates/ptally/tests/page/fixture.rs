@@ -136,6 +136,7 @@ impl Fixture {
             path: path.into(),
             resident: mib << 20,
             how,
+            private: None,
             swapped: 0,
         };
         let entries: Vec<_> = rows.iter().map(entry).collect();
