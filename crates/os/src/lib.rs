@@ -17,6 +17,7 @@ pub mod macos;
 mod registers;
 #[cfg(not(target_os = "android"))]
 pub mod sampling;
+pub mod secrets;
 
 pub use backoff::Backoff;
 pub use cache::prefetch;

@@ -19,7 +19,6 @@ mod naming;
 pub mod processes;
 mod ranges;
 mod resolver;
-pub mod secrets;
 mod session;
 pub mod source;
 pub mod space;

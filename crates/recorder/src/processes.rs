@@ -1,8 +1,8 @@
 //! The process images and threads of a recording.
 
-use crate::secrets::Masker;
 use crate::space::AddressSpace;
 use crate::unwind::Runtimes;
+use ptally_os::secrets::Masker;
 use ptally_process::{Pid, Tid};
 use ptally_store::{Batch, Process, Thread, Upid, Utid};
 use rustc_hash::{FxHashMap, FxHashSet};

@@ -1,7 +1,7 @@
 //! Where a recording goes, and what of the command line goes into it.
 
 use ptally_base::Diagnostic;
-use ptally_recorder::secrets::Masker;
+use ptally_os::secrets::Masker;
 use ptally_store::{Error, Reservation};
 use std::path::{Path, PathBuf};
 use std::process::ExitStatus;

@@ -47,7 +47,7 @@ impl Masker {
     }
 
     /// Takes note of the secrets in the environment of `pid`, if that can be read.
-    pub(crate) fn learn_environment_of(&mut self, pid: Pid) {
+    pub fn learn_environment_of(&mut self, pid: Pid) {
         let read = || std::fs::read(format!("/proc/{pid}/environ")).ok();
         let environment = self.is_on.then(read).flatten().unwrap_or_default();
         for variable in environment.split(|&byte| byte == 0) {
@@ -89,7 +89,7 @@ impl Masker {
     }
 
     /// Arguments with a NUL between each two, masked.
-    pub(crate) fn mask(&mut self, arguments: &str) -> String {
+    pub fn mask(&mut self, arguments: &str) -> String {
         if !self.is_on {
             return arguments.to_owned();
         }
