@@ -72,6 +72,8 @@ pub fn diff(difference: &Difference) -> Vec<Part> {
         "processes": [{
             "pid": 0,
             "name": "",
+            "command": "",
+            "isStub": false,
             "start": 0,
             "end": null,
             "peakRss": 0,

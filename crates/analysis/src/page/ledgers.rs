@@ -13,7 +13,7 @@ use std::cmp::Reverse;
 
 pub fn describe_rows() -> Value {
     let describe = |row: &glossary::RowHelp| json!({ "pattern": row.pattern, "meaning": row.meaning, "remedy": row.remedy });
-    glossary::ROWS.iter().map(describe).collect()
+    glossary::rows().map(describe).collect()
 }
 
 /// A ledger as the timeline needs it.

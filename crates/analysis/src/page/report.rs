@@ -326,6 +326,25 @@ impl Builder<'_> {
         }
     }
 
+    /// The images that did no more than exec: a child just after its fork, `env` or `sh -c`.
+    fn stubs(&self) -> FxHashSet<Upid> {
+        const MOST_HEAP: u64 = 1 << 20;
+        const MOST_RSS: u64 = 16 << 20;
+        let parent =
+            |process: &Process| Some(&self.processes[self.process_index(process.parent_upid?)?]);
+        let is_forked = |image: &Process| {
+            parent(image)
+                .is_some_and(|parent| parent.pid != image.pid && parent.cmdline == image.cmdline)
+        };
+        let replaced = (self.processes.iter())
+            .filter_map(|image| parent(image).filter(|before| before.pid == image.pid));
+        replaced
+            .filter(|image| image.heap_peak < MOST_HEAP)
+            .filter(|image| image.peak_rss < MOST_RSS || is_forked(image))
+            .map(|image| image.upid)
+            .collect()
+    }
+
     fn describe_processes(&self, ledgers: &[LedgerInfo]) -> Vec<Value> {
         let mut timelines = vec![Vec::new(); self.processes.len()];
         for ledger in ledgers {
@@ -337,10 +356,13 @@ impl Builder<'_> {
         }
         let shares = self.coverage.major_heap_gaps().flat_map(Gap::shares);
         let partial: FxHashSet<_> = shares.map(|share| share.process.upid).collect();
+        let stubs = self.stubs();
         let describe = |(process, ledgers): (&Process, Vec<Value>)| {
             json!({
                 "pid": process.pid,
                 "name": process.name,
+                "command": process.cmdline,
+                "isStub": stubs.contains(&process.upid),
                 "start": self.time(process.start_ts),
                 "end": process.end_ts.map(|ts| self.time(ts)),
                 "peakRss": process.peak_rss,

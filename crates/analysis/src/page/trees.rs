@@ -19,7 +19,7 @@ const FOLDING: Folding = Folding {
 /// The figures that one ledger has for some `rows` and all below them.
 fn figures<'t>(rows: impl IntoIterator<Item = &'t Tree>) -> Option<Value> {
     let (mut resident, mut swapped, mut bands) = (0_u64, 0_u64, BandSizes::default());
-    let mut hows = Vec::new();
+    let (mut private, mut hows) = (Some(0_u64), Vec::new());
     for leaf in rows
         .into_iter()
         .flat_map(Tree::rows)
@@ -27,6 +27,7 @@ fn figures<'t>(rows: impl IntoIterator<Item = &'t Tree>) -> Option<Value> {
     {
         resident = resident.saturating_add(leaf.resident[1]);
         swapped = swapped.saturating_add(leaf.swapped[1]);
+        private = private.and_then(|sum| Some(sum.saturating_add(leaf.private[1]?)));
         let band = &mut bands[band_of(&leaf.path, leaf.how)];
         *band = band.saturating_add(leaf.resident[1]);
         hows.push(leaf.how);
@@ -34,6 +35,7 @@ fn figures<'t>(rows: impl IntoIterator<Item = &'t Tree>) -> Option<Value> {
     let how = hows.iter().max()?;
     Some(json!({
         "resident": resident,
+        "private": private,
         "swapped": swapped,
         "how": json::How::of(how),
         "isMixed": hows.iter().any(|other| other != how),

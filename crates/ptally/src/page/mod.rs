@@ -18,6 +18,8 @@ const SCRIPTS: &[&str] = &[
     include_str!("web/format.js"),
     include_str!("web/dom.js"),
     include_str!("web/state.js"),
+    include_str!("web/address.js"),
+    include_str!("web/processes.js"),
     include_str!("web/stacks.js"),
     include_str!("web/figures.js"),
     include_str!("web/profile.js"),

@@ -151,9 +151,48 @@ onPage(
     await report.click("#sort-total");
     assert.equal((await report.texts("#functions tbody tr"))[0], "main – 68.0 MiB 100.0%");
     await report.click("[data-metric=cpu]");
-    assert.match(await report.text("#functions"), /walk 400 400 ± 20/);
+    assert.match(await report.text("#functions"), /walk 400 400 ± 20 100.0%/);
   },
 );
+
+onPage(PAGE, "reload, a copied link and Back keep the view", async (report) => {
+  const { page } = report;
+  const view = async () => [
+    await report.texts("#selection, #row code:first-child, #matched, [aria-pressed=true]"),
+    await (await report.find("#search")).inputValue(),
+    await (await report.find("#stacks-thread")).inputValue(),
+    await report.total(),
+    await report.text("#flame-status"),
+  ];
+  const opening = await view();
+  await report.click("#to-end");
+  const atEnd = await view();
+  await report.click('[data-path="mmap/pool"]');
+  await report.choose("#stacks-thread", "worker (2 threads)");
+  await report.type("#search", "a&b=#%");
+  await report.click("#invert");
+  await report.focus("#flame");
+  await report.press("ArrowDown", "Enter");
+  const [chosen, link] = [await view(), page.url()];
+  assert.match(String(chosen.at(-1)), /leak$/);
+  await page.reload();
+  assert.deepEqual(await view(), chosen);
+  for (let steps = 0; steps < 5; steps++) await page.goBack();
+  assert.deepEqual(await view(), atEnd);
+  await page.goBack();
+  assert.deepEqual(await view(), opening);
+  await page.goto(link);
+  assert.deepEqual(await view(), chosen);
+  await page.goto(link.replace(/#.*/, "#process=9&metric=x&to=y&stacksProcess=-4&section=%00"));
+  assert.deepEqual(await view(), opening, "what this page cannot show is passed over");
+});
+
+onPage(PAGE, "showing a row's stacks clears an old search", async (report) => {
+  await report.type("#search", "load");
+  await report.click("#row button");
+  assert.equal(await (await report.find("#search")).inputValue(), "");
+  assert.ok((await report.texts("#functions tbody code")).includes("leak"));
+});
 
 onPage(PAGE, "the map finds an address that no double can hold", async (report) => {
   await report.click("#map-order");
@@ -202,7 +241,7 @@ onPage(
   { colorScheme: "dark" },
 );
 
-for (const width of [320, 360]) {
+for (const width of [320, 390]) {
   onPage(
     PAGE,
     `a screen of ${width} pixels needs no scrolling sideways`,

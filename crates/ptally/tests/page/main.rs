@@ -158,6 +158,9 @@ fn the_page_of_a_real_program_names_its_faults() {
     scratch.compile("toy_runtime.c", "toy", &[&include]);
     stdout_of(&mut scratch.ptally(&["record", "-q", "--exact", "-o", "toy.ptally", "./toy"]));
     make_page(&scratch, "toy", &[]);
+    let script = "./toy >/dev/null; env ./session_cache --a-flag; true";
+    stdout_of(&mut scratch.ptally(&["record", "-q", "-o", "tree.ptally", "bash", "-c", script]));
+    make_page(&scratch, "tree", &[]);
     browse(&scratch, "recorded.cjs");
 }
 

@@ -51,3 +51,13 @@ onPage("toy.html", "the owners of targets/toy_runtime.c are a tree", async (repo
   await report.click("[data-owner=parser]");
   assert.equal(await (await report.find('[data-owner="parser/nodes"]')).isVisible(), false);
 });
+
+onPage(
+  "tree.html",
+  "processes are listed by size, and stubs before exec are not",
+  async (report) => {
+    const [first, ...rest] = await report.texts("#process option");
+    assert.match(first, /^1\d\d.\d MiB · session_cache --a-flag · pid \d+$/);
+    assert.deepEqual(rest.map((text) => text.split(" ")[3]).sort(), ["bash", "toy"]);
+  },
+);

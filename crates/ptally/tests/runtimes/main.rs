@@ -11,6 +11,7 @@ mod jvm;
 mod node;
 mod python;
 
+use ptally_ledger::glossary;
 use serde_json::Value;
 use std::process::Command;
 use support::{PTALLY, Running, conda, stdout_of};
@@ -38,7 +39,19 @@ impl Explained {
         };
         assert_eq!(explained.under(""), number(&explained.ledger["rss"]));
         assert_eq!(explained.ledger["overlaps"], serde_json::json!([]));
+        explained.assert_rows_explain_themselves();
         explained
+    }
+
+    /// Each of a runtime's rows has words of its own, and not only those of a row above it.
+    fn assert_rows_explain_themselves(&self) {
+        let entries = self.ledger["entries"].as_array().unwrap().iter();
+        let paths = entries.map(|entry| entry["path"].as_str().unwrap());
+        for path in paths.filter(|path| path.starts_with("runtime/")) {
+            let help = glossary::rows().nth(glossary::find(path).unwrap()).unwrap();
+            let [depth, described] = [path, help.pattern].map(|path| path.split('/').count());
+            assert_eq!(depth, described, "{path}");
+        }
     }
 
     fn truth(&self, key: &str) -> u64 {

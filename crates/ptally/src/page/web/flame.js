@@ -53,13 +53,19 @@ export class Flame {
    * @param {boolean} isInverted
    */
   show(profile, isInverted) {
-    let box = rootBox(profile, isInverted);
-    for (const { fn } of this.#zoomed.path.slice(1)) {
+    this.#profile = profile;
+    this.#zoomed = rootBox(profile, isInverted);
+    this.zoomIn();
+  }
+
+  /** Zooms along the state's functions. */
+  zoomIn() {
+    let [box] = this.#zoomed.path;
+    for (const fn of state.zoom) {
       const child = box.children.find((other) => other.fn === fn);
       if (!child) break;
       box = child;
     }
-    this.#profile = profile;
     this.#zoomed = this.#cursor = box;
     this.#layOut();
   }
@@ -73,9 +79,8 @@ export class Flame {
   /** @param {Box | undefined} box */
   #zoom(box) {
     if (!box) return;
-    this.#zoomed = this.#cursor = box;
-    this.#layOut();
-    update({ function: box.fn === ROOT_FUNCTION ? null : box.fn });
+    const zoom = box.path.slice(1).map(({ fn }) => fn);
+    update({ zoom, function: zoom.at(-1) ?? null });
   }
 
   /** @param {KeyboardEvent} event */

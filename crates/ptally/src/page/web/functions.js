@@ -68,13 +68,9 @@ export function drawFunctions(profile, matches) {
       ),
       figureCell(profile, sum.self),
       figureCell(profile, sum.total),
-      html(
-        "td",
-        { class: "number quiet wide" },
-        total.variance > 0 || isChange
-          ? standardError(sum.variance, metric.unit)
-          : percent(sum.total, total.value),
-      ),
+      total.variance > 0 &&
+        html("td", { class: "number quiet wide" }, standardError(sum.variance, metric.unit)),
+      !isChange && html("td", { class: "number quiet" }, percent(sum.total, total.value)),
     );
     row.onfocus = () => update({ function: sum.key });
     row.onkeydown = (event) => {
@@ -99,11 +95,8 @@ export function drawFunctions(profile, matches) {
     ),
     sortingHeader("self", "Self", "Stacks that end in the function"),
     sortingHeader("total", "Total", "Stacks that pass through the function"),
-    html(
-      "th",
-      { class: "number wide" },
-      total.variance > 0 ? "Total's error" : isChange ? "" : "Share",
-    ),
+    total.variance > 0 && html("th", { class: "number wide" }, "Error"),
+    !isChange && html("th", { class: "number" }, "Share"),
   );
   const focused = byId("functions").querySelector("button:focus")?.id;
   const table = html("table", {}, html("thead", {}, headers), html("tbody", {}, ...rows));

@@ -28,7 +28,27 @@ const METRIC_OF_ROW = [
   ["heap/live", "live"],
   ["heap/free/fragmented", "pinned"],
   ["mmap", "mapped"],
+  ["runtime/go/heap/used", "live"],
+  ["runtime/python/arenas/used", "live"],
+  ["runtime/python/arenas/free", "pinned"],
 ];
+
+/**
+ * How much of a row is this process's alone, if some of it is or was shared.
+ * @param {Row} row
+ * @param {boolean} isChange
+ */
+function privateLine({ resident, private: own, before = 0, privateBefore = 0 }, isChange) {
+  if (own === null || privateBefore === null) return null;
+  if (own === resident && privateBefore === before) return null;
+  return html(
+    "p",
+    {},
+    `${size(own)} is private`,
+    ...(isChange ? [" (", changeOf(own - privateBefore, "bytes"), ")"] : []),
+    `, and ${size(resident - own)} shared with other processes.`,
+  );
+}
 
 /**
  * @param {Row} row
@@ -50,6 +70,7 @@ function drawExplanation(row, ledger, isChange) {
       html("span", { class: `badge ${row.how}` }, howInBrief(row)),
     ),
     isChange && html("p", {}, changeOf(row.resident - before, "bytes"), ` from ${size(before)}`),
+    privateLine(row, isChange),
     row.swapped > 0 && html("p", {}, `${size(row.swapped)} more is in swap.`),
     html("p", {}, ...prose(help?.meaning ?? "A row that the program or its runtime named.")),
     help && html("h3", {}, "What to do"),

@@ -7,7 +7,7 @@ import { head, state, update } from "./state.js";
 /** A row opens by itself from this share of the whole. */
 const OPEN_FROM = 0.15;
 
-const EMPTY = { resident: 0, swapped: 0, bands: [] };
+const EMPTY = { resident: 0, private: 0, swapped: 0, bands: [] };
 
 /**
  * How much a row changed. For one moment, this is its size.
@@ -38,7 +38,8 @@ export function withFigures(row, now, earlier) {
     .map((child) => withFigures(child, now, earlier))
     .sort((a, b) => Number(a.isGathered) - Number(b.isGathered) || weightOf(b) - weightOf(a));
   const figures = now[row.id] ?? { ...earlier[row.id], ...EMPTY };
-  return { ...row, ...figures, before: earlier[row.id]?.resident, children };
+  const { resident: before, private: privateBefore } = earlier[row.id] ?? {};
+  return { ...row, ...figures, before, privateBefore, children };
 }
 
 /** @type {Map<string, boolean>} The rows that the reader has opened or closed, by path. */

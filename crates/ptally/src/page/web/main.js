@@ -1,23 +1,15 @@
 // Starts the panels, and chooses what the page opens on.
 
+import { startAddress } from "./address.js";
 import { startAnswer } from "./answer.js";
 import { byId, fill, html, isDark, sentence } from "./dom.js";
 import { startLedger } from "./ledger-panel.js";
 import { startMap } from "./map-panel.js";
 import { startOwners } from "./owners-panel.js";
 import { startPages } from "./pages-panel.js";
+import { listedProcesses } from "./processes.js";
 import { startStacks } from "./stacks-panel.js";
-import {
-  findMetric,
-  follow,
-  head,
-  highest,
-  peakLedger,
-  peakRss,
-  peakTime,
-  state,
-  update,
-} from "./state.js";
+import { findMetric, follow, head, highest, peakLedger, peakTime, state, update } from "./state.js";
 import { startTimeline } from "./timeline.js";
 
 /** The metric whose stacks explain a band. Of equal bands, the last wins. */
@@ -43,8 +35,8 @@ function openingMetric(peak) {
 
 /** The largest process at its peak, or both sides of a diff. */
 function openingState() {
-  const largest = highest(head.processes, (process) => peakRss(process) || process.heapPeak);
-  const process = largest ? head.processes.indexOf(largest) : 0;
+  const process = listedProcesses.at(0) ?? 0;
+  const largest = head.processes.at(process);
   return {
     ...state,
     process,
@@ -88,4 +80,4 @@ startStacks();
 startPages();
 startMap();
 startFrame();
-update(openingState());
+startAddress(openingState());

@@ -101,5 +101,8 @@ export function startMap() {
   const filter = typed("map-filter", HTMLInputElement);
   filter.oninput = () => update({ mapFilter: filter.value.trim().toLowerCase() });
   byId("map-order").onclick = () => update({ isByAddress: !state.isByAddress });
+  follow(["mapFilter"], () => {
+    if (filter.value.trim().toLowerCase() !== state.mapFilter) filter.value = state.mapFilter;
+  });
   follow(["process", "to", "mapFilter", "isByAddress"], drawMap);
 }

@@ -4,8 +4,9 @@ import { byId, fill, html, onKey, typed } from "./dom.js";
 import { Flame } from "./flame.js";
 import { amount, count, percent, plural, standardError } from "./format.js";
 import { drawFunctions, drawSource } from "./functions.js";
+import { offerProcesses } from "./processes.js";
 import { profileOf, sumOfMatches } from "./profile.js";
-import { ALL_PROCESSES, findMetric, follow, head, processName, state, update } from "./state.js";
+import { ALL_PROCESSES, findMetric, follow, head, state, update } from "./state.js";
 
 /** Beyond this many, threads are offered only by name. */
 const MOST_THREADS_LISTED = 200;
@@ -65,6 +66,8 @@ function drawThreadChoices() {
     choices.map(([title]) => new Option(title)),
   );
   select.hidden = own.length < 2;
+  const chosen = [...(state.threads ?? [])].join();
+  select.selectedIndex = choices.findIndex(([, threads]) => (threads ?? []).join() === chosen);
   select.onchange = () => {
     const [, threads] = choices[select.selectedIndex];
     update({ threads: threads && new Set(threads) });
@@ -80,12 +83,8 @@ function connectControls() {
   fill(byId("metrics"), buttons);
 
   const processes = typed("stacks-process", HTMLSelectElement);
-  fill(
-    processes,
-    ["All processes", ...head.processes.map(processName)].map((title) => new Option(title)),
-  );
-  processes.hidden = head.processes.length < 2;
-  processes.onchange = () => update({ stacksProcess: processes.selectedIndex - 1, threads: null });
+  offerProcesses(processes, new Option("All processes", String(ALL_PROCESSES)));
+  processes.onchange = () => update({ stacksProcess: Number(processes.value), threads: null });
 
   const search = typed("search", HTMLInputElement);
   search.oninput = () => update({ search: search.value.trim() });
@@ -95,11 +94,14 @@ function connectControls() {
   });
   byId("invert").onclick = () => update({ isInverted: !state.isInverted });
 
-  follow(["stacksProcess"], drawThreadChoices);
+  follow(["stacksProcess", "threads"], drawThreadChoices);
+  follow(["search"], () => {
+    if (search.value.trim() !== state.search) search.value = state.search;
+  });
   follow(["metric", "stacksProcess", "isInverted"], () => {
     for (const button of buttons)
       button.ariaPressed = String(button.dataset.metric === state.metric);
-    processes.selectedIndex = state.stacksProcess + 1;
+    processes.value = String(state.stacksProcess);
     byId("invert").ariaPressed = String(state.isInverted);
   });
 }
@@ -127,6 +129,7 @@ export function startStacks() {
     drawTotal(profile);
   });
   follow([...selection, "isInverted"], () => flame.show(profile, state.isInverted));
+  follow(["zoom"], () => flame.zoomIn());
   follow(["search", "isDark"], () => {
     matches = state.search ? findMatches(profile.stacks.names, state.search) : null;
     flame.highlight(matches);

@@ -29,6 +29,8 @@ export const state = {
   /** The threads whose stacks are shown; null for all. */
   threads: /** @type {Set<number> | null} */ (null),
   isInverted: false,
+  /** The functions from the flame graph's root to the box that fills it. */
+  zoom: /** @type {number[]} */ ([]),
   search: "",
   /** The function whose source lines are shown; null for the largest. */
   function: /** @type {number | null} */ (null),
@@ -36,6 +38,8 @@ export const state = {
   sortedBy: /** @type {"self" | "total"} */ ("self"),
   mapFilter: "",
   isByAddress: false,
+  /** The section that was last jumped to. */
+  section: "",
   isDark: isDark(),
 };
 
@@ -76,12 +80,12 @@ async function drawChanges() {
 }
 
 /**
- * Changes the selection, and moves to the flame graph.
+ * Moves to the flame graph, with nothing left of an earlier search, zoom or filter.
  * @param {Partial<typeof state>} changes
  */
 export function showStacks(changes) {
-  update(changes);
-  byId("stacks").scrollIntoView();
+  const fresh = { search: "", zoom: [], function: null, threads: null };
+  update({ ...fresh, stacksProcess: state.process, section: "stacks", ...changes });
   byId("flame").focus({ preventScroll: true });
 }
 
@@ -156,9 +160,4 @@ export function peakTime(process) {
  */
 export function at(time) {
   return head.sides ? (time === 0 ? "before" : "after") : `at ${duration(time)}`;
-}
-
-/** @param {Process} process */
-export function processName({ name, pid }) {
-  return pid === 0 ? name : `${name} (${pid})`;
 }

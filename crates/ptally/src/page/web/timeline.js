@@ -5,6 +5,7 @@ import { byId, changeOf, fill, html, onKey, onResize, set, swatch, typed } from 
 import { changesByStep, stepsUntil } from "./figures.js";
 import { duration, size } from "./format.js";
 import { hasPart } from "./parts.js";
+import { offerProcesses } from "./processes.js";
 import {
   findMetric,
   follow,
@@ -15,7 +16,6 @@ import {
   peakLedger,
   peakRss,
   peakTime,
-  processName,
   state,
   update,
 } from "./state.js";
@@ -152,7 +152,7 @@ function drawTimeline() {
   });
   set(typed("scrubber", HTMLInputElement), { max: last, "aria-valuetext": words }).valueAsNumber =
     index;
-  typed("process", HTMLSelectElement).selectedIndex = state.process;
+  typed("process", HTMLSelectElement).value = String(state.process);
 }
 
 function connectChart() {
@@ -207,14 +207,8 @@ function connectBar() {
     selectTo(curves.end);
   };
   const select = typed("process", HTMLSelectElement);
-  /** @param {Process} process */
-  const option = (process) => {
-    const peak = peakRss(process);
-    return new Option(peak ? `${processName(process)}, ${size(peak)}` : processName(process));
-  };
-  fill(select, head.processes.map(option));
   select.onchange = () => {
-    const process = select.selectedIndex;
+    const process = Number(select.value);
     update({
       process,
       stacksProcess: process,
@@ -226,7 +220,7 @@ function connectBar() {
 }
 
 export function startTimeline() {
-  byId("process").hidden = head.processes.length < 2;
+  offerProcesses(typed("process", HTMLSelectElement));
   if (head.sides) {
     byId("timeline").hidden = head.processes[0].ledgers.length === 0;
     byId("timeline-title").textContent = "RSS";

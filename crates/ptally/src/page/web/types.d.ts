@@ -45,6 +45,9 @@ interface Metric {
 interface Process {
   pid: number;
   name: string;
+  command: string;
+  /** Whether it did no more than exec another program. */
+  isStub: boolean;
   start: number;
   end: number | null;
   /** The kernel's high-water mark; 0 if it is unknown. */
@@ -85,6 +88,8 @@ interface RowName {
 
 interface RowFigures {
   resident: number;
+  /** The part of that which no other process maps; null if it is not known. */
+  private: number | null;
   swapped: number;
   /** Of its least well known leaf, and whether any other is better known. */
   how: How;
@@ -96,6 +101,7 @@ interface RowFigures {
 interface Row extends RowName, RowFigures {
   /** In a range, its resident bytes at the start. */
   before?: number;
+  privateBefore?: number | null;
   children: Row[];
 }
 

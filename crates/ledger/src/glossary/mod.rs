@@ -1,5 +1,7 @@
 //! What each row of the ledger means, and what makes it smaller.
 
+mod runtimes;
+
 use crate::path;
 
 /// The explanation of the rows that a pattern matches, and of those below them.
@@ -13,7 +15,7 @@ pub struct RowHelp {
     pub remedy: &'static str,
 }
 
-/// The index in [`ROWS`] of the most specific explanation of `path`.
+/// The index in [`rows`] of the most specific explanation of `path`.
 pub fn find(path: &str) -> Option<usize> {
     let specificity = |row: &RowHelp| {
         let mut names = path.split('/');
@@ -27,7 +29,7 @@ pub fn find(path: &str) -> Option<usize> {
         }
         Some((depth, named))
     };
-    let matches = ROWS.iter().enumerate();
+    let matches = rows().enumerate();
     let best = matches.filter_map(|(index, row)| Some((specificity(row)?, index)));
     best.max().map(|(_, index)| index)
 }
@@ -41,7 +43,11 @@ const fn row(pattern: &'static str, meaning: &'static str, remedy: &'static str)
 }
 
 /// Every explanation.
-pub const ROWS: &[RowHelp] = &[
+pub fn rows() -> impl Iterator<Item = &'static RowHelp> {
+    ROWS.iter().chain(runtimes::ROWS)
+}
+
+const ROWS: &[RowHelp] = &[
     row(
         "heap",
         "Pages that belong to malloc or another allocator, whether their blocks are in use or free.",
@@ -118,56 +124,6 @@ pub const ROWS: &[RowHelp] = &[
         "Call `pthread_join` or `pthread_detach` for every thread.",
     ),
     row(
-        "runtime",
-        "Memory that a language runtime manages by itself: its objects, compiled code and tables.",
-        "The runtime's own settings size these areas, and its heap profiler names the objects.",
-    ),
-    row(
-        "runtime/*/heap",
-        "The runtime's garbage-collected heap.",
-        "Lower the runtime's heap limit, or keep fewer objects reachable.",
-    ),
-    row(
-        "runtime/*/heap/used",
-        "Objects on the collected heap, including garbage that is not collected yet.",
-        "The runtime's heap profiler names the objects and what keeps them reachable.",
-    ),
-    row(
-        "runtime/*/heap/free",
-        "Resident parts of the collected heap that hold no object now.",
-        "Have the collector give memory back sooner: a lower `-Xmx` or `-Xms` for Java, `GOMEMLIMIT` for Go.",
-    ),
-    row(
-        "runtime/jvm/code-cache",
-        "Machine code that the JVM's compilers and interpreter generated.",
-        "`-XX:ReservedCodeCacheSize` bounds it.",
-    ),
-    row(
-        "runtime/jvm/metaspace",
-        "The JVM's records of loaded classes and methods.",
-        "Steady growth points to leaked class loaders. `-XX:MaxMetaspaceSize` bounds it.",
-    ),
-    row(
-        "runtime/jvm/gc",
-        "The collector's tables, such as card tables and mark bitmaps.",
-        "They grow with the heap's size. `-XX:+UseSerialGC` needs the least.",
-    ),
-    row(
-        "runtime/go/stacks",
-        "The stacks of goroutines.",
-        "Steady growth points to goroutines that never end; Go's goroutine profile lists them.",
-    ),
-    row(
-        "runtime/python/arenas",
-        "CPython's arenas, which hold its objects of up to 512 bytes. Larger ones are in `heap`.",
-        "One live object keeps a whole arena. Keep fewer objects at once, or do the heavy work in a child process.",
-    ),
-    row(
-        "runtime/v8",
-        "The spaces of V8's JavaScript heap, and its compiled code.",
-        "`--max-old-space-size` and `--max-semi-space-size` bound them; a heap snapshot names the objects.",
-    ),
-    row(
         "mmap",
         "Anonymous mappings made outside the allocator, by their name or the code that made them.",
         "The `mapped` metric names the stacks. Unmap them, or give idle pages back with `MADV_DONTNEED`.",
@@ -225,10 +181,14 @@ mod tests {
             ("stacks/worker", Some("stacks")),
             ("files/libc.so.6/code", Some("files")),
             ("files/libc.so.6/data/dirty", Some("files/*/*/dirty")),
-            ("runtime/go/heap/free/idle", Some("runtime/*/heap/free")),
+            (
+                "runtime/go/heap/free/idle",
+                Some("runtime/go/heap/free/idle"),
+            ),
             ("heaps", None),
         ] {
-            assert_eq!(find(path).map(|index| ROWS[index].pattern), pattern);
+            let found = find(path).and_then(|index| rows().nth(index));
+            assert_eq!(found.map(|row| row.pattern), pattern);
         }
     }
 }
