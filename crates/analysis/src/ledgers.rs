@@ -47,6 +47,9 @@ pub fn at(source: &Source, at: At, rules: &Rules, wanted: Wanted) -> anyhow::Res
         }
     }
     let mut ledger = annotated(recording, coverage, &info, Some(rules))?;
+    if process.is_none() {
+        crate::workers::add_forks(recording, &mut ledger)?;
+    }
     let mut notes = vec![describe_moment(recording, &owner, &info, moment)?];
     if at == At::Peak {
         ledger.peak_rss = Some(owner.peak_rss.max(info.rss));

@@ -18,5 +18,6 @@ pub mod rollup;
 mod source;
 pub mod stacks;
 pub mod watch;
+pub mod workers;
 
 pub use source::{Content, Expected, Source, open, open_cgroup};

@@ -46,6 +46,12 @@ pub enum FindingKind {
     UnjoinedThreads,
     /// Pages given up with `MADV_FREE`.
     LazyFree,
+    /// Pages that a forked worker no longer shares, though little in them has changed.
+    CopyOnWrite,
+    /// What each forked worker loaded for itself, and could have inherited.
+    LoadedAfterFork,
+    /// The segments of shared memory of some processes.
+    SharedMemory,
     /// Pages in swap.
     Swap,
     /// Free heap in transparent huge pages.
@@ -66,7 +72,7 @@ pub enum FindingKind {
 }
 
 impl FindingKind {
-    const NAMES: [(Self, &str); 24] = [
+    const NAMES: [(Self, &str); 27] = [
         (Self::Releasable, "releasable"),
         (Self::Fragmentation, "fragmentation"),
         (Self::Rounding, "rounding"),
@@ -86,6 +92,9 @@ impl FindingKind {
         (Self::DeepStacks, "deep-stacks"),
         (Self::UnjoinedThreads, "unjoined-threads"),
         (Self::LazyFree, "lazy-free"),
+        (Self::CopyOnWrite, "copy-on-write"),
+        (Self::LoadedAfterFork, "loaded-after-fork"),
+        (Self::SharedMemory, "shared-memory"),
         (Self::Swap, "swap"),
         (Self::HugePages, "huge-pages"),
         (Self::DeletedFiles, "deleted-files"),

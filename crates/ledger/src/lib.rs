@@ -13,6 +13,7 @@ mod explanation;
 mod finding;
 pub mod findings;
 pub mod fold;
+pub mod forks;
 pub mod glossary;
 mod heap;
 pub mod owners;

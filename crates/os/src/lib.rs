@@ -18,6 +18,7 @@ mod registers;
 #[cfg(not(target_os = "android"))]
 pub mod sampling;
 pub mod secrets;
+pub mod title;
 
 pub use backoff::Backoff;
 pub use cache::prefetch;

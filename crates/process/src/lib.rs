@@ -30,4 +30,4 @@ pub use region::{Protection, Region, RegionOwner, Share};
 pub use runs::Runs;
 pub use runtime_frame::RuntimeFrame;
 pub use structures::WORD;
-pub use target::{Pages, Snapshot, Target, Thread};
+pub use target::{Pages, Relative, Snapshot, Target, Thread};

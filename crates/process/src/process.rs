@@ -48,6 +48,11 @@ impl<'a> Process<'a> {
         self.snapshot
     }
 
+    /// See [`Target::relative`].
+    pub fn relative(&self, which: crate::Relative) -> Option<Box<dyn Target>> {
+        self.target.relative(which)
+    }
+
     /// The size of a base page.
     pub fn page_size(&self) -> u64 {
         self.snapshot.page_size

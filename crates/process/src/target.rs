@@ -23,6 +23,20 @@ pub trait Target {
     fn modules(&self) -> Option<Vec<Module>> {
         None
     }
+
+    /// Another process with the same addresses, if this is a fork and neither has called exec.
+    fn relative(&self, _which: Relative) -> Option<Box<dyn Target>> {
+        None
+    }
+}
+
+/// What another process is to a forked one.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Relative {
+    /// The one that forked it.
+    Parent,
+    /// The one that its parent forked before it.
+    ElderSibling,
 }
 
 /// A snapshot alone is a target with no readable memory, such as a saved map.

@@ -239,7 +239,7 @@ impl Processes {
             .split('\0')
             .next()
             .and_then(|first| first.split(" -").next());
-        let name = program.and_then(|program| program.rsplit('/').next());
+        let name = program.map(ptally_os::title::without_folder);
         if let Some(name) = name.filter(|name| !name.is_empty()) {
             let row = self.row_mut(upid);
             (row.name, row.cmdline) = (name.to_owned(), masked.replace('\0', " "));

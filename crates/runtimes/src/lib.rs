@@ -12,6 +12,7 @@ mod sink;
 mod tests;
 mod v8;
 
+pub use python::collector::Collector as PythonCollector;
 pub use sink::{Overhead, Owner, Sink};
 
 use ptally_process::{Address, Module, Process};

@@ -1,9 +1,11 @@
 //! Ledgers of processes that run now.
 
 mod group;
+mod segments;
 mod selection;
 
-pub use group::{Group, Member};
+pub use group::{Group, Member, Survey};
+pub use segments::Segment;
 pub use selection::Selection;
 pub(crate) use selection::Selector;
 
@@ -14,7 +16,7 @@ use ptally_process::Pid;
 /// How much of a process is read.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Depth {
-    /// ProcessName owns each region.
+    /// Who owns each region.
     Map,
     /// Every block of the heap as well.
     Blocks,
@@ -22,18 +24,21 @@ pub enum Depth {
 
 /// Takes the ledger of `pid` without stopping it.
 pub fn snapshot(pid: Pid, depth: Depth) -> anyhow::Result<Explanation> {
-    let process = ptally_os::open(pid)?;
+    Ok(ledger_of(&ptally_os::open(pid)?, depth))
+}
+
+pub(crate) fn ledger_of(process: &ptally_os::LiveProcess, depth: Depth) -> Explanation {
     #[cfg_attr(not(target_os = "linux"), expect(unused_mut))]
     let mut explanation = match depth {
-        Depth::Map => ptally_ledger::map(&process),
-        Depth::Blocks => ptally_ledger::explain(&process, &Default::default()),
+        Depth::Map => ptally_ledger::map(process),
+        Depth::Blocks => ptally_ledger::explain(process, &Default::default()),
     };
     #[cfg(target_os = "linux")]
     if process.has_ended() {
         let note = "the process ended or called exec while it was read, so some rows are coarse";
         explanation.notes.insert(0, note.to_owned());
     }
-    Ok(explanation)
+    explanation
 }
 
 /// Takes the ledger of `pid` while it is stopped.

@@ -43,11 +43,12 @@ impl Selection {
             &Selector::Pid(pid) => vec![pid],
             Selector::Name(name) => {
                 let is_meant = |entry: &ProcessEntry| entry.name == *name || entry.program == *name;
-                others()?
-                    .into_iter()
-                    .filter(is_meant)
-                    .map(|entry| entry.pid)
-                    .collect()
+                let (named, rest): (Vec<_>, _) = others()?.into_iter().partition(is_meant);
+                let found = match named.is_empty() {
+                    true => with_title(rest, name),
+                    false => named,
+                };
+                found.iter().map(|entry| entry.pid).collect()
             }
             Selector::Cgroup(name) => {
                 cgroup = Cgroup::find(name);
@@ -102,10 +103,12 @@ impl Selection {
                     .any(|own| *own == wanted)
             })
         };
-        let among = others()?
-            .into_iter()
-            .filter(|entry| self.pids.contains(&entry.pid) && is_wanted(entry));
-        match (among.max_by_key(|entry| entry.resident), wanted) {
+        let members = (others()?.into_iter()).filter(|entry| self.pids.contains(&entry.pid));
+        let (mut among, rest): (Vec<_>, _) = members.partition(is_wanted);
+        if let Some(title) = wanted.filter(|_| among.is_empty()) {
+            among = with_title(rest, title);
+        }
+        match (among.into_iter().max_by_key(|entry| entry.resident), wanted) {
             (Some(entry), _) => Ok(entry.pid),
             (None, Some(wanted)) => bail!(
                 Diagnostic::new(format!("none of these processes is `{wanted}`"))
@@ -128,6 +131,18 @@ impl Selection {
             ptally_ledger::cgroup::relate(ledger, &charge);
         }
     }
+}
+
+/// Those of `entries` whose titles start with the whole words `start`.
+fn with_title(mut entries: Vec<ProcessEntry>, start: &str) -> Vec<ProcessEntry> {
+    // No title is shown, so none needs masking.
+    let mut masker = ptally_os::secrets::Masker::off();
+    entries.retain(|entry| {
+        let title = ptally_os::title::of(entry.pid, &mut masker).unwrap_or_default();
+        let rest = title.strip_prefix(start).filter(|_| !start.is_empty());
+        rest.is_some_and(|rest| rest.is_empty() || rest.starts_with([' ', ':']))
+    });
+    entries
 }
 
 /// The running processes that have memory, except ourselves.

@@ -112,7 +112,7 @@ impl Poller {
         selection.relate_to_cgroup(&mut ledger);
         let group = selection
             .is_group()
-            .then(|| Group::survey(&selection.pids, &ledger, Depth::Map, drop));
+            .then(|| Group::around(&ledger, &selection.pids));
         Ok(Some(Poll {
             ledger,
             group,

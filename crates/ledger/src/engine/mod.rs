@@ -69,11 +69,15 @@ pub(crate) fn run<'a>(
     heap.add_unwalked_blocks();
 
     let mut rows = Attribution::new(process, &mut heap).attribute(&mut explanation);
-    let claims = heap.add_rows(&mut rows, &mut explanation);
+    let mut claims = heap.add_rows(&mut rows, &mut explanation);
     let knows_private = |region: &Region| region.private.is_some() || region.resident == 0;
     explanation.entries = rows.into_entries(process.regions().iter().all(knows_private));
     explanation.private = Entry::private_of(&explanation.entries);
     crate::owners::add(process, &claims, recorded, &mut explanation);
+    // A process that waits for us is ending, and its teardown has written all over its pages.
+    if process.wants_blocks() && !recorded.is_waiting {
+        (claims.findings).extend(crate::forks::findings(process, &explanation.entries));
+    }
     conclusions::draw(claims, &mut explanation);
     explanation
 }

@@ -3,14 +3,11 @@
 use crate::{Claims, Recorded, owners, path, regions};
 use ptally_process::{Address, Process};
 
-/// The agent and its rings. They are ours also when a recorded process is seen from outside.
-const OUR_MEMFDS: &str = "/memfd:ptally-";
-
 pub(super) fn claim_profiler(process: &Process, recorded: &Recorded, claims: &mut Claims) {
     let mut ranges = recorded.profiler_ranges.clone();
     let library = recorded.profiler_library.as_deref();
     let is_ours = |name: &str| {
-        name.contains(OUR_MEMFDS)
+        regions::is_profilers(name)
             || library.is_some_and(|library| name.trim_end_matches(" (deleted)") == library)
     };
     let regions = process

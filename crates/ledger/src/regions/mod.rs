@@ -67,8 +67,9 @@ pub(crate) fn fallback(region: &Region, context: Context) -> Fallback {
     }
 }
 
-/// Shared memory in its several guises, most of which look like deleted files.
-fn shared_memory(region: &Region) -> Option<(String, String)> {
+/// Shared memory in its several guises, most of which look like deleted files: its row and
+/// its label.
+pub fn shared_memory(region: &Region) -> Option<(String, String)> {
     let name = region
         .name
         .strip_suffix(" (deleted)")
@@ -99,6 +100,12 @@ fn shared_memory(region: &Region) -> Option<(String, String)> {
     } else {
         None
     }
+}
+
+/// Whether a region of this name is the agent or one of its rings. They are ours also when a
+/// recorded process is seen from outside.
+pub fn is_profilers(name: &str) -> bool {
+    name.contains("/memfd:ptally-")
 }
 
 /// The row of a file, which its code, data and bss lie under.

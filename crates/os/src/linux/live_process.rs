@@ -6,7 +6,7 @@ use super::procfs::{self, Stat, status_field, status_size};
 use super::remote;
 use crate::OpenError;
 use ptally_base::open_ordinary;
-use ptally_process::{Address, Pages, Pid, Region, Share, Snapshot, Target};
+use ptally_process::{Address, Pages, Pid, Region, Relative, Share, Snapshot, Target};
 use std::cell::RefCell;
 use std::fs::File;
 use std::io::{self, ErrorKind};
@@ -217,6 +217,24 @@ impl Target for LiveProcess {
                 .memory
                 .as_ref()
                 .is_some_and(|file| file.read_exact_at(buffer, address.0).is_ok())
+    }
+
+    fn relative(&self, which: Relative) -> Option<Box<dyn Target>> {
+        const PF_FORKNOEXEC: u64 = 0x40;
+        let is_fork = |stat: &Stat| stat.number(Stat::FLAGS).unwrap_or(0) & PF_FORKNOEXEC != 0;
+        let pid = self.snapshot.pid.0;
+        let own = Stat::read(pid).ok().filter(is_fork)?;
+        let mut other = u32::try_from(own.number(Stat::PARENT)?).ok()?;
+        if which == Relative::ElderSibling {
+            let children = procfs::text(format!("/proc/{other}/task/{other}/children")).ok()?;
+            let children = children.split_whitespace().filter_map(|id| id.parse().ok());
+            other = children.take_while(|&child: &u32| child != pid).last()?;
+        }
+        // An orphan's new parent is no relative, and neither is one that has called exec.
+        let layout =
+            |stat: &Stat| [Stat::START_OF_STACK, Stat::START_OF_BRK].map(|f| stat.number(f));
+        (layout(&Stat::read(other).ok()?) == layout(&own)).then_some(())?;
+        Some(Box::new(read(other).ok()??))
     }
 
     fn read_file(&self, region: &Region, mut offset: u64, mut buffer: &mut [u8]) -> bool {

@@ -17,6 +17,7 @@ pub mod ptrace;
 mod remote;
 #[cfg(target_os = "linux")]
 pub mod seccomp;
+pub mod shared_memory;
 #[cfg(target_os = "linux")]
 pub mod tasks;
 #[cfg(target_os = "linux")]

@@ -36,6 +36,7 @@ impl Stat {
     pub const FLAGS: usize = 9;
     pub const THREADS: usize = 20;
     pub const RESIDENT_PAGES: usize = 24;
+    pub const START_OF_STACK: usize = 28;
     pub const START_OF_BRK: usize = 47;
 
     /// Of a process, or of any of its threads.

@@ -1,55 +1,70 @@
 //! Totals over several processes, as text.
 
-use crate::render::tree;
-use ptally_analysis::live::{Group, Member};
+use crate::render::{tree, write_finding};
+use ptally_analysis::live::Group;
 use ptally_base::printable;
 use ptally_base::units::size;
-use ptally_ledger::Entry;
 use std::io::{self, Write};
 
-const MEMBERS_SHOWN: usize = 15;
+const FINDINGS_SHOWN: usize = 4;
+const MEMBERS_SHOWN: usize = 10;
+const LONGEST_TITLE: usize = 60;
 
 pub fn write(out: &mut dyn Write, group: &Group, all: bool) -> io::Result<()> {
-    let entry = |(path, &resident): (&String, &u64)| Entry {
-        path: path.clone(),
-        resident,
-        ..Entry::default()
+    let shown = |most| if all { usize::MAX } else { most };
+    let processes = match group.processes.len() {
+        1 => "1 process".to_owned(),
+        count => format!("{count} processes"),
     };
-    let entries: Vec<_> = group.pss_by_kind.iter().map(entry).collect();
-    let title = format!("PSS of {} processes", group.processes.len());
-    tree::write(out, &title, &entries, all)?;
-    writeln!(
-        out,
-        "\n{:>10} {:>10} {:>10} {:>8}  NAME",
-        "PSS", "RSS", "SWAP", "PID"
-    )?;
-    let shown = if all { usize::MAX } else { MEMBERS_SHOWN };
-    let (members, rest) = group.processes.split_at(shown.min(group.processes.len()));
-    for Member {
-        pid,
-        name,
-        rss,
-        pss,
-        swapped,
-    } in members
-    {
-        let [pss, rss, swapped] = [*pss, *rss, *swapped].map(size);
-        writeln!(
-            out,
-            "{pss:>10} {rss:>10} {swapped:>10} {pid:>8}  {}",
-            printable(name)
-        )?;
+    if !group.findings.is_empty() {
+        writeln!(out, "Findings for the {} of {processes}", size(group.total))?;
+        for finding in group.findings.iter().take(shown(FINDINGS_SHOWN)) {
+            write_finding(out, finding, 10)?;
+        }
+        writeln!(out)?;
+    }
+    let title = match group.segments.is_empty() {
+        true => format!("PSS of {processes}"),
+        false => format!("PSS of {processes}, with their shared memory whole"),
+    };
+    tree::write(out, &title, &group.entries(), all)?;
+    let heading = ["PRIVATE", "PSS", "RSS", "SWAP"].map(|name| format!("{name:>10} "));
+    writeln!(out, "\n{}{:>8}  TITLE", heading.concat(), "PID")?;
+    let (members, rest) =
+        (group.processes).split_at(shown(MEMBERS_SHOWN).min(group.processes.len()));
+    let columns = |sizes: &[Option<u64>]| {
+        let cell = |bytes: &Option<u64>| format!("{:>10} ", bytes.map_or("unknown".into(), size));
+        sizes.iter().map(cell).collect::<String>()
+    };
+    for one in members {
+        let sizes = columns(&[one.private, Some(one.pss), Some(one.rss), Some(one.swapped)]);
+        let title: String = one.title.chars().take(shown(LONGEST_TITLE)).collect();
+        let cut = if title == one.title { "" } else { "…" };
+        writeln!(out, "{sizes}{:>8}  {}{cut}", one.pid, printable(&title))?;
     }
     if !rest.is_empty() {
-        let pss = size(rest.iter().map(|member| member.pss).sum());
-        writeln!(out, "{pss:>10} {:>30}  ({} smaller)", "", rest.len())?;
+        let private = rest.iter().map(|one| one.private).sum();
+        let sizes = columns(&[private, Some(rest.iter().map(|one| one.pss).sum())]);
+        writeln!(out, "{sizes}{:30}  ({} smaller)", "", rest.len())?;
     }
-    if !group.unreadable.is_empty() {
-        writeln!(
-            out,
-            "note: {} more may not be read, and are left out",
-            group.unreadable.len()
-        )?;
+    let untold = group.segments.iter().filter(|one| !one.is_whole).count();
+    for (count, what) in [
+        (
+            group.unreadable.len(),
+            "processes that may not be read, and are left out",
+        ),
+        (
+            group.unwalked,
+            "processes whose heaps were not walked for findings",
+        ),
+        (
+            untold,
+            "segments that may hold more than is mapped in now, which only root is told",
+        ),
+    ] {
+        if count > 0 {
+            writeln!(out, "note: {what}: {count}")?;
+        }
     }
     writeln!(
         out,

@@ -22,7 +22,7 @@ use std::path::{Path, PathBuf};
 
 const EXAMPLES: &str = "Examples:
   ptally explain 4182                  a running process, which is not stopped
-  ptally explain postgres              every process of that name, and the largest in full
+  ptally explain postgres              every process of that name, and one in full
   ptally explain --tree 4182           a process and its descendants
   ptally explain --cgroup db.service   a systemd unit or a container
   ptally explain 4182 -o before.ptally save it, to compare with `ptally diff` later
@@ -45,7 +45,7 @@ pub struct Args {
     /// In a recording: peak, end or a time since the start [default: end]
     #[arg(long, value_name = "WHEN", value_parser = parse_at)]
     at: Option<At>,
-    /// Of several processes, the one to explain [default: the largest]
+    /// Of several processes, the one to explain [default: the one with the most private memory]
     #[arg(long, value_name = "PID|NAME")]
     process: Option<String>,
     /// Stop the process with ptrace while it is read, for an exact answer from a busy one
@@ -187,19 +187,26 @@ impl Args {
         if self.tree {
             selection.add_descendants()?;
         }
-        let pid = selection.choose(self.process.as_deref())?;
-        let mut ledger = match self.pause {
-            true => live::snapshot_paused(pid)?,
-            false => live::snapshot(pid, Depth::Blocks)?,
+        let is_lone = !self.tree && !selection.is_group();
+        let wanted = (self.process.is_some() || is_lone)
+            .then(|| selection.choose(self.process.as_deref()))
+            .transpose()?;
+        let (mut ledger, mut group, others) = match wanted.filter(|_| is_lone) {
+            Some(pid) if self.pause => (live::snapshot_paused(pid)?, None, Vec::new()),
+            Some(pid) => (live::snapshot(pid, Depth::Blocks)?, None, Vec::new()),
+            None => {
+                let mut survey = Group::survey(&selection.pids, wanted, self.output.is_some())?;
+                if self.pause {
+                    survey.detailed = live::snapshot_paused(survey.detailed.pid)?;
+                }
+                let group = Some(survey.group).filter(Group::is_more_than_one);
+                (survey.detailed, group, survey.others)
+            }
         };
         selection.relate_to_cgroup(&mut ledger);
-        // The totals need only the others' maps, but a recording keeps a whole ledger of each.
-        let is_saved = self.output.is_some();
-        let depth = if is_saved { Depth::Blocks } else { Depth::Map };
-        let mut others = Vec::new();
-        let keep = |other| others.extend(is_saved.then_some(other));
-        let pids = &selection.pids;
-        let group = (pids.len() > 1).then(|| Group::survey(pids, &ledger, depth, keep));
+        if let Some(group) = &mut group {
+            group.exchange_findings(&mut ledger);
+        }
         Ok(Answer {
             ledger,
             group,

@@ -5,6 +5,7 @@
 mod support;
 
 mod glibc;
+mod groups;
 mod hostile;
 mod map;
 mod names;

@@ -53,12 +53,17 @@ impl Monitor {
         let in_turn = running
             .range(Upid(self.last_polled.0 + 1)..)
             .chain(running.range(..=self.last_polled));
+        let (was_busy, mut walked) = (self.ledgers.is_busy(), None);
+        let polls_all = running.len() <= POLLS_PER_TICK;
         for upid in in_turn.take(POLLS_PER_TICK).copied().collect::<Vec<_>>() {
             self.last_polled = upid;
             if let Some(sizes) = self.poll_process(model, upid, now) {
                 self.schedule_ledgers(model, upid, sizes, now);
             }
+            walked = walked.or((!was_busy && self.ledgers.is_busy()).then_some(upid));
         }
+        // Otherwise the same process would be first each time, and take the whole budget.
+        self.last_polled = walked.filter(|_| polls_all).unwrap_or(self.last_polled);
         let running = model.processes.running();
         let mut ended: Vec<_> = self.watched.keys().copied().collect();
         ended.retain(|upid| !running.contains(upid));

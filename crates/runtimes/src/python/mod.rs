@@ -4,6 +4,7 @@
 
 mod arenas;
 mod census;
+pub(crate) mod collector;
 mod interpreters;
 
 use crate::{Overhead, Sink};

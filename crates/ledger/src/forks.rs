@@ -1,0 +1,178 @@
+//! Findings for a forked worker: pages of its own that it could share with its relatives.
+//!
+//! A fork keeps addresses, so a sample of the worker's private pages is compared with the pages at
+//! the same addresses in its parent. One that was filled anew differs; one that was copied for the
+//! sake of a counter or a mark is nearly the same.
+
+use crate::fold::share_of;
+use crate::{Entry, Finding, FindingKind};
+use ptally_process::{Address, AddressRange, Process, Relative, Runs};
+use ptally_runtimes::PythonCollector;
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+
+/// Every worker copies some pages.
+const LEAST_BYTES: u64 = 4 << 20;
+const PAGES_SAMPLED: u64 = 512;
+/// A page with fewer words that are not zero proves nothing.
+const LEAST_WORDS: usize = 32;
+/// With fewer of the copied pages holding collected objects, more than the collector is at work.
+const COLLECTORS_PERCENT: u64 = 90;
+
+const PYTHON_COUNTS: &str = "CPython writes a reference count into each object that a worker uses, \
+     so keep large shared data in a few objects: bytes, array, mmap or numpy arrays";
+const PYTHON_FREEZE: &str = "call gc.freeze() in the parent just before it forks (in gunicorn, in \
+     the pre_fork hook)";
+
+/// The findings of `worker`, whose ledger has `entries`. There are none unless it is a fork.
+pub fn findings(worker: &Process, entries: &[Entry]) -> Vec<Finding> {
+    let anonymous = worker.regions().iter().filter(|r| r.is_anonymous());
+    let in_private = anonymous.clone().filter_map(|region| region.private);
+    if in_private.fold(0, u64::saturating_add) < LEAST_BYTES {
+        return Vec::new();
+    }
+    let Some(parent) = worker.relative(Relative::Parent) else {
+        return Vec::new();
+    };
+    let parent = Process::new(&*parent, false);
+    let resident = anonymous.flat_map(|region| worker.resident().within(region.range()));
+    let private: Runs = resident.flat_map(|run| worker.shared().gaps(run)).collect();
+    let found = [
+        copied(worker, &parent, &private),
+        loaded_again(worker, &parent, &private),
+    ];
+    let with_rows = |finding| Finding {
+        rows: private_rows(entries),
+        ..finding
+    };
+    found.into_iter().flatten().map(with_rows).collect()
+}
+
+fn copied(worker: &Process, parent: &Process, private: &Runs) -> Option<Finding> {
+    let in_both = private.iter().flat_map(|run| parent.resident().within(run));
+    let copies = Alike::find(worker, parent, &in_both.collect())?;
+    let (remedy, saves) = if PythonCollector::is_expected(worker) {
+        python_remedy(worker, parent, &copies)
+    } else if is_ruby(worker) {
+        let remedy = "call Process.warmup (before Ruby 3.3, GC.start four times and GC.compact) \
+             in the parent just before it forks";
+        (remedy.to_owned(), None)
+    } else {
+        let remedy = "keep what changes after the fork, such as counters, marks and locks, apart \
+             from the data that is only read";
+        (remedy.to_owned(), Some(copies.bytes))
+    };
+    Some(Finding {
+        kind: FindingKind::CopyOnWrite,
+        bytes: copies.bytes,
+        text: "is no longer shared since the fork: copy-on-write made private pages in which \
+               little has changed"
+            .to_owned(),
+        remedy,
+        saves,
+        ..Finding::default()
+    })
+}
+
+fn python_remedy(worker: &Process, parent: &Process, copies: &Alike) -> (String, Option<u64>) {
+    let both = (format!("{PYTHON_FREEZE}; and {PYTHON_COUNTS}"), None);
+    let Some(collector) = PythonCollector::find(parent) else {
+        return both;
+    };
+    if collector.is_frozen(worker) {
+        return (PYTHON_COUNTS.to_owned(), None);
+    }
+    if collector.full_collections(worker) == collector.full_collections(parent) {
+        return (format!("{PYTHON_COUNTS}; and {PYTHON_FREEZE}"), None);
+    }
+    let is_collected = |page: &&Address| PythonCollector::writes_to(parent, **page);
+    let collected = copies.sample.iter().filter(is_collected).count() as u64;
+    let sampled = copies.sample.len() as u64;
+    if collected * 100 < sampled * COLLECTORS_PERCENT {
+        return both;
+    }
+    (
+        format!("{PYTHON_FREEZE}, so that the workers' collectors leave its objects alone"),
+        Some(share_of(copies.bytes, collected, sampled)),
+    )
+}
+
+/// What each worker built for itself after the fork. Only in an interpreter is that likely to be
+/// code and data that the parent could have loaded; elsewhere it is buffers and tables.
+fn loaded_again(worker: &Process, parent: &Process, private: &Runs) -> Option<Finding> {
+    let then = match PythonCollector::is_expected(worker) {
+        true => "gunicorn --preload, uWSGI without lazy-apps), then call gc.freeze()",
+        false if is_ruby(worker) => "preload_app in Puma and Unicorn)",
+        false => return None,
+    };
+    let new: Runs = (private.iter().flat_map(|run| parent.resident().gaps(run))).collect();
+    (new.bytes() >= LEAST_BYTES).then_some(())?;
+    let sibling = worker.relative(Relative::ElderSibling)?;
+    let bytes = Alike::find(worker, &Process::new(&*sibling, false), &new)?.bytes;
+    Some(Finding {
+        kind: FindingKind::LoadedAfterFork,
+        bytes,
+        text: "repeats what another worker holds: each loaded it after the fork, so it is not \
+               shared"
+            .to_owned(),
+        remedy: format!("load it once, in the parent before it forks ({then}"),
+        saves: Some(bytes),
+        ..Finding::default()
+    })
+}
+
+fn is_ruby(process: &Process) -> bool {
+    process
+        .module("libruby")
+        .or(process.module("ruby"))
+        .is_some()
+}
+
+/// Pages that are nearly the same in two processes.
+struct Alike {
+    /// Estimated from the sample.
+    bytes: u64,
+    sample: Vec<Address>,
+}
+
+impl Alike {
+    /// Those among `pages`, if they are worth a finding.
+    fn find(one: &Process, other: &Process, pages: &Runs) -> Option<Self> {
+        (pages.bytes() >= LEAST_BYTES).then_some(())?;
+        let size = one.page_size();
+        // A prime, so that the sample does not keep step with an allocator's pools.
+        let least_step = (pages.bytes() / size).div_ceil(PAGES_SAMPLED);
+        let is_prime = |n: &u64| (2..=n.isqrt()).all(|divisor| !n.is_multiple_of(divisor));
+        let step = (least_step..).find(is_prime)?;
+        let all = pages.iter().flat_map(|run| run.every(size));
+        let mut sample: Vec<_> = all.step_by(step as usize).collect();
+        let sampled = sample.len() as u64;
+        sample.retain(|&page| {
+            let [own, others] = [one, other].map(|process| process.words(page..page + size));
+            own.zip(others).is_some_and(|(a, b)| is_nearly_same(&a, &b))
+        });
+        let bytes = share_of(pages.bytes(), sample.len() as u64, sampled);
+        (bytes >= LEAST_BYTES).then_some(Self { bytes, sample })
+    }
+}
+
+/// Whether at least half of the words that either page uses are equal.
+fn is_nearly_same(one: &[u64], other: &[u64]) -> bool {
+    let used = one.iter().zip(other).filter(|&(a, b)| a | b != 0);
+    let equal = used.clone().filter(|(a, b)| a == b).count();
+    equal >= LEAST_WORDS && 2 * equal >= used.count()
+}
+
+/// The top-level rows of anonymous memory, the one with the most private bytes first.
+fn private_rows(entries: &[Entry]) -> Vec<String> {
+    let mut rows = BTreeMap::<&str, u64>::new();
+    for entry in entries {
+        let top = entry.path.split('/').next().unwrap_or_default();
+        if !["shared", crate::path::KERNEL, crate::path::PROFILER].contains(&top) {
+            *rows.entry(top).or_default() += entry.private.unwrap_or(0);
+        }
+    }
+    let mut rows: Vec<_> = rows.into_iter().filter(|&(_, bytes)| bytes > 0).collect();
+    rows.sort_by_key(|&(_, bytes)| Reverse(bytes));
+    rows.into_iter().map(|(row, _)| row.to_owned()).collect()
+}
