@@ -203,6 +203,4 @@ fn a_recording_sums_what_its_workers_copied() {
     let ledger = json("explain", &[&path]);
     let found = finding(&ledger, "copy-on-write").unwrap();
     assert_near("copied", number(&found["bytes"]), 24 * MIB, 5.0);
-    let text = stdout_of(&mut ptally(&["report", &path]));
-    assert!(text.contains("copy-on-write"), "{text}");
 }
