@@ -17,6 +17,8 @@ pub mod page;
 pub mod rollup;
 mod source;
 pub mod stacks;
+#[cfg(target_os = "linux")]
+pub mod trial;
 pub mod watch;
 pub mod workers;
 

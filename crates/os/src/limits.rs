@@ -34,8 +34,8 @@ pub fn survive_file_size_limit() {
     handle_unless_ignored(libc::SIGXFSZ, carry_on);
 }
 
-fn handle_unless_ignored(signal: i32, handler: extern "C" fn(i32)) {
-    // SAFETY: the handlers above do only what a signal handler may.
+pub(crate) fn handle_unless_ignored(signal: i32, handler: extern "C" fn(i32)) {
+    // SAFETY: the handlers of this crate do only what a signal handler may.
     unsafe {
         if libc::signal(signal, handler as *const () as usize) == libc::SIG_IGN {
             libc::signal(signal, libc::SIG_IGN);

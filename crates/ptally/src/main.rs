@@ -28,6 +28,8 @@ mod sql;
 mod tools;
 #[cfg(target_os = "linux")]
 mod trace;
+#[cfg(target_os = "linux")]
+mod trial;
 mod watch;
 
 use clap::{CommandFactory, Parser, Subcommand};
@@ -63,6 +65,8 @@ enum Command {
     Export(export::Args),
     Diff(diff::Args),
     Check(check::Args),
+    #[cfg(target_os = "linux")]
+    Try(trial::Args),
     #[cfg(target_os = "linux")]
     Trace(trace::Args),
     #[command(flatten)]
@@ -120,6 +124,8 @@ fn main() -> ExitCode {
         Command::Check(args) => Ok(args.run(&mut io::stdout())),
         #[cfg(target_os = "linux")]
         Command::Trace(args) => Ok(args.run()),
+        #[cfg(target_os = "linux")]
+        Command::Try(args) => args.run(),
         Command::Doctor(args) => args.run(),
         Command::Tools(command) => command.run(),
         Command::Manual(command) => command.run(Cli::command()),

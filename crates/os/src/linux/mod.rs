@@ -5,6 +5,8 @@
 mod access;
 #[cfg(target_os = "linux")]
 pub mod channel;
+#[cfg(target_os = "linux")]
+pub mod job;
 mod live_process;
 mod pagemap;
 #[cfg(target_os = "linux")]

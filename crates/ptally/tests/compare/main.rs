@@ -6,6 +6,7 @@ mod coverage;
 mod diff;
 #[path = "../support/mod.rs"]
 mod support;
+mod trial;
 
 use support::{Scratch, stdout_of};
 
