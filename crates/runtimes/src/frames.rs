@@ -4,10 +4,11 @@
 //! leads it through that code, and one that keeps its frames apart inserts them afterwards.
 
 use ptally_process::{Address, Process, RuntimeFrame, Tid};
+use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
 /// Every runtime whose frames can be read.
-pub const RUNTIMES: &[Runtime] = &[];
+pub const RUNTIMES: &[Runtime] = &[crate::jvm::frames::RUNTIME];
 
 /// How to tell that a process has a runtime, and to begin reading its frames.
 pub struct Runtime {
@@ -82,6 +83,8 @@ pub struct Thread<'a> {
     pub id: Tid,
     /// When the stack was taken, in nanoseconds since boot.
     pub time: u64,
+    /// When it is read, on the same clock.
+    pub now: u64,
     /// Whether it still stands where the stack was taken.
     pub is_stopped: bool,
     /// The word that its stack then had at an address, if that part was copied.
@@ -105,13 +108,35 @@ pub struct MachineFrame {
     pub is_generated: bool,
 }
 
-/// What a runtime knows a frame to be.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+/// What a runtime knows a frame to be. Two are equal if they share their text, so that a stack
+/// is recognised without reading any.
+#[derive(Clone, Debug, Eq)]
 pub enum Named {
     /// A function of the program.
     Function(Arc<RuntimeFrame>),
     /// Code that the runtime generated for its own ends.
     Stub(Arc<str>),
+}
+
+impl Named {
+    fn address(&self) -> usize {
+        match self {
+            Self::Function(frame) => Arc::as_ptr(frame).addr(),
+            Self::Stub(name) => Arc::as_ptr(name).addr(),
+        }
+    }
+}
+
+impl PartialEq for Named {
+    fn eq(&self, other: &Self) -> bool {
+        self.address() == other.address()
+    }
+}
+
+impl Hash for Named {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.address().hash(state);
+    }
 }
 
 /// How a walk goes on from a frame.

@@ -3,6 +3,7 @@
 
 mod engines;
 mod filtered;
+mod java;
 #[cfg(target_arch = "x86_64")]
 mod no_tables;
 mod programs;

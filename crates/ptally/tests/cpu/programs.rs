@@ -81,23 +81,3 @@ fn nodes_built_in_functions_lead_to_their_callers() {
         assert_near("buffers", kept, 20 << 20, 5.0);
     }
 }
-
-#[test]
-fn the_jvms_frames_are_named_from_the_map_that_it_writes_at_exit() {
-    let scratch = Scratch::new();
-    stdout_of(
-        scratch
-            .command("javac", &["-d", "."])
-            .arg(target_source("HotMethod.java")),
-    );
-    let flags = [
-        "-XX:+UnlockDiagnosticVMOptions",
-        "-XX:+DumpPerfMapAtExit",
-        "-XX:+PreserveFramePointer",
-    ];
-    let cpu = record_with_perf_map(
-        &scratch,
-        &[&["java"][..], &flags, &["-cp", ".", "HotMethod"]].concat(),
-    );
-    cpu.assert_percent("HotMethod.", 40.0..=100.0);
-}

@@ -211,6 +211,7 @@ impl Samples {
                     runtimes: &mut *runtimes,
                     pid,
                     tid,
+                    time,
                     is_stopped: false,
                 });
                 let walk = (self.unwinder).unwind(

@@ -90,6 +90,7 @@ impl CallStacks {
             runtimes: &mut layout.runtimes,
             pid: thread.pid,
             tid: thread.tid,
+            time: NOW,
             is_stopped: true,
         });
         let walk = (self.unwinder).unwind(&registers, Start::InCall, &mut memory, code, subject);

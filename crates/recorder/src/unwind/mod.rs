@@ -68,6 +68,8 @@ pub struct Subject<'a> {
     pub pid: Pid,
     /// The thread.
     pub tid: Tid,
+    /// When its stack was taken, or a time after that.
+    pub time: u64,
     /// Whether it still stands where its stack was taken.
     pub is_stopped: bool,
 }
@@ -217,15 +219,17 @@ impl Unwinder {
             let readers = subject
                 .runtimes
                 .readers(subject.pid, code, &mut self.marks)?;
-            Some((readers, subject.tid, subject.is_stopped))
+            Some((readers, subject.tid, subject.time, subject.is_stopped))
         });
-        let Some(((readers, process), id, is_stopped)) = found else {
+        let Some(((readers, process), id, time, is_stopped)) = found else {
             self.climb(frame, memory, code, |_, _, _| None);
             return &self.walk;
         };
+        let now = ptally_os::now();
         let mut thread = Thread {
             id,
-            time: code.time,
+            time: time.min(now),
+            now,
             is_stopped,
             stack: &mut |address| memory.word(address),
             memory: process,

@@ -6,8 +6,8 @@ use ptally_process::{Address, How, WORD};
 use rustc_hash::FxHashMap;
 
 const LABEL: &str = "JVM code cache";
-const MOST_HEAPS: u32 = 16;
-const LARGEST_SEGMENT_SHIFT: u32 = 16;
+pub(super) const MOST_HEAPS: u32 = 16;
+pub(super) const LARGEST_SEGMENT_SHIFT: u32 = 16;
 
 pub(super) fn claim(vm: &Vm, sink: &mut dyn Sink) -> Option<()> {
     let process = vm.process;

@@ -5,6 +5,7 @@
 
 mod code_cache;
 mod collector;
+pub(crate) mod frames;
 mod gc_tables;
 mod heap;
 mod metaspace;
@@ -14,8 +15,10 @@ use crate::Sink;
 use ptally_process::Process;
 use structs::Vm;
 
+const LIBRARY: &str = "libjvm.so";
+
 pub(crate) fn claim(process: &Process, sink: &mut dyn Sink) {
-    let Some(module) = process.module("libjvm.so") else {
+    let Some(module) = process.module(LIBRARY) else {
         return;
     };
     let Some(vm) = Vm::read(process, module) else {

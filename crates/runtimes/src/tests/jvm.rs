@@ -1,4 +1,5 @@
 use super::*;
+use crate::frames::Unreadable;
 
 const HEAP: u64 = 0x1000_0000;
 const CODE: u64 = 0x2000_0000;
@@ -33,7 +34,7 @@ fn export(jvm: &mut Builder, statics: &[(&str, &str, u64)]) {
     for &(class, field, value) in statics {
         structs.extend([jvm.text(class), jvm.text(field), 1, jvm.words(&[value])]);
     }
-    let types = [jvm.text("JVMFlag"), 16, jvm.text("HeapBlock"), 16];
+    let types = ["JVMFlag", "HeapBlock", "nmethod"].map(|class| [jvm.text(class), 16]);
     let exports = [
         ("Structs", jvm.words(&structs)),
         ("StructEntryArrayStride", 32),
@@ -42,7 +43,7 @@ fn export(jvm: &mut Builder, statics: &[(&str, &str, u64)]) {
         ("StructEntryIsStaticOffset", 16),
         ("StructEntryOffsetOffset", 24),
         ("StructEntryAddressOffset", 24),
-        ("Types", jvm.words(&types)),
+        ("Types", jvm.words(types.as_flattened())),
         ("TypeEntryArrayStride", 16),
         ("TypeEntryTypeNameOffset", 0),
         ("TypeEntrySizeOffset", 8),
@@ -113,4 +114,15 @@ fn the_heap_of_an_unknown_collector_is_named_but_not_split() {
     let told = read(&target("UseFutureGC"));
     assert_eq!(told.rows["runtime/jvm/heap/unsplit"], 10 * PAGE);
     assert!(told.notes[0].ends_with("its collector is not known"));
+}
+
+#[test]
+fn the_frames_of_an_unknown_layout_get_a_note_and_no_reader() {
+    for (release, why) in [(11, "not of release 11"), (21, "lack a field")] {
+        let mut jvm = Builder::new();
+        let version = ("Abstract_VM_Version", "_vm_major_version", release);
+        export(&mut jvm, &[version]);
+        let opened = (crate::jvm::frames::RUNTIME.open)(&Process::new(&jvm.target, false));
+        assert!(matches!(opened, Err(Unreadable::Unknown(note)) if note.ends_with(why)));
+    }
 }
