@@ -8,6 +8,7 @@
 
 mod memory;
 mod text;
+pub mod v8;
 
 pub use memory::Memory;
 pub use text::Text;

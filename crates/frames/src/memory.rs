@@ -5,6 +5,12 @@ pub trait Memory {
     /// Fills `into` with the bytes at `address`, if all of them can be read.
     fn read(&self, address: u64, into: &mut [u8]) -> Option<()>;
 
+    /// Comes before a read at an address that nothing alive points to. A reader that remembers
+    /// which pages it can read must ask again.
+    fn probe(&self, _address: u64) -> Option<()> {
+        Some(())
+    }
+
     /// The `N` bytes at `address`.
     #[inline(always)]
     fn array<const N: usize>(&self, address: u64) -> Option<[u8; N]> {
@@ -35,5 +41,11 @@ pub trait Memory {
     #[inline(always)]
     fn field(&self, address: u64, offset: u64) -> Option<u64> {
         self.u64(address.wrapping_add(offset))
+    }
+}
+
+impl<Read: Fn(u64, &mut [u8]) -> Option<()>> Memory for Read {
+    fn read(&self, address: u64, into: &mut [u8]) -> Option<()> {
+        self(address, into)
     }
 }

@@ -8,7 +8,7 @@ use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
 /// Every runtime whose frames can be read.
-pub const RUNTIMES: &[Runtime] = &[crate::jvm::frames::RUNTIME];
+pub const RUNTIMES: &[Runtime] = &[crate::jvm::frames::RUNTIME, crate::v8::frames::RUNTIME];
 
 /// How to tell that a process has a runtime, and to begin reading its frames.
 pub struct Runtime {
@@ -106,6 +106,8 @@ pub struct MachineFrame {
     pub is_interrupted: bool,
     /// Whether its code lies outside every module.
     pub is_generated: bool,
+    /// Whether it lies in a module that has no unwind table for it. Only a finished walk knows.
+    pub has_no_table: bool,
 }
 
 /// What a runtime knows a frame to be. Two are equal if they share their text, so that a stack

@@ -9,6 +9,7 @@ mod go;
 mod go_profile;
 mod jvm;
 mod node;
+mod node_frames;
 mod python;
 
 use ptally_ledger::glossary;

@@ -197,6 +197,15 @@ impl Samples {
             modules: &model.modules,
             time,
         };
+        let mut name_generated = |address| {
+            let (map, read_in) = process
+                .perf_map
+                .get_or_insert_with(|| (PerfMap::of(image), 0));
+            if std::mem::replace(read_in, self.round) != self.round {
+                map.refresh();
+            }
+            map.name(address).cloned()
+        };
         // In the midst of an exec or an exit, a thread has no stack of its own.
         let registers = sample
             .registers
@@ -221,7 +230,7 @@ impl Samples {
                     code,
                     subject,
                 );
-                let found: Vec<_> = walk.frames().collect();
+                let found: Vec<_> = walk.frames_named_by(&mut name_generated).collect();
                 match &found[..] {
                     [Frame::Truncated, outermost, ..] if outermost.is_agents(&model.modules) => {
                         (vec![Frame::Profiler], End::Root)
@@ -231,15 +240,6 @@ impl Samples {
             }
             None if sample.in_kernel => (Vec::new(), End::Root),
             None => (Vec::new(), End::NoRule),
-        };
-        let name_generated = |address| {
-            let (map, read_in) = process
-                .perf_map
-                .get_or_insert_with(|| (PerfMap::of(image), 0));
-            if std::mem::replace(read_in, self.round) != self.round {
-                map.refresh();
-            }
-            map.name(address).cloned()
         };
         let mut frames = StackResolver {
             modules: &model.modules,

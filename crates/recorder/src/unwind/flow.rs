@@ -252,6 +252,12 @@ impl State {
                     .map_or(FramePointer::Unknown, FramePointer::PointsAt);
             }
             (Mov, RBP) if base == Some(RSP) => self.load_fp(self.sp.map(|sp| sp + offset)),
+            // V8's bytecode handlers leave their frames so, and then jump to the next handler.
+            (Mov, RBP) if base == Some(RBP) && offset == 0 => match self.fp {
+                FramePointer::Original => return Next::Unframe,
+                FramePointer::PointsAt(place) => self.load_fp(Some(place)),
+                _ => self.load_fp(None),
+            },
             (_, RBP | EBP | BP | BPL) => self.fp = FramePointer::Unknown,
             _ => {}
         }
@@ -331,6 +337,17 @@ mod tests {
             frame_bytes(flow(&code, 0..10).since_start(10, true)),
             Some(48)
         );
+    }
+
+    #[test]
+    fn loading_the_frame_pointer_through_itself_shows_a_frame_record() {
+        // `mov rbp, [rbp]; add rsp, 64; jmp rcx`.
+        let code = [0x48, 0x8b, 0x6d, 0, 0x48, 0x83, 0xc4, 0x40, 0xff, 0xe1];
+        let row = flow(&code, 0..0).until_return(0, false).unwrap();
+        assert!(matches!(
+            row.cfa,
+            Cfa::Register(Registers::FRAME_POINTER, 16)
+        ));
     }
 
     #[test]

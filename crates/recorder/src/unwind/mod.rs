@@ -32,6 +32,7 @@ use ptally_process::{Pid, Tid};
 use ptally_runtimes::frames::{FrameReader, MachineFrame, Named, Step, Thread};
 use rule::Rule;
 use rustc_hash::FxHashMap;
+use std::sync::Arc;
 use tables::Tables;
 
 /// A deeper stack keeps its leaf end, and counts as not having reached its root.
@@ -124,6 +125,14 @@ pub struct Walk {
 impl Walk {
     /// The frames, root first, beginning with a mark if the root was not reached.
     pub fn frames(&self) -> impl Iterator<Item = stacks::Frame> {
+        self.frames_named_by(|_| None)
+    }
+
+    /// The same, where `better_name` may know more of generated code that is no function's.
+    pub fn frames_named_by(
+        &self,
+        mut better_name: impl FnMut(u64) -> Option<Arc<str>>,
+    ) -> impl Iterator<Item = stacks::Frame> {
         let mark = (self.end != End::Root).then_some(stacks::Frame::Truncated);
         let mut rest = &self.names[..];
         let frames = (0..=self.places.len()).rev().flat_map(move |index| {
@@ -134,9 +143,13 @@ impl Walk {
                 (Some(module), address) => Some(stacks::Frame::Native { module, address }),
                 (None, address) => names.is_empty().then_some(stacks::Frame::Jit { address }),
             });
-            let named = names.iter().rev().map(|(_, name)| match name {
+            let mut better = match (self.places.get(index), names) {
+                (Some(&(None, address)), [(_, Named::Stub(_)), ..]) => better_name(address),
+                _ => None,
+            };
+            let named = names.iter().rev().map(move |(_, name)| match name {
                 Named::Function(function) => stacks::Frame::Runtime(function.clone()),
-                Named::Stub(name) => stacks::Frame::NamedJit(name.clone()),
+                Named::Stub(name) => stacks::Frame::NamedJit(better.take().unwrap_or(name.clone())),
             });
             own.into_iter().chain(named)
         });
@@ -303,6 +316,7 @@ impl Unwinder {
             fp: registers.fp(),
             is_interrupted: frame.interrupted,
             is_generated: place.is_none(),
+            has_no_table: false,
         };
         self.machine_frames.push(machine);
         let step = (readers.iter_mut())
@@ -341,6 +355,9 @@ impl Unwinder {
                 (self.tables.entry(id).or_default()).rule(module, address, !frame.interrupted)
             })
         });
+        if let Some(machine) = self.machine_frames.last_mut() {
+            machine.has_no_table = !matches!(rule, Rule::Row(_) | Rule::SignalReturn | Rule::Root);
+        }
         let basis;
         (*frame, basis) = match rule {
             Rule::Row(row) => return row.apply(frame, memory).map(|()| Basis::Table),

@@ -1,17 +1,20 @@
-//! V8, as node embeds it: the pages of its heap, by space.
+//! V8, as node embeds it: the pages of its heap, by space, and its frames.
 //!
 //! Buffers and the compilers' zones come from malloc, and stay in the `heap` rows.
 
+pub(crate) mod frames;
 mod page;
+mod recent;
 mod unique_symbols;
 
 use crate::{Overhead, Sink};
 use page::{Holder, Page, PageReader};
+use ptally_frames::v8::{MAJOR_VERSION, PAGE_ALIGNMENT};
 use ptally_process::{Address, AddressRange, Census, CensusRow, How, Process, Runs};
 use std::collections::BTreeMap;
 
-/// Every page starts on such a boundary.
-const PAGE_ALIGNMENT: u64 = 256 << 10;
+/// The libraries that may hold V8, if the executable does not.
+const LIBRARIES: &[&str] = &["libnode", "libv8"];
 
 /// The spaces of each major version, by their id.
 fn space_names(major: u32) -> &'static [&'static str] {
@@ -65,8 +68,7 @@ fn space_names(major: u32) -> &'static [&'static str] {
 }
 
 pub(crate) fn claim(process: &Process, sink: &mut dyn Sink) {
-    let version = "_ZN2v88internal7Version6major_E";
-    let Some((module, major)) = crate::exporter(process, &["libnode", "libv8"], version) else {
+    let Some((module, major)) = crate::exporter(process, LIBRARIES, MAJOR_VERSION) else {
         return;
     };
     let major = process.u32(major).unwrap_or(0);

@@ -3,6 +3,7 @@
 //! The record names the page's own address, and the space that it names must name the same heap
 //! and be an object of V8's. No symbol describes these records, so each known layout is tried.
 
+use ptally_frames::v8::{PAGE_RECORDS, PageRecord};
 use ptally_process::{Address, AddressRange, Module, Process, WORD};
 use std::ops::Range;
 
@@ -12,51 +13,6 @@ const LONGEST_HEADER: u64 = 192 << 10;
 
 /// Later versions share a layout with this one, but their links have not been looked for.
 const LAST_WITH_KNOWN_LINKS: u32 = 13;
-
-/// The index of each word in a page's record.
-struct Layout {
-    size: usize,
-    heap: usize,
-    area_start: usize,
-    area_end: usize,
-    allocated: usize,
-    owner: usize,
-    /// Its links to its neighbours in the space, where a freed page still names its old space.
-    links: Option<u64>,
-}
-
-const LAYOUTS: [Layout; 3] = [
-    // To V8 11, the record starts the page.
-    Layout {
-        size: 0,
-        heap: 2,
-        area_start: 3,
-        area_end: 4,
-        allocated: 5,
-        owner: 8,
-        links: None,
-    },
-    // V8 12.4 puts the flags and the page's address first.
-    Layout {
-        size: 2,
-        heap: 3,
-        area_start: 4,
-        area_end: 5,
-        allocated: 6,
-        owner: 9,
-        links: Some(33),
-    },
-    // From V8 13, the page's second word points to the record.
-    Layout {
-        size: 6,
-        heap: 8,
-        area_start: 9,
-        area_end: 7,
-        allocated: 3,
-        owner: 10,
-        links: Some(33),
-    },
-];
 
 pub(super) struct Page {
     pub range: Range<Address>,
@@ -94,7 +50,7 @@ impl PageReader<'_> {
                 .record(Some(Address(inline[1])).filter(|&at| at.is_plausible())?)
         };
         let known = |at, record: &_| {
-            LAYOUTS
+            PAGE_RECORDS
                 .iter()
                 .find_map(|l| self.known(start, at, record, l))
         };
@@ -114,7 +70,7 @@ impl PageReader<'_> {
         start: Address,
         address: Address,
         record: &[u64; RECORD_WORDS],
-        layout: &Layout,
+        layout: &PageRecord,
     ) -> Option<Page> {
         let (area, size) = (
             Range::of(record[layout.area_start]..record[layout.area_end]),

@@ -1,0 +1,17 @@
+// Claims to hold a V8 of a release that does not exist, and does a little work.
+#include <stdlib.h>
+#include <time.h>
+
+int v8_major __asm__("_ZN2v88internal7Version6major_E") = 99;
+int v8_minor __asm__("_ZN2v88internal7Version6minor_E") = 1;
+
+void work(void) {
+    free(malloc(1 << 20));
+}
+
+int main(void) {
+    while (clock() < CLOCKS_PER_SEC / 2) {
+        work();
+    }
+    return 0;
+}

@@ -1,0 +1,217 @@
+//! JavaScript's functions in a stack that is read from outside.
+
+use super::recent::RecentReads;
+use crate::frames::{FrameReader, MachineFrame, Named, Runtime, Step, Thread, Unreadable};
+use ptally_base::{Language, Origin, Provenance};
+use ptally_frames::v8::{
+    Caches, Call, Frame, Heap, Interrupted, Layout, MAJOR_VERSION, Running, Site, Stub,
+    UnknownBuild,
+};
+use ptally_frames::{Memory, NativeFrame, Text};
+use ptally_process::{Process, RuntimeFrame};
+use rustc_hash::FxHashMap;
+use std::cell::RefCell;
+use std::sync::Arc;
+
+pub(crate) const RUNTIME: Runtime = Runtime {
+    libraries: super::LIBRARIES,
+    symbol: MAJOR_VERSION,
+    open,
+};
+
+/// A program that makes code without end would otherwise make the caches grow without end.
+const MOST_SITES: usize = 1 << 16;
+
+fn open(process: &Process) -> Result<Box<dyn FrameReader>, Unreadable> {
+    let found = crate::exporter(process, super::LIBRARIES, MAJOR_VERSION);
+    let (module, version) = found.ok_or(Unreadable::NotYet)?;
+    process.u32(version).ok_or(Unreadable::NotYet)?;
+    let layout = Layout::find(|name| process.u32(process.symbol_in(module, name)?));
+    Ok(Box::new(Reader {
+        layout: layout.map_err(|build| Unreadable::Unknown(unknown_v8_note(build)))?,
+        caches: Box::default(),
+        recent: RecentReads::default(),
+        registers: Interrupted::default(),
+        sites: FxHashMap::default(),
+        stubs: FxHashMap::default(),
+    }))
+}
+
+/// What the user is told of a V8 whose frames cannot be read.
+pub fn unknown_v8_note(build: UnknownBuild) -> String {
+    let (major, minor) = build.version;
+    let cause = if build.is_known_release {
+        "was not built as node's usually is"
+    } else {
+        "is not that of node 20, 22 or 24"
+    };
+    format!(
+        "stacks have no JavaScript functions, as V8 {major}.{minor} {cause}; `node \
+         --perf-basic-prof --interpreted-frames-native-stack` names them without lines"
+    )
+}
+
+/// Who wrote the JavaScript in `file`.
+pub(crate) fn origin(file: &str) -> Origin {
+    if file.starts_with("node:") {
+        Origin::BuiltIn
+    } else if file.split('/').any(|folder| folder == "node_modules") {
+        Origin::Package
+    } else {
+        Origin::Client
+    }
+}
+
+struct Reader {
+    layout: &'static Layout,
+    caches: Box<Caches>,
+    recent: RecentReads,
+    /// Of the last frame that was interrupted.
+    registers: Interrupted,
+    /// By [`Running::key`], innermost first.
+    sites: FxHashMap<u64, Vec<Named>>,
+    stubs: FxHashMap<Stub, Arc<str>>,
+}
+
+/// The words of a thread's stack.
+struct Stack<'a>(RefCell<&'a mut dyn FnMut(u64) -> Option<u64>>);
+
+impl Memory for Stack<'_> {
+    fn read(&self, address: u64, into: &mut [u8]) -> Option<()> {
+        let word = (self.0.borrow_mut())(address)?.to_le_bytes();
+        into.copy_from_slice(word.get(..into.len())?);
+        Some(())
+    }
+}
+
+impl FrameReader for Reader {
+    fn step(
+        &mut self,
+        frame: &MachineFrame,
+        registers: &[u64],
+        _: &mut Thread,
+        _: &mut Vec<Named>,
+    ) -> Step {
+        if frame.is_interrupted {
+            self.registers = Interrupted::from_registers(registers);
+        }
+        Step::Native
+    }
+
+    fn insert(
+        &mut self,
+        frames: &[MachineFrame],
+        thread: &mut Thread,
+        found: &mut Vec<(usize, Named)>,
+    ) {
+        let stack = Stack(RefCell::new(&mut *thread.stack));
+        self.recent.advance(thread.time);
+        let mut interrupted_fp = None;
+        for (index, machine) in frames.iter().enumerate() {
+            if machine.is_interrupted {
+                interrupted_fp = Some(machine.fp);
+            }
+            if !machine.is_generated && !machine.has_no_table {
+                continue;
+            }
+            let frame = Frame {
+                native: NativeFrame {
+                    pc: machine.pc.wrapping_add(machine.is_interrupted.into()),
+                    sp: machine.sp,
+                    fp: machine.fp,
+                },
+                stack: &stack,
+                is_generated: machine.is_generated,
+                is_last_with_fp: frames.get(index + 1).is_none_or(|it| it.fp != machine.fp),
+                interrupted: (interrupted_fp == Some(machine.fp)).then_some(self.registers),
+                is_current: thread.is_stopped,
+            };
+            let names = self.names_in(&frame, thread.memory);
+            found.extend(names.into_iter().map(|name| (index, name)));
+        }
+    }
+}
+
+impl Reader {
+    fn names_in(&mut self, frame: &Frame<Stack>, memory: &dyn crate::frames::Memory) -> Vec<Named> {
+        let (layout, caches) = (self.layout, &*self.caches);
+        let sites = |is_fresh| {
+            let memory = &self.recent.view(memory, frame.closure(), is_fresh);
+            let heap = Heap {
+                memory,
+                layout,
+                caches,
+            };
+            heap.sites(frame)
+        };
+        let is_lost = |site: &Option<Site>| matches!(site, Some(Site::Stub(Stub::Lost)));
+        let closure = frame.closure();
+        let recalled = closure.filter(|&it| self.recent.is_trusted(it));
+        let recalled = (recalled.map(|_| sites(false))).filter(|it| !it.iter().any(is_lost));
+        let sites = recalled.unwrap_or_else(|| sites(true));
+        if let (None, Some(closure), Some(Site::Function(running))) =
+            (recalled, closure, sites[1].or(sites[0]))
+        {
+            self.recent.confirm(closure, running.identity);
+        }
+        let heap = Heap {
+            memory: &|address, into: &mut [u8]| memory.read(ptally_process::Address(address), into),
+            layout,
+            caches,
+        };
+        let mut names = Vec::new();
+        for site in sites.into_iter().flatten() {
+            let stub = match site {
+                Site::Stub(stub) => stub,
+                Site::Function(running) => match named(&mut self.sites, &heap, &running) {
+                    Some(functions) => {
+                        names.extend_from_slice(functions);
+                        continue;
+                    }
+                    None => Stub::Lost,
+                },
+            };
+            let name = self.stubs.entry(stub).or_insert_with(|| stub.name().into());
+            names.push(Named::Stub(Arc::clone(name)));
+        }
+        names
+    }
+}
+
+fn named<'a>(
+    sites: &'a mut FxHashMap<u64, Vec<Named>>,
+    heap: &Heap<impl Memory>,
+    running: &Running,
+) -> Option<&'a [Named]> {
+    if !sites.contains_key(&running.key) {
+        let calls = heap.calls(running);
+        let describe = |&call| describe(heap, call, running.is_compiled());
+        let names = calls
+            .as_slice()
+            .iter()
+            .map(describe)
+            .collect::<Option<_>>()?;
+        if sites.len() == MOST_SITES {
+            sites.clear();
+        }
+        sites.insert(running.key, names);
+    }
+    sites.get(&running.key).map(Vec::as_slice)
+}
+
+fn describe(heap: &Heap<impl Memory>, call: Call, is_compiled: bool) -> Option<Named> {
+    let (mut function, mut file) = (Text::<256>::default(), Text::<1024>::default());
+    let description = heap.describe(call, &mut function, &mut file)?;
+    let text = |bytes| String::from_utf8_lossy(bytes).into_owned();
+    let file = (!description.is_builtin).then(|| text(file.as_bytes()));
+    Some(Named::Function(Arc::new(RuntimeFrame {
+        function: text(function.as_bytes()),
+        provenance: Provenance {
+            language: Language::JavaScript,
+            origin: file.as_deref().map_or(Origin::BuiltIn, origin),
+        },
+        file,
+        line: description.line,
+        is_compiled,
+    })))
+}
