@@ -12,7 +12,7 @@ pub fn all(bench: &Bench) -> Result<Vec<(&'static str, Vec<String>)>> {
     for source in ["churn.c", "index.cpp"] {
         bench.compile(source)?;
     }
-    for input in ["records.py", "orders.sql", "heavy.cpp"] {
+    for input in ["records.py", "messages.js", "orders.sql", "heavy.cpp"] {
         std::fs::copy(
             project_file("xtask/workloads").join(input),
             bench.path(input),
@@ -29,11 +29,13 @@ pub fn all(bench: &Bench) -> Result<Vec<(&'static str, Vec<String>)>> {
     };
     let compiler = answer(&["c++", "-print-prog-name=cc1plus"][..])?;
     let python = answer(&["python3", "-c", "import sys; print(sys.executable)"])?;
+    let node = answer(&["node", "-p", "process.execPath"])?;
     Ok(vec![
         ("churn", words("./churn 1")),
         ("churn-2-threads", words("./churn 2")),
         ("index", words("./index")),
         ("python", vec![python, "records.py".to_owned()]),
+        ("node", vec![node, "messages.js".to_owned()]),
         (
             "sqlite",
             vec![
@@ -56,7 +58,7 @@ pub fn all(bench: &Bench) -> Result<Vec<(&'static str, Vec<String>)>> {
 /// The command for `times` as much work, if the workload `name` can do that.
 pub fn repeated(name: &str, mut command: Vec<String>, times: usize) -> Option<Vec<String>> {
     match name {
-        "churn" | "index" | "python" => command.push(times.to_string()),
+        "churn" | "index" | "python" | "node" => command.push(times.to_string()),
         "sqlite" => command.extend(vec![command.last()?.clone(); times - 1]),
         _ => return None,
     }
