@@ -1,4 +1,4 @@
-//! Finds the stacks whose memory grows all the time, as a leak's does.
+//! Finds the lines whose memory grows all the time, as a leak's does.
 //!
 //! A process's time is cut into equal spans. A stack grows steadily if it gains in nearly every
 //! span, the last included, and no single span holds most of the gain. Start-up, a cache that
@@ -6,25 +6,59 @@
 //! back counts, so a table that is built up and then freed is no finding.
 
 use crate::coverage::Coverage;
-use crate::stacks;
+use crate::stacks::{Blamed, Line, Ranking, Reader, StackRow, blame};
 use anyhow::Result;
-use ptally_base::units::{duration, size};
+use ptally_base::units::{elapsed, size};
 use ptally_ledger::{Finding, FindingKind, SiteId};
-use ptally_store::{CallsiteId, Filter, Metric, Process, Recording, Site, Upid, key};
+use ptally_store::{Error, Filter, Metric, Process, Recording, Upid, key};
 use rustc_hash::FxHashMap;
 use std::cmp::Reverse;
+use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
-use std::time::Duration;
 
 /// The first of these spans may be start-up and the last clean-up, so both are left out.
 const SPANS: u64 = 10;
 /// With fewer spans that hold a snapshot, nothing can be called steady.
 const FEWEST_SPANS: usize = 4;
-const LEAST_BYTES: i64 = 256 << 10;
+const LEAST_BYTES: u64 = 256 << 10;
+/// A site that holds less is not followed, even as one of many paths of a leak.
+const LEAST_OF_A_SITE: i64 = 4 << 10;
 const MOST_FINDINGS: usize = 5;
 
-/// A upid, a call site and a metric.
-type Grower = (Upid, CallsiteId, Metric);
+/// Memory that grows steadily.
+pub(crate) struct Growth {
+    /// Its process; of several that grow at the same line, the one that grows the most.
+    pub upid: Upid,
+    /// `live` or `mapped`.
+    pub metric: Metric,
+    pub finding: Finding,
+}
+
+/// Where to look for growth.
+pub(crate) struct Search<'a> {
+    pub processes: &'a [Process],
+    pub coverage: &'a Coverage,
+    pub times: RangeInclusive<u64>,
+    /// A process whose interpreter freed everything at its end, and when it began to. What it held
+    /// at its peak stands for what it never gave back.
+    pub shutdown: Option<(Upid, u64)>,
+}
+
+/// A site's bytes over time.
+#[derive(Clone, Copy, Default)]
+struct History {
+    at_start: i64,
+    at_first_mark: i64,
+    gains: [i64; SPANS as usize],
+    at_end: i64,
+}
+
+/// The time in which one process is examined, and the snapshots that cut it into spans.
+struct Window {
+    from: u64,
+    to: u64,
+    marks: Vec<u64>,
+}
 
 /// The stacks of `processes` that grow steadily within `times`, the largest first.
 pub fn findings(
@@ -33,143 +67,201 @@ pub fn findings(
     coverage: &Coverage,
     times: RangeInclusive<u64>,
 ) -> Result<Vec<Finding>> {
-    let (snapshots, sites) = (recording.snapshots()?, recording.sites()?);
-    let (start, end) = (recording.start()?, recording.number(key::END)?.unwrap_or(0));
-    let marks_of = |process: &Process| {
-        let from = process.start_ts.max(*times.start());
-        let to = process.end_ts.unwrap_or(end).min(*times.end());
-        Some((process.upid, marks(&snapshots, from, to)?))
+    let search = Search {
+        processes,
+        coverage,
+        times,
+        shutdown: None,
     };
-    let trusted = (processes.iter()).filter(|process| !coverage.missed_frees_of(process.upid));
-    let marks: FxHashMap<Upid, Vec<u64>> = trusted.filter_map(marks_of).collect();
-    if marks.is_empty() {
+    let found = search.run(&mut Reader::new(recording))?;
+    Ok(found.into_iter().map(|growth| growth.finding).collect())
+}
+
+impl Search<'_> {
+    /// What grows, the largest first.
+    pub fn run(&self, reader: &mut Reader) -> Result<Vec<Growth>> {
+        let windows = self.windows(reader.recording)?;
+        let mut found = Vec::new();
+        for metric in [Metric::Live, Metric::Mapped] {
+            for (upid, sites) in self.histories(reader.recording, metric, &windows)? {
+                let causes = growing(reader, metric, &windows[&upid], &sites)?;
+                found.extend(causes.into_iter().map(|(cause, rate)| (upid, cause, rate)));
+            }
+        }
+        found.sort_by_key(|(_, cause, _)| Reverse(cause.stacks.total.value));
+        let mut told = Vec::new();
+        while !found.is_empty() && told.len() < MOST_FINDINGS {
+            let (upid, cause, rate) = found.remove(0);
+            let (metric, before) = (cause.stacks.metric, found.len());
+            // The workers of a server all have the same leak.
+            found.retain(|other| (&other.1.line, other.1.stacks.metric) != (&cause.line, metric));
+            let (start, marks) = (reader.recording.start()?, &windows[&upid].marks);
+            let [from, to] = [marks[0], marks[marks.len() - 1]].map(|ts| elapsed(start, ts));
+            let how = format!("{}/s from {from} to {to}", size(rate));
+            let finding = self.describe(upid, &cause, &how, before - found.len());
+            told.push(Growth {
+                upid,
+                metric,
+                finding,
+            });
+        }
+        Ok(told)
+    }
+
+    fn shutdown_of(&self, upid: Upid) -> Option<u64> {
+        (self.shutdown).and_then(|(whose, ts)| (whose == upid).then_some(ts))
+    }
+
+    fn windows(&self, recording: &Recording) -> Result<FxHashMap<Upid, Window>> {
+        let (snapshots, end) = (recording.snapshots()?, recording.number(key::END)?);
+        let window = |process: &Process| {
+            let from = process.start_ts.max(*self.times.start());
+            let ends = self.shutdown_of(process.upid).or(process.end_ts).or(end);
+            let to = ends?.min(*self.times.end());
+            let marks = marks(&snapshots, from, to)?;
+            Some((process.upid, Window { from, to, marks }))
+        };
+        let is_trusted = |process: &&Process| !self.coverage.missed_frees_of(process.upid);
+        let trusted = self.processes.iter().filter(is_trusted);
+        Ok(trusted.filter_map(window).collect())
+    }
+
+    /// By process, the sites that end with enough to matter. Most changes are of others.
+    fn histories(
+        &self,
+        recording: &Recording,
+        metric: Metric,
+        windows: &FxHashMap<Upid, Window>,
+    ) -> Result<BTreeMap<Upid, BTreeMap<SiteId, History>>> {
+        let mut all = BTreeMap::<Upid, BTreeMap<SiteId, History>>::new();
+        let Some(last) = windows.values().flat_map(|its| &its.marks).max() else {
+            return Ok(all);
+        };
+        let mut held = match recording.profile(metric, &Filter::default()) {
+            Err(Error::Absent(_)) => return Ok(all),
+            held => held?,
+        };
+        if let Some((upid, _)) = self.shutdown.filter(|_| metric == Metric::Live) {
+            held.retain(|sample| sample.site.upid != upid);
+            held.extend(recording.profile(Metric::Peak, &Filter::of_process(upid))?);
+        }
+        held.retain(|one| {
+            one.amount.value >= LEAST_OF_A_SITE && windows.contains_key(&one.site.upid)
+        });
+        for sample in &held {
+            let sites = all.entry(sample.site.upid).or_default();
+            sites.entry(sample.site.id).or_default().at_end = sample.amount.value;
+        }
+        let ids: Vec<_> = held.iter().map(|sample| sample.site.id).collect();
+        let sites = recording.sites()?;
+        recording.each_change(metric, 0..=*last, Some(&ids), |change| {
+            let upid = sites.get(change.site).map(|site| site.upid);
+            if let Some(window) = upid.and_then(|upid| windows.get(&upid))
+                && let Some(history) =
+                    upid.and_then(|upid| all.get_mut(&upid)?.get_mut(&change.site))
+            {
+                let add = |sum: &mut i64| *sum = sum.saturating_add(change.value);
+                if change.ts <= window.from {
+                    add(&mut history.at_start);
+                }
+                match window.marks.partition_point(|&mark| mark < change.ts) {
+                    0 => add(&mut history.at_first_mark),
+                    next if next < window.marks.len() => add(&mut history.gains[next - 1]),
+                    _ => {}
+                }
+            }
+        })?;
+        Ok(all)
+    }
+
+    fn describe(&self, upid: Upid, cause: &Blamed, how: &str, others: usize) -> Finding {
+        let mut whose = match self.processes.iter().find(|process| process.upid == upid) {
+            Some(owner) if self.processes.len() > 1 => {
+                format!(" in {} (pid {})", owner.name, owner.pid)
+            }
+            _ => String::new(),
+        };
+        whose += &match others {
+            0 => String::new(),
+            1 => " and 1 other process".to_owned(),
+            _ => format!(" and {others} other processes"),
+        };
+        let text = match (self.shutdown_of(upid), self.coverage.cut_short()) {
+            (Some(_), _) => format!("kept growing {cause} until the interpreter shut down"),
+            (_, Some(_)) => format!("was still growing {cause} when the recording ended"),
+            _ => format!("is a likely leak {cause}"),
+        };
+        let (undo, verb) = match (cause.stacks.metric, cause.line.language) {
+            (Metric::Mapped, _) => ("unmap", "maps"),
+            (_, Some(_)) => ("close or let go of", "makes"),
+            _ => ("free", "allocates"),
+        };
+        let (bytes, name) = (cause.stacks.total.value.unsigned_abs(), &cause.line.name);
+        Finding {
+            kind: FindingKind::Growth,
+            bytes,
+            text: format!("{text}: {how}{whose}"),
+            remedy: format!("{undo} what {name} {verb}, or put a limit on what holds it"),
+            saves: Some(bytes),
+            sites: cause.sites(),
+            ..Finding::default()
+        }
+    }
+}
+
+/// The causes of steady growth among the `sites` of one process, each with its bytes a second.
+fn growing(
+    reader: &mut Reader,
+    metric: Metric,
+    window: &Window,
+    sites: &BTreeMap<SiteId, History>,
+) -> Result<Vec<(Blamed, u64)>> {
+    let (spans, marks) = (window.marks.len() - 1, &window.marks);
+    let measured = (marks[spans] - marks[0]) as f64;
+    // The spans that were left out count as far as they gained no faster than the rest.
+    let lasting = |(&site, history): (&SiteId, &History)| {
+        let gain = history.gains.into_iter().fold(0, i64::saturating_add);
+        let stays = gain.min(history.at_end.saturating_sub(history.at_first_mark));
+        let whole = (stays as f64 * (window.to - window.from) as f64 / measured) as i64;
+        let bytes = whole.min(history.at_end.saturating_sub(history.at_start));
+        Some((site, u64::try_from(bytes).ok()?))
+    };
+    let lasting: Vec<_> = sites.iter().filter_map(lasting).collect();
+    if lasting
+        .iter()
+        .map(|site| site.1)
+        .fold(0, u64::saturating_add)
+        < LEAST_BYTES
+    {
         return Ok(Vec::new());
     }
-    let first = marks.values().map(|marks| marks[0]).min().unwrap_or(0);
-    let last = marks.values().flatten().copied().max().unwrap_or(0);
-    let mut gains = FxHashMap::<Grower, [i64; SPANS as usize]>::default();
-    for metric in [Metric::Live, Metric::Mapped] {
-        let holders = large_holders(recording, metric)?;
-        recording.each_change(metric, first..=last, Some(&holders), |change| {
-            if let Some(site) = sites.get(change.site)
-                && let Some(marks) = marks.get(&site.upid)
-                && let next_mark = marks.partition_point(|&mark| mark < change.ts)
-                && (1..marks.len()).contains(&next_mark)
-            {
-                let spans = gains.entry((site.upid, site.callsite, metric)).or_default();
-                spans[next_mark - 1] = spans[next_mark - 1].saturating_add(change.value);
-            }
-        })?;
-    }
-    let steady = |(key, gains): (&Grower, &[i64; _])| {
-        let spans = marks[&key.0].len() - 1;
-        Some((*key, steady_gain(&gains[..spans])?))
-    };
-    let steady: FxHashMap<_, _> = gains.iter().filter_map(steady).collect();
-    let kept = kept_since(recording, &steady, |upid| marks[&upid][0])?;
-    let lasting = |(key, gain): (&Grower, &u64)| {
-        let kept = kept.get(key).filter(|&&kept| kept >= LEAST_BYTES)?;
-        Some((Reverse(kept.unsigned_abs().min(*gain)), *key))
-    };
-    let mut growing: Vec<_> = steady.iter().filter_map(lasting).collect();
-    growing.sort_unstable();
-
-    let is_sampled = recording.number(key::INTERVAL)?.unwrap_or(0) > 0;
-    let since_start = |ts: u64| duration(Duration::from_nanos(ts.saturating_sub(start)));
-    let describe =
-        |(Reverse(bytes), (upid, callsite, metric)): (Reverse<u64>, (Upid, CallsiteId, _))| {
-            let (first, last) = (marks[&upid][0], marks[&upid][marks[&upid].len() - 1]);
-            let gain = steady[&(upid, callsite, metric)];
-            let rate =
-                size((gain as f64 / Duration::from_nanos(last - first).as_secs_f64()) as u64);
-            let (what, undo) = match metric {
-                Metric::Mapped => ("direct mappings", "unmap"),
-                _ if is_sampled => ("live blocks (estimated)", "free"),
-                _ => ("live blocks", "free"),
-            };
-            let whose = match processes.iter().find(|process| process.upid == upid) {
-                Some(owner) if processes.len() > 1 => {
-                    format!(" in {} (pid {})", owner.name, owner.pid)
-                }
-                _ => String::new(),
-            };
-            let stack = stacks::one_line(&stacks::lines(&recording.stack(callsite)?));
-            Ok(Finding {
-                kind: FindingKind::Growth,
-                bytes,
-                text: format!(
-                    "of steady growth in one stack's {what}{whose}: {rate}/s from {} to {}",
-                    since_start(first),
-                    since_start(last)
-                ),
-                remedy: format!("{undo} them, or bound what holds them: {stack}"),
-                ..Finding::default()
-            })
-        };
-    growing
-        .into_iter()
-        .take(MOST_FINDINGS)
-        .map(describe)
-        .collect()
-}
-
-/// The sites of the stacks that end with enough to be a finding. Most changes are of others.
-fn large_holders(recording: &Recording, metric: Metric) -> Result<Vec<SiteId>> {
-    let at_end = match recording.profile(metric, &Filter::default()) {
-        Err(ptally_store::Error::Absent(_)) => return Ok(Vec::new()),
-        at_end => at_end?,
-    };
-    let mut held = FxHashMap::<(Upid, CallsiteId), i64>::default();
-    for sample in at_end {
-        let sum = held
-            .entry((sample.site.upid, sample.site.callsite))
-            .or_default();
-        *sum = sum.saturating_add(sample.amount.value);
-    }
-    held.retain(|_, bytes| *bytes >= LEAST_BYTES);
-    let sites = recording.sites()?.all().iter();
-    let holders = sites.filter(|site| held.contains_key(&(site.upid, site.callsite)));
-    Ok(holders.map(|site| site.id).collect())
-}
-
-/// What each of `growers` still held when its process ended, beyond what it held at `start_of`
-/// that process.
-fn kept_since(
-    recording: &Recording,
-    growers: &FxHashMap<Grower, u64>,
-    start_of: impl Fn(Upid) -> u64,
-) -> Result<FxHashMap<Grower, i64>> {
-    let (sites, mut kept) = (recording.sites()?, FxHashMap::<Grower, i64>::default());
-    for metric in [Metric::Live, Metric::Mapped] {
-        let own = growers.keys().filter(|grower| grower.2 == metric);
-        let Some(latest) = own.map(|grower| start_of(grower.0)).max() else {
-            continue;
-        };
-        let mut add = |site: SiteId, bytes: i64, ts: u64| {
-            if let Some(site) = sites.get(site)
-                && let grower = (site.upid, site.callsite, metric)
-                && growers.contains_key(&grower)
-                && ts <= start_of(site.upid)
-            {
-                let sum = kept.entry(grower).or_default();
-                *sum = sum.saturating_add(bytes);
-            }
-        };
-        for at_end in recording.profile(metric, &Filter::default())? {
-            add(at_end.site.id, at_end.amount.value, 0);
+    let gain_of = |rows: &[StackRow]| {
+        let mut sums = vec![0_i64; spans];
+        for (site, _) in rows.iter().flat_map(|row| &row.sites) {
+            let gains = sums.iter_mut().zip(sites[site].gains);
+            gains.for_each(|(sum, gain)| *sum = sum.saturating_add(gain));
         }
-        let grows = |site: &&Site| growers.contains_key(&(site.upid, site.callsite, metric));
-        let growing: Vec<_> = sites
-            .all()
-            .iter()
-            .filter(grows)
-            .map(|site| site.id)
-            .collect();
-        recording.each_change(metric, 0..=latest, Some(&growing), |change| {
-            add(change.site, change.value.saturating_neg(), change.ts);
-        })?;
+        steady_gain(&sums)
+    };
+    let mut steady = Vec::new();
+    // A path that is taken now and then is steady only together with the others to its line.
+    let mut by_line = FxHashMap::<Option<Line>, Vec<StackRow>>::default();
+    for row in Ranking::of_bytes(reader, metric, lasting)?.rows {
+        let line = row.stack.lines.first().map(|line| Line::clone(line));
+        match gain_of(std::slice::from_ref(&row)) {
+            _ if row.stack.is_import() => {}
+            Some(_) => steady.push(row),
+            None => by_line.entry(line).or_default().push(row),
+        }
     }
-    Ok(kept)
+    let pooled = by_line.into_values().filter(|rows| gain_of(rows).is_some());
+    steady.extend(pooled.flatten());
+    let with_rate = |cause: Blamed| {
+        let rate = gain_of(&cause.stacks.rows)? as f64 * 1e9 / measured;
+        Some((cause, rate as u64))
+    };
+    let causes = blame(&Ranking::of_rows(metric, steady), LEAST_BYTES);
+    Ok(causes.into_iter().filter_map(with_rate).collect())
 }
 
 /// The snapshots that cut `from..=to` into spans, if there are enough.
@@ -182,12 +274,12 @@ fn marks(snapshots: &[u64], from: u64, to: u64) -> Option<Vec<u64>> {
     (marks.len() > FEWEST_SPANS).then_some(marks)
 }
 
-/// The sum of `gains`, if it is large and they are steady.
+/// The sum of `gains`, if they are steady.
 fn steady_gain(gains: &[i64]) -> Option<u64> {
     let total = gains.iter().copied().fold(0, i64::saturating_add);
     // Against the mean, so that a growth that dies away does not count for its last few bytes.
     let is_gain = |gain: &&i64| **gain > total / gains.len() as i64 / 8;
-    let is_steady = total >= LEAST_BYTES
+    let is_steady = total > 0
         && gains.iter().filter(is_gain).count() * 4 >= gains.len() * 3
         && gains.last().is_some_and(|last| is_gain(&last))
         && gains.iter().all(|gain| gain.saturating_abs() <= total / 2);

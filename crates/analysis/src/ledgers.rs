@@ -2,19 +2,21 @@
 
 use crate::Source;
 use crate::coverage::{Coverage, Gap, whose};
+use crate::moment::{Moment, When};
 use crate::owners::{self, Rules};
+use crate::stacks::{Ranking, Reader, StackRow};
 use anyhow::Context;
 use ptally_base::Diagnostic;
 use ptally_base::units::{self, elapsed};
-use ptally_ledger::{Explanation, FindingKind, SiteId};
+use ptally_ledger::{Explanation, Finding, FindingKind, findings};
 use ptally_store::{
-    At, Batch, CallsiteId, Ledger, LedgerInfo, Process, Reason, Recording, Upid, Value, key,
+    At, Batch, Ledger, LedgerInfo, Metric, Process, Reason, Recording, Upid, Value, key,
 };
-use std::cmp::Reverse;
-use std::time::{Duration, SystemTime};
+use std::time::SystemTime;
 
 const STACKS_NAMED: usize = 3;
 const FRAMES_NAMED: usize = 3;
+const OWNERS_OF: &str = "the owners are those at";
 
 /// Whether a ledger that was carried forward will do. It has no map.
 #[derive(Clone, Copy, PartialEq)]
@@ -28,48 +30,56 @@ pub enum Wanted {
 /// The ledger of one process at one moment, with notes on which it is and on what it leaves out.
 /// Warnings are left to the caller.
 pub fn at(source: &Source, at: At, rules: &Rules, wanted: Wanted) -> anyhow::Result<Explanation> {
-    let (recording, coverage) = (source.require_recording()?, &source.coverage);
-    let process = source.process.as_deref();
-    let (owner, mut info) = recording.find_ledger(process, at).map_err(|error| {
-        let first = coverage.warnings().map(|gap| format!("{gap}; "));
-        let mut why = error.diagnostic();
-        why.message.insert_str(0, &first.collect::<String>());
-        why
-    })?;
-    let mut moment = at;
+    let (recording, mut moment) = (source.require_recording()?, moment_of(source, Some(at))?);
     if wanted == Wanted::Walk {
-        let walk = recording.nearest_walk(&info)?.context(
+        let walk = recording.nearest_walk(&moment.info)?.context(
             Diagnostic::new("the process was never walked, so the recording has no map of it")
                 .help("`ptally explain` shows its estimated ledger"),
         )?;
-        if walk != info {
-            (info, moment) = (walk, At::Time(Duration::ZERO));
+        if walk != moment.info || moment.is_rewound {
+            moment = Moment::of_ledger(moment.process, walk);
         }
     }
-    let mut ledger = annotated(recording, coverage, &info, Some(rules))?;
-    if process.is_none() {
-        crate::workers::add_forks(recording, &mut ledger)?;
-    }
-    let mut notes = vec![describe_moment(recording, &owner, &info, moment)?];
-    if at == At::Peak {
-        ledger.peak_rss = Some(owner.peak_rss.max(info.rss));
-        notes.extend(shortfall(coverage, &info).filter(|_| moment == at));
+    let mut ledger = read(recording, &source.coverage, &moment, Some(rules))?;
+    name_stacks_to_change(&mut Reader::new(recording), &mut ledger)?;
+    add_notes(source, &moment, &mut ledger)?;
+    Ok(ledger)
+}
+
+/// As [`Moment::choose`], with the recording's warnings in the error.
+pub(crate) fn moment_of(source: &Source, at: Option<At>) -> anyhow::Result<Moment> {
+    let chosen = Moment::choose(source.require_recording()?, source.process.as_deref(), at);
+    Ok(chosen.map_err(|error| {
+        let first = source.coverage.warnings().map(|gap| format!("{gap}; "));
+        let mut why = error.diagnostic();
+        why.message.insert_str(0, &first.collect::<String>());
+        why
+    })?)
+}
+
+/// Notes which ledger that of `moment` is, and what it leaves out.
+pub(crate) fn add_notes(
+    source: &Source,
+    moment: &Moment,
+    ledger: &mut Explanation,
+) -> anyhow::Result<()> {
+    let (recording, coverage, info) = (source.require_recording()?, &source.coverage, &moment.info);
+    let mut notes = vec![describe_moment(recording, moment)?];
+    if moment.when == When::Peak {
+        ledger.peak_rss = Some(moment.process.peak_rss.max(info.rss));
+        notes.extend(shortfall(coverage, info));
     }
     ledger.notes.splice(..0, notes);
     let concerns = |gap: &&Gap| gap.shares().is_empty() || gap.share_of(info.upid).is_some();
     let gaps = coverage.gaps.iter().filter(|gap| !gap.is_warning());
     (ledger.notes).extend(gaps.filter(concerns).map(Gap::to_string));
-    if process.is_none()
-        && recording
-            .ledgers()?
-            .iter()
-            .any(|other| other.upid != info.upid)
-    {
+    let is_another = |other: &LedgerInfo| other.upid != info.upid;
+    if source.process.is_none() && recording.ledgers()?.iter().any(is_another) {
         ledger.notes.push(
             "this is the largest of the recording's processes; --process picks another".to_owned(),
         );
     }
-    Ok(ledger)
+    Ok(())
 }
 
 /// The last ledger of each selected process that has one, with its owners.
@@ -100,22 +110,58 @@ pub fn annotated(
     info: &LedgerInfo,
     rules: Option<&Rules>,
 ) -> anyhow::Result<Explanation> {
+    let mut ledger = completed(recording, coverage, info, rules)?;
+    name_stacks_to_change(&mut Reader::new(recording), &mut ledger)?;
+    Ok(ledger)
+}
+
+/// The ledger of `moment`. Its findings have their sites, and do not name them yet.
+pub(crate) fn read(
+    recording: &Recording,
+    coverage: &Coverage,
+    moment: &Moment,
+    rules: Option<&Rules>,
+) -> anyhow::Result<Explanation> {
+    let mut ledger = completed(recording, coverage, &moment.info, rules)?;
+    if moment.is_rewound {
+        return Ok(moment.rewind(recording, ledger)?);
+    }
+    // What a walk after the teardown finds was not so at the peak.
+    if let Some(teardown) = moment.teardown.filter(|_| ledger.carried_from.is_some())
+        && (recording.nearest_walk(&moment.info)?)
+            .is_some_and(|walk| walk.reason == Reason::End && walk.ts >= teardown.ts)
+    {
+        ledger.findings.clear();
+        ledger.owners = None;
+        ledger.notes.retain(|note| !note.starts_with(OWNERS_OF));
+    }
+    Ok(ledger)
+}
+
+fn completed(
+    recording: &Recording,
+    coverage: &Coverage,
+    info: &LedgerInfo,
+    rules: Option<&Rules>,
+) -> anyhow::Result<Explanation> {
     let mut ledger = recording.explanation(info.id)?;
     if let Some(how) = estimate_note(&ledger) {
         ledger.notes.insert(0, how);
         if let Some(walk) = recording.nearest_walk(info)? {
-            let walked = annotated(recording, coverage, &walk, rules)?;
+            let walked = completed(recording, coverage, &walk, rules)?;
             let when = elapsed(recording.start()?, walk.ts);
             (ledger.findings, ledger.owners) = (walked.findings, walked.owners);
+            (ledger.findings).retain(|finding| finding.kind != FindingKind::Live);
             for finding in &mut ledger.findings {
                 finding.text += &format!(" (in the walk at {when})");
             }
+            findings::merge(&mut ledger, Vec::new());
             let owners = ledger.owners.as_ref().filter(|_| rules.is_some());
-            (ledger.notes).extend(owners.map(|_| format!("the owners are those at {when}")));
+            (ledger.notes).extend(owners.map(|_| format!("{OWNERS_OF} {when}")));
         }
         return Ok(ledger);
     }
-    name_stacks_to_change(recording, &mut ledger)?;
+    give_sites(&mut ledger);
     if let Some(rules) = rules {
         owners::complete(recording, info, &mut ledger, rules)?;
     }
@@ -133,7 +179,7 @@ pub(crate) fn estimate_note(ledger: &Explanation) -> Option<String> {
         ),
     };
     Some(format!(
-        "no walk was made at this moment. The total is the kernel's, and the rows are {rows}: they are estimated, and what the events do not account for is unexplained"
+        "no walk was made at this moment. The total is the kernel's; the rows are estimated from {rows}"
     ))
 }
 
@@ -148,90 +194,75 @@ pub fn shortfall(coverage: &Coverage, largest: &LedgerInfo) -> Option<String> {
     ))
 }
 
-fn describe_moment(
-    recording: &Recording,
-    owner: &Process,
-    info: &LedgerInfo,
-    at: At,
-) -> anyhow::Result<String> {
+fn describe_moment(recording: &Recording, moment: &Moment) -> anyhow::Result<String> {
+    let Moment { process, info, .. } = moment;
     let when = format!("{} after the start", elapsed(recording.start()?, info.ts));
-    Ok(match (at, owner.end_ts) {
+    Ok(match (moment.when, process.end_ts) {
+        _ if moment.is_rewound => format!("this is the ledger at the heap's peak, {when}"),
         _ if info.reason == Reason::Peak => {
             format!("this is the ledger at the kernel's peak of RSS (VmHWM), {when}")
         }
-        (At::Peak, _) => {
-            let highest = units::size(owner.peak_rss.max(info.rss));
-            format!(
-                "this is the ledger with the highest RSS, taken {when}; VmHWM reached {highest}"
-            )
+        (When::Peak, _) => {
+            let highest = units::size(process.peak_rss.max(info.rss));
+            format!("this is the ledger of the peak, taken {when}; VmHWM reached {highest}")
         }
-        (At::Time(_), _) => format!("this is the nearest ledger, taken {when}"),
-        (At::End, Some(end)) if info.reason != Reason::End => {
+        (When::Steady, _) => {
+            format!("this is the last ledger near the peak, taken {when}; --at picks another")
+        }
+        (When::Nearest, _) => format!("this is the nearest ledger, taken {when}"),
+        (When::End, Some(end)) if info.reason != Reason::End => {
             format!(
                 "this is the last ledger, taken {when} and {} before the process ended",
                 elapsed(info.ts, end)
             )
         }
-        (At::End, _) => format!("this is the last ledger, taken {when}"),
+        (When::End, _) => format!("this is the last ledger, taken {when}"),
     })
 }
 
-/// Puts the code to change into the findings about fragmentation and rounding. The engine knows
-/// only stack ids.
-fn name_stacks_to_change(recording: &Recording, ledger: &mut Explanation) -> anyhow::Result<()> {
+/// Gives the findings of an older recording the sites that its ledger knows, and keeps a remedy
+/// from asking for a recording.
+fn give_sites(ledger: &mut Explanation) {
     for finding in &mut ledger.findings {
-        let (remedy, shares) = match finding.kind {
-            FindingKind::Fragmentation => (
-                "give the blocks that hold these pages a pool of their own",
-                ledger
-                    .stacks
-                    .iter()
-                    .map(|stack| (stack.stack, stack.pinned))
-                    .collect(),
-            ),
-            FindingKind::Rounding => (&*finding.remedy, ledger.most_rounded.clone()),
+        let pinning = ledger.stacks.iter().filter(|stack| stack.pinned > 0);
+        finding.sites = match finding.kind {
+            _ if !finding.sites.is_empty() => std::mem::take(&mut finding.sites),
+            FindingKind::Fragmentation => pinning.map(|one| (one.stack, one.pinned)).collect(),
+            FindingKind::Rounding => ledger.most_rounded.clone(),
             _ => continue,
         };
-        let culprits = name_largest(recording, shares, finding.bytes / 20)?;
-        if !culprits.is_empty() {
-            finding.remedy = format!("{remedy}: {}", culprits.join("; "));
+        if !finding.sites.is_empty() && finding.remedy.contains("`pinned`") {
+            "give the blocks that hold these pages a pool of their own"
+                .clone_into(&mut finding.remedy);
+        }
+    }
+}
+
+/// The stacks that have a fair part of `finding`, each short enough for one line.
+pub(crate) fn culprits(reader: &mut Reader, finding: &Finding) -> anyhow::Result<Vec<StackRow>> {
+    let sites = finding.sites.iter().copied();
+    let mut stacks = Ranking::of_bytes(reader, Metric::Live, sites)?.stacks(FRAMES_NAMED);
+    stacks.retain(|row| row.amount.value.unsigned_abs() >= finding.bytes / 20);
+    Ok(stacks)
+}
+
+/// Ends each remedy with the code to change, for a view that shows findings as text alone.
+pub(crate) fn name_stacks_to_change(
+    reader: &mut Reader,
+    ledger: &mut Explanation,
+) -> anyhow::Result<()> {
+    for finding in &mut ledger.findings {
+        let name = |row: &StackRow| {
+            let bytes = units::size(row.amount.value.unsigned_abs());
+            format!("{} ({bytes})", row.stack)
+        };
+        let culprits = culprits(reader, finding)?;
+        let names: Vec<_> = culprits.iter().take(STACKS_NAMED).map(name).collect();
+        if !names.is_empty() {
+            finding.remedy += &format!(": {}", names.join("; "));
         }
     }
     Ok(())
-}
-
-/// Names the stacks with the largest `shares` of some bytes, if they have `least` or more.
-fn name_largest(
-    recording: &Recording,
-    shares: Vec<(SiteId, u64)>,
-    least: u64,
-) -> anyhow::Result<Vec<String>> {
-    // Sites are per thread, and a reader thinks in stacks.
-    let sites = recording.sites()?;
-    let mut stacks = std::collections::BTreeMap::<CallsiteId, u64>::new();
-    for (site, bytes) in shares {
-        if let Some(site) = sites.get(site) {
-            let sum = stacks.entry(site.callsite).or_default();
-            *sum = sum.saturating_add(bytes);
-        }
-    }
-    let mut stacks: Vec<_> = stacks.into_iter().collect();
-    stacks.sort_by_key(|&(_, bytes)| Reverse(bytes));
-    stacks.retain(|&(_, bytes)| bytes >= least);
-    let mut culprits = Vec::new();
-    for &(callsite, bytes) in stacks.iter().take(STACKS_NAMED) {
-        let frames = recording.stack(callsite)?;
-        let mut names: Vec<_> = frames
-            .iter()
-            .flat_map(|frame| frame.names().rev())
-            .take(FRAMES_NAMED)
-            .collect();
-        if let Some(main) = names.iter().position(|&name| name == "main") {
-            names.truncate(main + 1);
-        }
-        culprits.push(format!("{} ({})", names.join(" ← "), units::size(bytes)));
-    }
-    Ok(culprits)
 }
 
 /// The rows of a recording of `ledgers`, which were taken just now.

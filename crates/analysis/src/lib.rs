@@ -5,6 +5,7 @@
 #![forbid(unsafe_code)]
 
 pub mod annotate;
+pub mod answer;
 pub mod budget;
 pub mod coverage;
 pub mod diff;
@@ -12,6 +13,7 @@ pub mod growth;
 pub mod ledgers;
 pub mod live;
 pub mod modules;
+pub mod moment;
 pub mod owners;
 pub mod page;
 pub mod rollup;

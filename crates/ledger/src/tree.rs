@@ -34,6 +34,8 @@ pub struct Tree {
     pub children: Vec<Self>,
     /// Whether it stands for several small rows, which are its children.
     pub is_gathered: bool,
+    /// Whether it stands for the threads of one pool, which are its children.
+    pub is_pool: bool,
     /// Whether its children are too small to show.
     pub is_closed: bool,
 }
@@ -177,7 +179,72 @@ impl Tree {
         self
     }
 
+    /// Folds a root's small rows, and as many more as it takes to show at most `rows`.
+    #[must_use]
+    pub fn fold_within(self, rows: usize) -> Self {
+        /// With this much room, even the smallest of the fixed rows are named.
+        const ROOMY: usize = 30;
+        let mut folding = Folding {
+            least: self.weight / if rows >= ROOMY { 100 } else { 50 },
+            keeps_fixed_rows: rows >= ROOMY,
+            ..Folding::NONE
+        };
+        loop {
+            let mut tree = self.clone().fold(folding);
+            if !folding.keeps_fixed_rows {
+                tree.children.iter_mut().for_each(Self::close_details);
+            }
+            if tree.lines().len() <= rows || tree.is_closed || folding.least == u64::MAX {
+                return tree;
+            } else if !std::mem::take(&mut folding.keeps_fixed_rows) {
+                folding.least = folding.least.saturating_add(folding.least / 4 + 1);
+            }
+        }
+    }
+
+    /// Closes the rows whose parts would add little: a file, and live blocks that are nearly all
+    /// requested bytes.
+    fn close_details(&mut self) {
+        let requested = self.children.iter().find(|row| row.path == path::REQUESTED);
+        if requested.is_some_and(|row| row.weight >= self.weight / 10 * 9) {
+            // Estimated parts add up to a counted whole.
+            (self.is_closed, self.how) = (true, How::Counted);
+        }
+        self.is_closed |= self.path.starts_with("files/");
+        self.children.iter_mut().for_each(Self::close_details);
+    }
+
+    /// Puts threads whose names differ only in their numbers under one row, such as `worker-*`.
+    fn gather_pools(&mut self) {
+        let mut pools = BTreeMap::<String, Vec<Self>>::new();
+        for thread in std::mem::take(&mut self.children) {
+            let mut name = thread.name.replace(|c: char| c.is_ascii_digit(), "*");
+            while name.contains("**") {
+                name = name.replace("**", "*");
+            }
+            pools.entry(name).or_default().push(thread);
+        }
+        for (name, threads) in pools {
+            if threads.len() == 1 {
+                self.children.extend(threads);
+                continue;
+            }
+            let mut pool = Self {
+                name: format!("{name} ({} names)", threads.len()),
+                path: format!("{}/{name}", self.path),
+                is_pool: true,
+                ..Self::default()
+            };
+            threads.iter().for_each(|thread| pool.add(thread));
+            pool.children = threads;
+            self.children.push(pool);
+        }
+    }
+
     fn arrange(&mut self, folding: Folding, is_root: bool) {
+        if self.path == "stacks" {
+            self.gather_pools();
+        }
         while !is_root && self.children.len() == 1 {
             let only = self.children.remove(0);
             *self = Self {
@@ -186,7 +253,7 @@ impl Tree {
             };
         }
         (self.children.iter_mut()).for_each(|child| child.arrange(folding, false));
-        self.is_closed = self.weight < folding.least;
+        self.is_closed = self.weight < folding.least || (self.is_pool && folding.least > 0);
         self.children
             .sort_by_key(|child| Reverse((child.weight, child.resident[1])));
         let is_fixed = is_root || ["heap", path::LIVE, "heap/free"].contains(&self.path.as_str());
@@ -326,6 +393,25 @@ mod tests {
         let paths: Vec<_> = tree.rows().map(|row| row.path.as_str()).collect();
         assert_eq!(paths, ["", "a", "a/x", "a/y", "a-b"]);
         assert_eq!(tree.find("a").unwrap().resident, [0, 3]);
+    }
+
+    #[test]
+    fn a_pool_of_threads_is_one_row_and_any_tree_fits_its_room() {
+        let names = (0..40).map(|n| format!("stacks/pool-{}-thread-{n}/in-use", n % 2));
+        let names: Vec<_> = names.chain(["stacks/gc1/in-use".to_owned()]).collect();
+        let rows: Vec<_> = names.iter().map(|name| (name.as_str(), 100)).collect();
+        let tree = Tree::of(&entries(&rows));
+        check(
+            &tree.clone().fold_within(50),
+            expect![[r#"
+                 [0, 4100] Counted
+                └─ stacks [0, 4100] Counted
+                   ├─ pool-*-thread-* (40 names) [0, 4000] Counted
+                   └─ gc1/in-use [0, 100] Counted
+            "#]],
+        );
+        assert_eq!(tree.clone().fold(Folding::NONE).lines().len(), 44);
+        assert!((1..5).all(|rows| tree.clone().fold_within(rows).lines().len() <= rows));
     }
 
     #[test]

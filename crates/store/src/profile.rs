@@ -27,6 +27,16 @@ pub struct Filter {
     pub at: At,
 }
 
+impl Filter {
+    /// Selects one image, at its end.
+    pub fn of_process(upid: Upid) -> Self {
+        Self {
+            process: Some(format!("upid:{upid}")),
+            at: At::End,
+        }
+    }
+}
+
 fn includes(processes: &[Process], upid: Upid) -> bool {
     processes
         .binary_search_by_key(&upid, |process| process.upid)

@@ -109,11 +109,24 @@ impl Recording {
         {
             return Err(Error::Damaged("frames are missing".to_owned()));
         }
+        let callsites = self.callsites()?;
+        match (callsites.iter()).find(|callsite| callsite.frame.index() >= frames.len()) {
+            Some(callsite) => Err(broken(callsite)),
+            None => Ok(StackTable { frames, callsites }),
+        }
+    }
+
+    /// Loads one frame.
+    pub fn frame(&self, id: FrameId) -> Result<Frame, Error> {
+        let found = self.frames("WHERE id = ?", [id.0])?.pop();
+        found.ok_or_else(|| Error::Damaged("frames are missing".to_owned()))
+    }
+
+    /// Every call site, each at the index of its id and after its parent.
+    pub fn callsites(&self) -> Result<Vec<Callsite>, Error> {
         let callsites = self.all(&format!("{CALLSITES} ORDER BY id"), [], callsite)?;
         let fits = |(callsite, id): &(&Callsite, u32)| {
-            callsite.id.0 == *id
-                && callsite.parent.is_none_or(|parent| parent.0 < *id)
-                && callsite.frame.index() < frames.len()
+            callsite.id.0 == *id && callsite.parent.is_none_or(|parent| parent.0 < *id)
         };
         if let Some((callsite, _)) = callsites.iter().zip(0..).find(|pair| !fits(pair)) {
             return Err(broken(callsite));
@@ -128,7 +141,7 @@ impl Recording {
                 depth => depths.push(depth),
             }
         }
-        Ok(StackTable { frames, callsites })
+        Ok(callsites)
     }
 
     /// Loads the frames of one stack, leaf first. For a few stacks this beats [`Self::stack_table`].

@@ -1,19 +1,22 @@
 //! The owner tree of a recording: completed with rules and stacks.
 
+mod origins;
 mod rules;
 
 pub use rules::Rules;
 
+use crate::stacks::{Reader, is_interpreter};
 use ptally_base::units::duration;
 use ptally_ledger::owners::{self, Culprit, OwnerRow, OwnerTree, UNCLASSIFIED};
 use ptally_ledger::{Explanation, StackBytes};
 use ptally_process::How;
-use ptally_store::{CallsiteId, LedgerInfo, Reason, Recording};
+use ptally_store::{CallsiteId, LedgerInfo, Metric, Reason, Recording};
 use rustc_hash::FxHashMap;
 use std::cmp::Reverse;
 use std::time::Duration;
 
 const UNREPORTED: &str = "heap-unreported";
+const BY_RULE: &str = "Blocks whose stacks match an owner rule.";
 const STACKS_LISTED: usize = 10;
 const CALLSITES_NAMED: usize = 100;
 
@@ -68,8 +71,10 @@ fn finished(
     ledger: &Explanation,
     rules: &Rules,
 ) -> anyhow::Result<Option<OwnerTree>> {
-    let rules = rules.for_modules(&recording.mappings()?);
-    let is_wanted = |tree: &OwnerTree| tree.has_owners() || !rules.is_empty();
+    let modules = recording.mappings()?;
+    let rules = rules.for_modules(&modules);
+    let may_match = !rules.is_empty() || modules.iter().any(|module| is_interpreter(&module.name));
+    let is_wanted = |tree: &OwnerTree| tree.has_owners() || may_match;
     let Some(mut tree) = ledger.owners.clone().filter(is_wanted) else {
         return Ok(None);
     };
@@ -86,17 +91,17 @@ fn finished(
         sums
     };
     let mut unclaimed = by_callsite(|stack| stack.unclassified);
-    if !rules.is_empty() {
-        let (stacks, modules) = (recording.stack_table()?, recording.mappings()?);
+    if may_match {
+        let stacks = recording.stack_table()?;
         let matcher = rules.matcher(&stacks, &modules);
-        let mut ruled = FxHashMap::<&str, u64>::default();
+        let mut found = FxHashMap::<(String, &str), u64>::default();
         unclaimed.retain(|&callsite, &mut bytes| {
-            let sum = matcher
-                .owner_of(callsite)
-                .map(|owner| ruled.entry(owner).or_default());
+            let ruled = (matcher.owner_of(callsite)).map(|owner| (owner.to_owned(), BY_RULE));
+            let owner = ruled.or_else(|| origins::owner_of(&stacks, callsite));
+            let sum = owner.map(|owner| found.entry(owner).or_default());
             sum.map(|sum| *sum = sum.saturating_add(bytes)).is_none()
         });
-        classify(&mut tree, ruled);
+        classify(&mut tree, found);
     }
     tree.settle();
     tree.unclaimed = culprits(recording, unclaimed)?;
@@ -104,18 +109,19 @@ fn finished(
     Ok(Some(tree).filter(OwnerTree::has_owners))
 }
 
-/// Moves bytes from the unclassified heap to the owners that rules found for them.
-fn classify(tree: &mut OwnerTree, ruled: FxHashMap<&str, u64>) {
+/// Moves bytes from the unclassified heap to the owners that their stacks show, each with its
+/// description.
+fn classify(tree: &mut OwnerTree, found: FxHashMap<(String, &str), u64>) {
     let Some(rest) = tree.rows.iter_mut().find(|row| row.path == UNCLASSIFIED) else {
         return;
     };
-    let row = |(path, bytes): (&str, u64)| OwnerRow {
-        path: path.to_owned(),
+    let row = |((path, description), bytes): ((String, &str), u64)| OwnerRow {
+        path,
         bytes,
-        description: "Blocks whose stacks match an owner rule.".to_owned(),
+        description: description.to_owned(),
         ..rest.clone()
     };
-    let mut rows: Vec<_> = ruled.into_iter().map(row).collect();
+    let mut rows: Vec<_> = found.into_iter().map(row).collect();
     owners::fit(&mut rows.iter_mut().collect::<Vec<_>>(), rest.bytes);
     rest.bytes -= rows.iter().map(|row| row.bytes).sum::<u64>();
     tree.rows.extend(rows);
@@ -127,13 +133,11 @@ fn culprits(
 ) -> anyhow::Result<Vec<Culprit>> {
     let mut largest: Vec<_> = by_callsite.into_iter().collect();
     largest.sort_unstable_by_key(|&(callsite, bytes)| (Reverse(bytes), callsite));
+    let mut reader = Reader::new(recording);
     let named = |(callsite, bytes)| {
-        let frames = recording.stack(callsite)?;
-        let names = frames.iter().flat_map(|frame| frame.names().rev());
-        anyhow::Ok(Culprit {
-            bytes,
-            stack: names.map(str::to_owned).collect(),
-        })
+        let lines = reader.stack(callsite, Metric::Live)?.lines;
+        let stack = lines.iter().map(|line| line.name.clone()).collect();
+        anyhow::Ok(Culprit { bytes, stack })
     };
     // Calls from several lines of the same functions read alike.
     let mut merged: Vec<Culprit> = Vec::new();

@@ -1,5 +1,6 @@
 //! What the live blocks are, where no stacks tell: their sizes and their C++ classes.
 
+use ptally_base::units::size;
 use ptally_binary::demangle;
 use ptally_process::{Address, Census, CensusRow, Process, Runs};
 use rustc_hash::FxHashMap;
@@ -10,6 +11,9 @@ use std::ops::Range;
 const SMALL: u64 = 1024;
 /// Bounds each map, so that a heap of all-different blocks costs no memory per block.
 const MOST_KEYS: usize = 1 << 14;
+const SMALLEST_BUCKET: u64 = 32;
+/// One exact size is listed from this share of the live bytes: it often tells what the blocks are.
+const COMMON_PERCENT: u64 = 5;
 const LONGEST_CLASS_NAME: u64 = 2048;
 
 #[derive(Clone, Copy, Default)]
@@ -30,7 +34,8 @@ impl Group {
 pub(super) struct Counts {
     small: [u64; SMALL as usize / 8],
     other_sizes: FxHashMap<u64, u64>,
-    past_limit: Group,
+    /// By their bucket's largest size.
+    past_limit: FxHashMap<u64, Group>,
     objects: FxHashMap<Address, Group>,
 }
 
@@ -39,7 +44,7 @@ impl Default for Counts {
         Self {
             small: [0; _],
             other_sizes: FxHashMap::default(),
-            past_limit: Group::default(),
+            past_limit: FxHashMap::default(),
             objects: FxHashMap::default(),
         }
     }
@@ -53,7 +58,8 @@ impl Counts {
         } else if self.other_sizes.len() < MOST_KEYS || self.other_sizes.contains_key(&size) {
             *self.other_sizes.entry(size).or_default() += 1;
         } else {
-            self.past_limit.add(1, size);
+            let most = size.checked_next_power_of_two().unwrap_or(u64::MAX);
+            self.past_limit.entry(most).or_default().add(1, size);
         }
     }
 
@@ -110,42 +116,44 @@ fn class_name(process: &Process, vtable: Address) -> Option<String> {
     Some(demangle::cpp_type(mangled.trim_start_matches('*')))
 }
 
+/// The bucket of a block: up to each power of two.
+fn bucket(bytes: u64) -> String {
+    let most = bytes.checked_next_power_of_two().unwrap_or(u64::MAX);
+    let round = |bytes: u64| size(bytes).replace(".0 ", " ");
+    match most {
+        ..=SMALLEST_BUCKET => format!("up to {}", round(SMALLEST_BUCKET)),
+        _ => format!("over {}, up to {}", round(most / 2), round(most)),
+    }
+}
+
 /// The censuses over all allocators.
-pub(super) fn take<'c>(process: &Process, all: impl Iterator<Item = &'c Counts>) -> [Census; 2] {
-    let mut sizes: BTreeMap<String, Group> = BTreeMap::new();
-    let mut classes = sizes.clone();
+pub(super) fn take<'c>(process: &Process, all: impl Iterator<Item = &'c Counts>) -> [Census; 3] {
+    let mut sizes = BTreeMap::<u64, Group>::new();
+    let [mut buckets, mut classes] = [(); 2].map(|()| BTreeMap::<String, Group>::new());
     for counts in all {
-        let small = (0..SMALL)
-            .step_by(8)
-            .zip(counts.small)
-            .filter(|&(_, count)| count > 0);
-        for (size, count) in small.chain(counts.other_sizes.iter().map(|(&size, &n)| (size, n))) {
-            sizes
-                .entry(format!("{size} B"))
-                .or_default()
-                .add(count, size.saturating_mul(count));
+        let small = (0..SMALL).step_by(8).zip(counts.small);
+        let others = counts.other_sizes.iter().map(|(&size, &n)| (size, n));
+        for (size, count) in small.filter(|&(_, count)| count > 0).chain(others) {
+            (sizes.entry(size).or_default()).add(count, size.saturating_mul(count));
         }
-        if let Group {
-            count: count @ 1..,
-            bytes,
-        } = counts.past_limit
-        {
-            sizes
-                .entry("other sizes".to_owned())
-                .or_default()
-                .add(count, bytes);
+        for (&power, group) in &counts.past_limit {
+            (buckets.entry(bucket(power)).or_default()).add(group.count, group.bytes);
         }
         for (&vtable, group) in &counts.objects {
             if let Some(name) = class_name(process, vtable) {
-                classes
-                    .entry(name)
-                    .or_default()
-                    .add(group.count, group.bytes);
+                (classes.entry(name).or_default()).add(group.count, group.bytes);
             }
         }
     }
+    for (&size, group) in &sizes {
+        (buckets.entry(bucket(size)).or_default()).add(group.count, group.bytes);
+    }
+    let all = (buckets.values().map(|group| group.bytes)).fold(0, u64::saturating_add);
+    sizes.retain(|_, group| group.bytes >= all / 100 * COMMON_PERCENT);
+    let common = (sizes.into_iter()).map(|(size, group)| (format!("{size} B"), group));
     [
-        ("Live blocks by usable size", sizes),
+        ("Live blocks by size", buckets),
+        ("Usable sizes that hold the most", common.collect()),
         ("C++ objects by class", classes),
     ]
     .map(|(title, groups)| {
@@ -155,4 +163,21 @@ pub(super) fn take<'c>(process: &Process, all: impl Iterator<Item = &'c Counts>)
             rows: groups.into_iter().map(row).collect(),
         }
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::bucket;
+
+    #[test]
+    fn a_bucket_ends_at_a_power_of_two() {
+        for (bytes, name) in [
+            (0, "up to 32 B"),
+            (64, "over 32 B, up to 64 B"),
+            (1025, "over 1 KiB, up to 2 KiB"),
+            (600 << 10, "over 512 KiB, up to 1 MiB"),
+        ] {
+            assert_eq!(bucket(bytes), name);
+        }
+    }
 }

@@ -33,7 +33,7 @@ pub fn write(out: &mut dyn Write, difference: &Difference, extent: &Extent) -> i
         writeln!(out, "\nFindings")?;
     }
     for finding in &difference.findings {
-        write_finding(out, finding, 11)?;
+        write_finding(out, finding, &[], 11)?;
     }
     if let (Some(rows), Some([_, after])) = (&difference.rows, difference.ledgers()) {
         write_tree(out, tree::root_name(&after.entries), rows, extent.all)?;

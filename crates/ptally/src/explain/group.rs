@@ -1,12 +1,14 @@
 //! Totals over several processes, as text.
 
 use crate::render::{tree, write_finding};
+use ptally_analysis::answer::verdict_of_group;
 use ptally_analysis::live::Group;
 use ptally_base::printable;
 use ptally_base::units::size;
 use std::io::{self, Write};
 
 const FINDINGS_SHOWN: usize = 4;
+const ROWS_SHOWN: usize = 20;
 const MEMBERS_SHOWN: usize = 10;
 const LONGEST_TITLE: usize = 60;
 
@@ -16,10 +18,11 @@ pub fn write(out: &mut dyn Write, group: &Group, all: bool) -> io::Result<()> {
         1 => "1 process".to_owned(),
         count => format!("{count} processes"),
     };
+    writeln!(out, "{}\n", verdict_of_group(group))?;
     if !group.findings.is_empty() {
-        writeln!(out, "Findings for the {} of {processes}", size(group.total))?;
+        writeln!(out, "Findings")?;
         for finding in group.findings.iter().take(shown(FINDINGS_SHOWN)) {
-            write_finding(out, finding, 10)?;
+            write_finding(out, finding, &[], 10)?;
         }
         writeln!(out)?;
     }
@@ -27,7 +30,7 @@ pub fn write(out: &mut dyn Write, group: &Group, all: bool) -> io::Result<()> {
         true => format!("PSS of {processes}"),
         false => format!("PSS of {processes}, with their shared memory whole"),
     };
-    tree::write(out, &title, &group.entries(), all)?;
+    tree::write(out, &title, &group.entries(), shown(ROWS_SHOWN))?;
     let heading = ["PRIVATE", "PSS", "RSS", "SWAP"].map(|name| format!("{name:>10} "));
     writeln!(out, "\n{}{:>8}  TITLE", heading.concat(), "PID")?;
     let (members, rest) =
@@ -66,8 +69,5 @@ pub fn write(out: &mut dyn Write, group: &Group, all: bool) -> io::Result<()> {
             writeln!(out, "note: {what}: {count}")?;
         }
     }
-    writeln!(
-        out,
-        "\nThe ledger of one follows; --process picks another.\n"
-    )
+    writeln!(out, "\nThe ledger of one follows; --process picks another.")
 }

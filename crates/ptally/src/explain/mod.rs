@@ -4,11 +4,11 @@ mod group;
 
 use crate::flags::{parse_at, refuse_moment};
 use crate::output;
-use crate::render::ledger::{Detail, write_ledger};
-use crate::render::write_warnings;
-use anyhow::{bail, ensure};
-use ptally_analysis::coverage::{Coverage, Gap};
-use ptally_analysis::ledgers::{self, Wanted};
+use crate::render::answer::{Room, write_explanation};
+use anyhow::{Context, bail, ensure};
+use ptally_analysis::answer::{Answer, Question};
+use ptally_analysis::coverage::Coverage;
+use ptally_analysis::ledgers;
 use ptally_analysis::live::{self, Depth, Group, Selection};
 use ptally_analysis::owners::Rules;
 use ptally_analysis::{Content, Expected, Source, open, open_cgroup};
@@ -42,7 +42,8 @@ pub struct Args {
     /// Include the descendants of the process
     #[arg(long)]
     tree: bool,
-    /// In a recording: peak, end or a time since the start [default: end]
+    /// In a recording: peak, end or a time since the start [default: the steady state or the
+    /// peak; with --json, the end]
     #[arg(long, value_name = "WHEN", value_parser = parse_at)]
     at: Option<At>,
     /// Of several processes, the one to explain [default: the one with the most private memory]
@@ -54,10 +55,10 @@ pub struct Args {
     /// In a recording: owner rules, from stack patterns to owners
     #[arg(long, value_name = "FILE", conflicts_with = "cgroup")]
     rules: Option<PathBuf>,
-    /// Show every row, however small
+    /// Show everything: each section, and each row however small
     #[arg(long, conflicts_with = "brief")]
     all: bool,
-    /// Show only the tree and the findings
+    /// Show only the verdict, the findings and the tree
     #[arg(long)]
     brief: bool,
     /// Print JSON
@@ -72,8 +73,8 @@ pub struct Args {
 }
 
 /// One ledger and, if the process was one of several, what is known of the rest.
-struct Answer {
-    ledger: Explanation,
+struct Explained {
+    answer: Answer,
     group: Option<Group>,
     others: Vec<Explanation>,
     /// Of the recording that it is from.
@@ -101,19 +102,20 @@ impl Args {
             Some(name) => open_cgroup(name, process)?,
             None => open(target, process, Expected::Anything)?,
         };
-        let Answer {
-            mut ledger,
+        let Explained {
+            answer,
             group,
             others,
             coverage,
         } = self.answer(source)?;
+        let ledger = answer.ledger.as_ref().context("there is no ledger")?;
         if let Some(path) = &self.output {
             let batch = ledgers::as_recording([vec![ledger.clone()], others].concat());
             output::write_recording(path, self.force, &batch)?;
         }
         if self.json {
-            let first = coverage.iter().flat_map(Coverage::warnings);
-            ledger.notes.splice(..0, first.map(Gap::to_string));
+            let mut ledger = ledger.clone();
+            ledger.notes.splice(..0, answer.warnings);
             let json = Json {
                 version: json::VERSION,
                 ledger: Mirror::of(&ledger),
@@ -122,26 +124,22 @@ impl Args {
             };
             return Ok(json_line::write(out, &json)?);
         }
-        write_warnings(out, coverage.iter().flat_map(Coverage::warnings))?;
+        let mut totals = Vec::new();
         if let Some(group) = group {
-            group::write(out, &group, self.all)?;
+            group::write(&mut totals, &group, self.all)?;
         }
-        let detail = match (self.all, self.brief) {
-            (true, _) => Detail::Unfolded,
-            (_, true) => Detail::Brief,
-            _ => Detail::Full,
-        };
-        Ok(write_ledger(out, &ledger, detail)?)
+        let room = if self.all { Room::ALL } else { Room::PAGE };
+        write_explanation(out, &answer, &totals, &room, self.brief)
     }
 
-    fn answer(&self, source: Source) -> anyhow::Result<Answer> {
+    fn answer(&self, source: Source) -> anyhow::Result<Explained> {
         refuse_moment(&source, self.at)?;
         ensure!(
             self.rules.is_none() || source.recording().is_some(),
             Diagnostic::new("--rules matches stacks, which only a recording has")
                 .help("`ptally record -- COMMAND` makes one")
         );
-        let (ledger, coverage) = match source.content {
+        let (answer, coverage) = match source.content {
             Content::Running(selection) => return self.of_running(selection),
             _ if self.pause || self.tree => {
                 bail!(
@@ -156,19 +154,20 @@ impl Args {
                 )
             }
             Content::Recording(_) => {
-                let (at, rules) = (
-                    self.at.unwrap_or_default(),
-                    Rules::load(self.rules.as_deref())?,
-                );
-                (
-                    ledgers::at(&source, at, &rules, Wanted::AnyLedger)?,
-                    Some(source.coverage),
-                )
+                let rules = Rules::load(self.rules.as_deref())?;
+                let question = Question {
+                    at: self.at.or(self.json.then_some(At::End)),
+                    rules: Some(&rules),
+                    is_of_one_process: true,
+                    shows_all_frames: false,
+                };
+                let answer = Answer::of_recording(&source, question)?;
+                (answer, Some(source.coverage))
             }
-            Content::Ledger(ledger) => (*ledger, None),
+            Content::Ledger(ledger) => (Answer::of_ledger(*ledger, &source.name, false), None),
         };
-        Ok(Answer {
-            ledger,
+        Ok(Explained {
+            answer,
             group: None,
             others: Vec::new(),
             coverage,
@@ -183,7 +182,7 @@ impl Args {
         output.is_some() && output == input.canonicalize().ok()
     }
 
-    fn of_running(&self, mut selection: Selection) -> anyhow::Result<Answer> {
+    fn of_running(&self, mut selection: Selection) -> anyhow::Result<Explained> {
         if self.tree {
             selection.add_descendants()?;
         }
@@ -207,8 +206,8 @@ impl Args {
         if let Some(group) = &mut group {
             group.exchange_findings(&mut ledger);
         }
-        Ok(Answer {
-            ledger,
+        Ok(Explained {
+            answer: Answer::of_ledger(ledger, "", true),
             group,
             others,
             coverage: None,

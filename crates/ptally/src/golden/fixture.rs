@@ -184,12 +184,19 @@ fn ledger(live: u64, pinned: u64) -> Explanation {
             to_rss: vec![Term::between("the other rows", live + MIB, rss)],
             ..Reconciliation::default()
         }),
-        stacks: vec![StackBytes {
-            stack: SiteId(SESSION),
-            resident: 2 * pinned,
-            pinned,
-            ..StackBytes::default()
-        }],
+        stacks: vec![
+            StackBytes {
+                stack: SiteId(LOAD),
+                resident: 40 * MIB,
+                ..StackBytes::default()
+            },
+            StackBytes {
+                stack: SiteId(SESSION),
+                resident: 2 * pinned,
+                pinned,
+                ..StackBytes::default()
+            },
+        ],
         findings: Vec::from_iter(finding),
         ..Explanation::default()
     }

@@ -91,7 +91,9 @@ fn report() {
     check(
         "report",
         &[
-            "report leaky.ptally --top 2",
+            "report leaky.ptally",
+            "report leaky.ptally --all --top 2",
+            "report leaky.ptally --metric allocated",
             "export leaky.ptally --format folded --metric peak",
             "report steady.json",
         ],

@@ -170,7 +170,7 @@ impl Args {
     ) -> Result<()> {
         if output.close(written, status)? && !self.quiet {
             let (mut text, recording) = (Vec::new(), Recording::open(output.reservation.path())?);
-            summary::write_short(&mut text, &recording, &output.name)?;
+            summary::write_short(&mut text, recording, &output.name)?;
             eprint!("{}", String::from_utf8_lossy(&text));
         }
         Ok(())

@@ -216,7 +216,7 @@ fn conclude(
         .map_err(anyhow::Error::from)
         .and_then(|recording| {
             if !plan.args.quiet {
-                summary::write_short(&mut text, &recording, path)
+                summary::write_short(&mut text, recording, path)
             } else if plan.args.events.contains(&Event::Heap) {
                 // Asked for by name and not to be had: that is an error, even under -q.
                 Ok(recording.require(ptally_store::Metric::Live, &recording.processes()?)?)

@@ -1,30 +1,29 @@
 //! An [`Explanation`] as text: the tree, and what stands beside it.
 
-use super::{owners, tree, write_finding};
-use ptally_process::{Pid, Term};
-
+use super::screen::Screen;
+use super::{owners, tree};
+use ptally_analysis::answer::notes_of;
 use ptally_base::printable;
 use ptally_base::units::{count, size};
 use ptally_ledger::cgroup::Bridge;
 use ptally_ledger::{Explanation, Incomplete, Reconciliation};
+use ptally_process::{Census, CensusRow, Pid, Term};
 use std::io::{self, Write};
 
 const CENSUS_ROWS_SHOWN: usize = 8;
 
-/// How much of an explanation to write.
-#[derive(Clone, Copy, PartialEq, PartialOrd)]
-pub enum Detail {
-    /// The tree, the findings and the notes.
-    Brief,
-    /// Also the side figures, the reconciliation and the censuses.
-    Full,
-    /// The same with no row folded.
-    Unfolded,
-}
-
-/// Writes the ledger of one process.
-pub fn write_ledger(out: &mut dyn Write, ledger: &Explanation, detail: Detail) -> io::Result<()> {
-    let all = detail == Detail::Unfolded;
+/// Writes the tree of one process in at most `rows` rows, under `heading` if there is one.
+pub fn write_tree(
+    out: &mut dyn Write,
+    heading: &str,
+    ledger: &Explanation,
+    rows: usize,
+) -> io::Result<()> {
+    writeln!(
+        out,
+        "{}{heading}",
+        if heading.is_empty() { "" } else { "\n" }
+    )?;
     let measure = tree::root_name(&ledger.entries);
     let title = match (ledger.pid, ledger.name.as_str()) {
         (Pid(0), "") => measure.to_owned(),
@@ -34,53 +33,66 @@ pub fn write_ledger(out: &mut dyn Write, ledger: &Explanation, detail: Detail) -
     let title = match ledger.incomplete {
         None => title,
         Some(why @ Incomplete::NoResidentSizes) => {
-            writeln!(out, "{:>10}  {}: {why}", "unknown", printable(&title))?;
-            write_censuses(out, ledger, all)?;
-            return write_notes(out, ledger);
+            return writeln!(out, "{:>10}  {}: {why}", "unknown", printable(&title));
         }
         Some(why) => format!("or more {title}: {why}"),
     };
-    tree::write(out, &title, &ledger.entries, all)?;
-    if detail >= Detail::Full {
-        if let Some(tree) = &ledger.owners {
-            owners::write(out, tree, all)?;
-        }
-        write_side_figures(out, ledger)?;
-        if let Some(bridge) = &ledger.reconciliation {
-            write_reconciliation(out, bridge, ledger.rss)?;
-        }
-        if let Some(bridge) = &ledger.cgroup {
-            write_cgroup(out, bridge, ledger.rss)?;
-        }
-        write_censuses(out, ledger, all)?;
-        write_unexplained(out, ledger)?;
+    tree::write(out, &title, &ledger.entries, rows)
+}
+
+/// Adds the owner tree, if there is one.
+pub fn add_owners(
+    screen: &mut Screen,
+    ledger: &Explanation,
+    rank: u8,
+    all: bool,
+) -> anyhow::Result<()> {
+    let mut trees = ledger.owners.iter();
+    trees.try_for_each(|tree| {
+        screen.add(rank, "the owners", |out| Ok(owners::write(out, tree, all)?))
+    })
+}
+
+/// Adds all that stands beside the tree.
+pub fn add_details(
+    screen: &mut Screen,
+    ledger: &Explanation,
+    rank: u8,
+    all: bool,
+) -> anyhow::Result<()> {
+    add_owners(screen, ledger, rank, all)?;
+    if ledger.incomplete != Some(Incomplete::NoResidentSizes) {
+        screen.add(rank, "the side figures", |out| {
+            Ok(write_side_figures(out, ledger)?)
+        })?;
     }
-    if !ledger.findings.is_empty() {
-        writeln!(out, "\nFindings")?;
+    if let Some(bridge) = &ledger.reconciliation {
+        screen.add(rank + 1, "the way to RSS", |out| {
+            Ok(write_reconciliation(out, bridge, ledger.rss)?)
+        })?;
     }
-    for finding in &ledger.findings {
-        write_finding(out, finding, 10)?;
+    if let Some(bridge) = &ledger.cgroup {
+        screen.add(rank, "the cgroup's charge", |out| {
+            Ok(write_cgroup(out, bridge, ledger.rss)?)
+        })?;
     }
-    write_notes(out, ledger)
+    for census in &ledger.censuses {
+        screen.add(rank + 1, "the censuses", |out| {
+            Ok(write_census(out, census, all)?)
+        })?;
+    }
+    screen.add(rank, "the unexplained ranges", |out| {
+        Ok(write_unexplained(out, ledger)?)
+    })
 }
 
 /// Writes what limits a ledger or a map.
 pub fn write_notes(out: &mut dyn Write, ledger: &Explanation) -> io::Result<()> {
-    if !ledger.notes.is_empty() || !ledger.overlaps.is_empty() {
+    let notes = notes_of(ledger);
+    if !notes.is_empty() {
         writeln!(out)?;
     }
-    for note in &ledger.notes {
-        writeln!(out, "note: {}", printable(note))?;
-    }
-    for overlap in &ledger.overlaps {
-        let [first, second] = overlap.labels.each_ref().map(|label| printable(label));
-        let (start, end) = (overlap.start, overlap.end);
-        writeln!(
-            out,
-            "note: \"{first}\" and \"{second}\" both claim {start:x}-{end:x}; it is counted once"
-        )?;
-    }
-    Ok(())
+    (notes.iter()).try_for_each(|note| writeln!(out, "note: {}", printable(note)))
 }
 
 fn write_side_figures(out: &mut dyn Write, ledger: &Explanation) -> io::Result<()> {
@@ -218,37 +230,32 @@ fn write_cgroup(out: &mut dyn Write, bridge: &Bridge, rss: u64) -> io::Result<()
     write_step(out, ' ', above.usage, &what)
 }
 
-fn write_censuses(out: &mut dyn Write, ledger: &Explanation, all: bool) -> io::Result<()> {
-    for census in &ledger.censuses {
-        writeln!(out, "\n{}", printable(&census.title))?;
-        let shown = if all { usize::MAX } else { CENSUS_ROWS_SHOWN };
-        let (rows, rest) = census.rows.split_at(shown.min(census.rows.len()));
-        let mut line = |bytes, n, name: &str| {
-            writeln!(
-                out,
-                "{:>10} {:>12} × {}",
-                size(bytes),
-                count(n),
-                printable(name)
-            )
-        };
-        rows.iter()
-            .try_for_each(|row| line(row.bytes, row.count, &row.name))?;
-        if !rest.is_empty() {
-            let bytes = rest
-                .iter()
-                .map(|row| row.bytes)
-                .fold(0, u64::saturating_add);
-            line(
-                bytes,
-                rest.iter()
-                    .map(|row| row.count)
-                    .fold(0, u64::saturating_add),
-                "(others)",
-            )?;
-        }
+fn write_census(out: &mut dyn Write, census: &Census, all: bool) -> io::Result<()> {
+    writeln!(out, "\n{}", printable(&census.title))?;
+    let least = census.rows.first().map_or(0, |row| row.bytes / 200);
+    let large = census.rows.iter().take_while(|row| row.bytes >= least);
+    let shown = if all {
+        census.rows.len()
+    } else {
+        large.count().min(CENSUS_ROWS_SHOWN)
+    };
+    let (rows, rest) = census.rows.split_at(shown);
+    let mut line = |bytes, n, name: &str| {
+        writeln!(
+            out,
+            "{:>10} {:>12} × {}",
+            size(bytes),
+            count(n),
+            printable(name)
+        )
+    };
+    rows.iter()
+        .try_for_each(|row| line(row.bytes, row.count, &row.name))?;
+    let sum = |of: fn(&CensusRow) -> u64| rest.iter().map(of).fold(0, u64::saturating_add);
+    match rest {
+        [] => Ok(()),
+        _ => line(sum(|row| row.bytes), sum(|row| row.count), "(others)"),
     }
-    Ok(())
 }
 
 fn write_unexplained(out: &mut dyn Write, ledger: &Explanation) -> io::Result<()> {

@@ -1,14 +1,18 @@
 //! Text that several commands print.
 
+pub mod answer;
 pub mod ledger;
 mod owners;
+pub mod profile;
+mod screen;
 pub mod summary;
+mod totals;
 pub mod tree;
 
 use ptally_analysis::coverage::{Coverage, Gap};
 use ptally_base::printable;
 use ptally_base::units::size;
-use ptally_ledger::Finding;
+use ptally_ledger::{Finding, FindingKind};
 use std::io::{self, Write};
 
 pub fn write_warnings<'a>(
@@ -25,15 +29,28 @@ pub fn warn(coverage: &Coverage, about_heap: bool) {
     let _ = write_warnings(&mut io::stderr(), coverage.warnings().chain(of_heap));
 }
 
-/// Writes a finding and its remedy, with its bytes in a column of `width`.
-pub fn write_finding(out: &mut dyn Write, finding: &Finding, width: usize) -> io::Result<()> {
+/// Writes a finding with its bytes in a column of `width`, the lines of its `stacks`, and its remedy.
+pub fn write_finding(
+    out: &mut dyn Write,
+    finding: &Finding,
+    stacks: &[String],
+    width: usize,
+) -> io::Result<()> {
     let (text, remedy) = (printable(&finding.text), printable(&finding.remedy));
     writeln!(out, "{:>width$}  {text}", size(finding.bytes))?;
-    writeln!(out, "{:width$}  remedy: {remedy}", "")
+    (stacks.iter()).try_for_each(|stack| writeln!(out, "{:width$}  {stack}", ""))?;
+    let saves = match finding.saves {
+        None => String::new(),
+        Some(0) => " (saves no resident memory)".to_owned(),
+        Some(bytes) if finding.kind == FindingKind::LiveStacks => {
+            format!(" (saves up to {})", size(bytes))
+        }
+        Some(bytes) => format!(" (saves about {})", size(bytes)),
+    };
+    writeln!(out, "{:width$}  remedy: {remedy}{saves}", "")
 }
 
 /// Returns `word` as it would be typed into a shell.
-#[cfg(not(target_os = "android"))]
 pub fn shell_word(word: &std::ffi::OsStr) -> String {
     let word = word.to_string_lossy();
     let is_plain = |c: char| c.is_alphanumeric() || "+-_./:=,@%".contains(c);

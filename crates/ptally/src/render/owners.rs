@@ -6,20 +6,21 @@ use ptally_ledger::owners::{Culprit, Kind, OwnerTree};
 use std::io::{self, Write};
 
 /// A tree of up to this many rows is never folded: a small row may be the one that matters.
-const ROWS_ALWAYS_SHOWN: usize = 60;
-const STACKS_SHOWN: usize = 5;
+const ROWS_ALWAYS_SHOWN: usize = 20;
+const STACKS_SHOWN: usize = 3;
 const FRAMES_SHOWN: usize = 4;
 
 /// Writes `tree`. Unless `all` is set, small rows of a large tree are folded and stacks are cut.
 pub fn write(out: &mut dyn Write, tree: &OwnerTree, all: bool) -> io::Result<()> {
     let entries = tree.entries();
     writeln!(out, "\nOwners")?;
-    super::tree::write(
-        out,
-        "allocated, resident or not",
-        &entries,
-        all || entries.len() <= ROWS_ALWAYS_SHOWN,
-    )?;
+    let is_whole = all || entries.len() <= ROWS_ALWAYS_SHOWN;
+    let rows = if is_whole {
+        usize::MAX
+    } else {
+        ROWS_ALWAYS_SHOWN
+    };
+    super::tree::write(out, "allocated, resident or not", &entries, rows)?;
     let outside = tree.rows.iter().filter(|row| row.kind == Kind::NonHeap);
     let outside = outside.map(|row| row.bytes).fold(0, u64::saturating_add);
     for (bytes, what) in [

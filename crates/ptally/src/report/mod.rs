@@ -2,9 +2,14 @@
 
 mod annotate;
 
-use crate::render::summary::{self, Scope};
+use crate::render::answer::Room;
+use crate::render::{profile, summary};
 use crate::{output, page, render};
+use ptally_analysis::answer::Profile;
+use ptally_analysis::owners::Rules;
+use ptally_analysis::stacks::Reader;
 use ptally_analysis::{Expected, open};
+use ptally_store::EventKind;
 use std::io::Write;
 use std::path::PathBuf;
 
@@ -13,6 +18,8 @@ use std::path::PathBuf;
 #[command(after_help = "\
 Examples:
   ptally report server.ptally
+  ptally report server.ptally --metric allocated
+  ptally report server.ptally --all
   ptally report server.ptally --annotate parse_request
   ptally report server.ptally --html server.html
   ptally report make.ptally --process cc1plus --top 20")]
@@ -25,13 +32,21 @@ pub struct Args {
     #[arg(long)]
     process: Option<String>,
 
-    /// How many stacks to show for each figure
-    #[arg(long, value_name = "N", default_value_t = 5)]
-    top: usize,
+    /// Show everything: each metric, each row, the ledger at the end, and all frames
+    #[arg(long, conflicts_with_all = ["html", "annotate"])]
+    all: bool,
 
-    /// How many frames to show of each stack
-    #[arg(long, value_name = "N", default_value_t = 8)]
-    frames: usize,
+    /// Show start-up, allocator wrappers, libraries and the interpreter's own frames in stacks
+    #[arg(long, conflicts_with_all = ["html", "annotate"])]
+    all_frames: bool,
+
+    /// How many functions and stacks to show for each figure, however long the report gets
+    #[arg(long, value_name = "N")]
+    top: Option<usize>,
+
+    /// How many frames to show of each stack, likewise
+    #[arg(long, value_name = "N")]
+    frames: Option<usize>,
 
     /// Owner rules, from stack patterns to owners
     #[arg(long, value_name = "FILE", conflicts_with_all = ["html", "annotate"])]
@@ -71,16 +86,53 @@ impl Args {
                 Ok(page::write(out, &parts)?)
             });
         }
-        summary::write(
+        let (room, all_frames) = (self.room(), self.all || self.all_frames);
+        let Some(metric) = self.annotation.metric else {
+            let rules = Rules::load(self.rules.as_deref())?;
+            return summary::write(out, &source, &rules, &room, all_frames);
+        };
+        recording.require(metric, &recording.select(self.process.as_deref())?)?;
+        render::warn(&source.coverage, metric.event() == EventKind::Heap);
+        let mut reader = Reader::showing(recording, all_frames);
+        let Some(shown) = Profile::of(&source, &mut reader, metric)? else {
+            return Ok(writeln!(out, "No stack has any `{}`.", metric.name())?);
+        };
+        let total = metric
+            .unit()
+            .format(shown.ranking.total.value.unsigned_abs());
+        writeln!(out, "{}: {total}", shown.title)?;
+        profile::write_functions(out, &shown, room.functions, false)?;
+        Ok(profile::write_stacks(
             out,
-            recording,
-            &source.coverage,
-            &Scope {
-                process: self.process,
-                top: self.top,
-                frames: Some(self.frames),
-                rules: self.rules,
+            &shown,
+            [room.stacks, room.frames],
+            false,
+        )?)
+    }
+
+    fn room(&self) -> Room {
+        let usual = match (self.all, self.annotation.metric) {
+            (true, _) => Room::ALL,
+            (_, Some(_)) => Room {
+                functions: 15,
+                stacks: 10,
+                frames: 8,
+                ..Room::PAGE
             },
-        )
+            _ => Room::PAGE,
+        };
+        let is_asked = self.all_frames || self.top.or(self.frames).is_some();
+        let frames = if self.all_frames {
+            usize::MAX
+        } else {
+            usual.frames
+        };
+        Room {
+            lines: if is_asked { usize::MAX } else { usual.lines },
+            functions: self.top.unwrap_or(usual.functions),
+            stacks: self.top.unwrap_or(usual.stacks),
+            frames: self.frames.unwrap_or(frames),
+            ..usual
+        }
     }
 }

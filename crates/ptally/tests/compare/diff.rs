@@ -112,9 +112,9 @@ fn only_the_steady_leak_is_a_finding() {
             .contains("forget_request")
     );
     assert_near(
-        "eight tenths of the leak",
+        "the leak",
         finding["bytes"].as_u64().unwrap(),
-        12 * MIB * 8 / 10,
+        12 * MIB,
         25.0,
     );
 

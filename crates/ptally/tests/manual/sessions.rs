@@ -5,13 +5,11 @@ use crate::{pages_with, shell};
 
 const END_OF_OUTPUT: &str = "-- end of output --";
 
-/// Each command of `session`, with the lines shown for it. `...` stands for lines left out.
+/// Each command of `session`, with the lines shown for it. `...` stands for lines left out, and
+/// without it the output must be whole.
 fn commands(session: &str) -> Vec<(&str, Vec<&str>)> {
     let mut commands: Vec<(&str, Vec<&str>)> = Vec::new();
-    for line in session
-        .lines()
-        .filter(|line| !matches!(line.trim(), "" | "..."))
-    {
+    for line in session.lines().filter(|line| !line.is_empty()) {
         match line.strip_prefix("$ ") {
             Some(command) => commands.push((command, Vec::new())),
             None => commands.last_mut().unwrap().1.push(line),
@@ -23,13 +21,13 @@ fn commands(session: &str) -> Vec<(&str, Vec<&str>)> {
 /// Words must be equal, and numbers close: RSS varies with the system's libraries.
 fn is_like(shown: &str, printed: &str) -> bool {
     const MIB: f64 = (1 << 20) as f64;
-    let slack = if shown.contains("outside the heap") {
+    let slack = if shown.contains("outside the heap") || shown.contains(" smaller)") {
         3.0
     } else {
         0.25
     };
     let number = |word: &str| {
-        word.trim_matches(['(', ')', '%'])
+        word.trim_matches(['(', ')', '%', ':'])
             .replace(',', "")
             .parse::<f64>()
             .ok()
@@ -39,11 +37,13 @@ fn is_like(shown: &str, printed: &str) -> bool {
         (Some(a), Some(b)) => (a - b).abs() <= (0.03 * a).max(slack * MIB),
         _ => a == b,
     };
-    // A pid is any number.
-    let (shown, printed) = match shown.split_once("(pid ") {
-        Some((start, _)) => (start, printed.split("(pid ").next().unwrap()),
-        None => (shown, printed),
-    };
+    // A pid is any number, and a time any time. They end their lines.
+    let before = |mark| Some((shown.split_once(mark)?.0, printed.split_once(mark)?.0));
+    let varying = ["(pid ", "status 0 after ", "blocks, at "];
+    let (shown, printed) = varying
+        .into_iter()
+        .find_map(before)
+        .unwrap_or((shown, printed));
     let (shown, printed) = (shown.split_whitespace(), printed.split_whitespace());
     shown.clone().count() == printed.clone().count() && shown.zip(printed).all(are_alike)
 }
@@ -61,8 +61,13 @@ fn the_pages_show_what_their_commands_print() {
         let outputs = String::from_utf8_lossy(&ran.stdout);
         assert!(ran.status.success(), "{outputs}");
         for ((command, shown), output) in commands.iter().zip(outputs.split(END_OF_OUTPUT)) {
-            let mut printed = output.lines();
-            for line in shown {
+            let mut printed = output.lines().filter(|line| !line.is_empty());
+            let is_whole = shown.len() == printed.clone().count();
+            assert!(
+                is_whole || shown.contains(&"..."),
+                "`{command}` printed\n{output}"
+            );
+            for line in shown.iter().filter(|line| **line != "...") {
                 assert!(
                     printed.any(|p| is_like(line, p)),
                     "`{command}` did not print\n{line}\nbut\n{output}"

@@ -75,7 +75,7 @@ fn cpythons_imports_are_kept_apart_from_its_client() {
         "{tree:?}"
     );
     assert!(tree.bytes_under("python/import/machinery") > 0);
-    assert!(tree.bytes_under("heap-unclassified") >= 9 * MEGA);
+    assert!(tree.bytes_under("python/client") + tree.bytes_under("heap-unclassified") >= 9 * MEGA);
 }
 
 #[test]

@@ -81,7 +81,7 @@ fn number(scratch: &Scratch, query: &str) -> u64 {
 }
 
 fn report(scratch: &Scratch) -> String {
-    stdout_of(&mut scratch.ptally(&["report", RECORDING]))
+    stdout_of(&mut scratch.ptally(&["report", "--all", RECORDING]))
 }
 
 /// Whether the recording can be opened and `query` gives a number other than 0.

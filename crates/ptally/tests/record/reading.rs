@@ -11,8 +11,10 @@ fn the_report_gives_totals_ledger_and_stacks_with_lines() {
         "peak heap     31.0 MiB",
         "live at end    3.0 MiB",
         "peak RSS",
+        "Ledger at the peak",
         "Ledger at the end",
-        "spike  blocks.c:",
+        "blocks.c:",
+        " spike",
     ] {
         assert!(text.contains(expected), "no `{expected}` in\n{text}");
     }

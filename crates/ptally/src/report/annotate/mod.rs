@@ -30,9 +30,9 @@ pub struct Annotate {
     /// Show one function's lines and instructions. A part of its name is enough if no other has it
     #[arg(long = "annotate", id = "annotate", value_name = "FUNCTION")]
     pub function: Option<String>,
-    /// The figure to annotate with [default: cpu, allocated, syscalls and faults, where there are any]
-    #[arg(long, requires = "annotate", value_parser = metric_parser())]
-    metric: Option<Metric>,
+    /// Show only this figure, by function and by stack; or annotate with it
+    #[arg(long, value_parser = metric_parser(), conflicts_with_all = ["html", "rules"])]
+    pub metric: Option<Metric>,
     /// A folder with binaries that are no longer at their recorded paths, for --annotate
     #[arg(long, requires = "annotate", value_name = "DIR")]
     debug_dir: Vec<PathBuf>,

@@ -1,0 +1,148 @@
+//! The findings that only stacks tell: memory that grows, and much memory from one place.
+
+use crate::coverage::Coverage;
+use crate::growth::{Growth, Search};
+use crate::moment::Moment;
+use crate::stacks::{Blamed, Ranking, Reader, blame};
+use anyhow::Result;
+use ptally_ledger::{Explanation, Finding, FindingKind, SiteId, findings, path};
+use ptally_store::{Metric, Process, Reason};
+use rustc_hash::{FxHashMap, FxHashSet};
+
+/// Memory in use is a finding from this size, and from this share of RSS.
+const LEAST_HELD: u64 = 32 << 20;
+const LEAST_PERCENT: u64 = 10;
+
+/// Every finding of `processes`, in order. `subject` is the one whose ledger is shown, and `large`
+/// has what its stacks hold and what they have of its large row.
+pub(super) fn all(
+    reader: &mut Reader,
+    coverage: &Coverage,
+    processes: &[Process],
+    subject: Option<(&Moment, &mut Explanation)>,
+    [held, of_large_row]: [Option<&Ranking>; 2],
+) -> Result<Vec<Finding>> {
+    let shutdown = subject.as_ref().and_then(|(moment, _)| {
+        let teardown = moment.teardown.filter(|its| its.is_of_interpreter)?;
+        Some((moment.process.upid, teardown.ts))
+    });
+    let until = subject.as_ref().and_then(|(moment, _)| moment.asked_time());
+    let search = Search {
+        processes,
+        coverage,
+        times: 0..=until.unwrap_or(u64::MAX),
+        shutdown,
+    };
+    let growth = search.run(reader)?;
+    let Some((moment, ledger)) = subject else {
+        return Ok(growth.into_iter().map(|one| one.finding).collect());
+    };
+    let (mut own, others): (Vec<_>, Vec<_>) =
+        (growth.into_iter()).partition(|one| one.upid == moment.process.upid);
+    let share = ledger.rss / 100 * LEAST_PERCENT;
+    own.retain(|one| match one.metric {
+        // A runtime maps its own heap as that grows, and reserves what it may need.
+        Metric::Mapped => {
+            ledger.resident_under("runtime") < one.finding.bytes / 2
+                || resident_in(ledger, Metric::Mapped) >= one.finding.bytes / 2
+        }
+        // Any job grows as it works.
+        _ => shutdown.is_none() || one.finding.bytes >= share,
+    });
+    let growing = own.iter().flat_map(|one| &one.finding.sites);
+    let growing: FxHashSet<_> = growing.map(|&(site, _)| site).collect();
+    let in_rows = |one: Growth| within(ledger, moment, one.metric, one.finding);
+    let leaks: Vec<_> = own.into_iter().map(in_rows).collect();
+
+    // Reserved addresses are no memory, and the stacks do not tell which were touched.
+    let is_resident = |mapped: &&Ranking| {
+        let bytes = mapped.total.value.unsigned_abs();
+        mapped.metric == Metric::Mapped && resident_in(ledger, Metric::Mapped) >= bytes / 4 * 3
+    };
+    let held = held.filter(|_| !coverage.missed_frees_of(moment.process.upid));
+    let mut more = leaks.clone();
+    for ranking in held.into_iter().chain(of_large_row.filter(is_resident)) {
+        let mut rows = ranking.rows.clone();
+        rows.retain(|row| !row.sites.iter().any(|(site, _)| growing.contains(site)));
+        let causes = blame(
+            &Ranking::of_rows(ranking.metric, rows),
+            LEAST_HELD.max(share),
+        );
+        more.extend(
+            (causes.iter()).map(|cause| within(ledger, moment, ranking.metric, holding(cause))),
+        );
+    }
+    if more
+        .iter()
+        .map(|found| found.bytes)
+        .fold(0, u64::saturating_add)
+        >= share
+    {
+        (ledger.findings).retain(|found| found.kind != FindingKind::Live);
+    }
+    findings::merge(ledger, more);
+    let mut all = std::mem::take(&mut ledger.findings);
+    // A leak is worth knowing of while it is small, and while its pages are untouched.
+    for leak in leaks {
+        if !all.iter().any(|kept| kept.text == leak.text) {
+            let is_small = leak.bytes < findings::least(ledger.rss);
+            let saves = leak.saves.filter(|_| is_small).or(Some(0));
+            all.push(Finding { saves, ..leak });
+        }
+    }
+    all.extend(others.into_iter().map(|one| one.finding));
+    findings::order(&mut all);
+    Ok(all)
+}
+
+/// The rows in which the bytes of `metric` may lie.
+fn rows_of(metric: Metric) -> &'static [&'static str] {
+    match metric {
+        Metric::Mapped => &["mmap", "shared"],
+        _ => &[path::LIVE, path::UNSPLIT, "runtime"],
+    }
+}
+
+fn resident_in(ledger: &Explanation, metric: Metric) -> u64 {
+    (rows_of(metric).iter().map(|row| ledger.resident_under(row))).sum()
+}
+
+/// `finding` with its rows. Freeing a block saves only what is resident of it.
+fn within(ledger: &Explanation, moment: &Moment, metric: Metric, finding: Finding) -> Finding {
+    let rows = rows_of(metric)
+        .iter()
+        .filter(|row| ledger.resident_under(row) > 0);
+    let measured = ledger.stacks.iter().map(|one| (one.stack, one.resident));
+    let is_final = moment.info.reason == Reason::End && !moment.is_rewound;
+    let measured: FxHashMap<_, _> = measured.filter(|_| is_final).collect();
+    let resident =
+        |&(site, bytes): &(SiteId, u64)| measured.get(&site).map_or(bytes, |&its| bytes.min(its));
+    let saves = finding.sites.iter().map(resident);
+    Finding {
+        rows: rows.map(|&row| row.to_owned()).collect(),
+        saves: Some(saves.fold(0, u64::saturating_add)),
+        ..finding
+    }
+}
+
+fn holding(cause: &Blamed) -> Finding {
+    let (text, remedy) = match (cause.stacks.metric, cause.line.language) {
+        (Metric::Mapped, _) => ("is mapped", "map less at a time, or unmap it sooner"),
+        (_, Some(_)) => (
+            "is in use, and was made",
+            "keep less of it at a time: work in batches, bound the cache, or let go of it sooner",
+        ),
+        _ => (
+            "is in use, and was allocated",
+            "keep less of it at a time: work in batches, bound the cache, or free it sooner",
+        ),
+    };
+    Finding {
+        kind: FindingKind::LiveStacks,
+        bytes: cause.stacks.total.value.unsigned_abs(),
+        text: format!("{text} {cause}"),
+        remedy: remedy.to_owned(),
+        sites: cause.sites(),
+        ..Finding::default()
+    }
+}

@@ -1,0 +1,243 @@
+//! The largest part of a ledger, and its stacks in whichever metric holds them.
+
+use super::if_present;
+use crate::Source;
+use crate::moment::{Moment, is_of_walked_heap};
+use crate::stacks::{Ranking, Reader};
+use ptally_ledger::{Explanation, path};
+use ptally_store::{Amount, At, Error, EventKind, Filter, Metric, Reason, Recording, Sample, key};
+use std::time::Duration;
+
+/// The parts of a ledger, what their bytes are, and the metric that has their stacks. Free pages
+/// were filled by what was live at the heap's peak.
+const PARTS: [(&str, &str, Option<Metric>); 15] = [
+    (path::LIVE, "heap in use", Some(Metric::Resident)),
+    (
+        path::FRAGMENTED,
+        "free heap that blocks in use pin",
+        Some(Metric::Pinned),
+    ),
+    (
+        path::RELEASABLE,
+        "free heap that the allocator keeps",
+        Some(Metric::Peak),
+    ),
+    (
+        path::CACHED,
+        "free heap in the allocator's caches",
+        Some(Metric::Peak),
+    ),
+    (
+        path::METADATA,
+        "the allocator's headers and tables",
+        Some(Metric::Resident),
+    ),
+    (
+        path::UNSPLIT,
+        "heap whose blocks could not be read",
+        Some(Metric::Peak),
+    ),
+    (
+        "runtime/python",
+        "Python's small objects",
+        Some(Metric::Resident),
+    ),
+    (
+        "runtime/go",
+        "the Go runtime's heap and tables",
+        Some(Metric::Resident),
+    ),
+    ("runtime/jvm", "the JVM's own areas", None),
+    ("runtime/v8", "V8's own areas", None),
+    ("stacks", "thread stacks", None),
+    ("mmap", "mapped outside the allocator", Some(Metric::Mapped)),
+    ("shared", "shared memory", Some(Metric::Mapped)),
+    ("files", "code and other mapped files", None),
+    (path::UNEXPLAINED, "unexplained", Some(Metric::Peak)),
+];
+
+/// The largest part of a ledger.
+#[derive(Clone, Copy, Debug)]
+pub struct LargeRow {
+    /// Its path.
+    pub path: &'static str,
+    /// Its resident bytes.
+    pub bytes: u64,
+    /// What they are, to follow "is".
+    pub phrase: &'static str,
+    /// The metric that has its stacks, if any has.
+    pub metric: Option<Metric>,
+}
+
+impl LargeRow {
+    pub(super) fn of(ledger: &Explanation) -> Option<Self> {
+        let rows = PARTS.into_iter().map(|(path, phrase, metric)| Self {
+            path,
+            bytes: ledger.resident_under(path),
+            phrase,
+            metric,
+        });
+        rows.filter(|row| row.bytes > 0).max_by_key(|row| row.bytes)
+    }
+}
+
+/// One metric's stacks, under a heading.
+pub struct Profile {
+    /// What the figures are.
+    pub title: &'static str,
+    /// Whether they are estimated from samples of the heap.
+    pub is_sampled: bool,
+    /// Whether they lack much of the heap, which the hooks did not see.
+    pub is_partial: bool,
+    /// The stacks. [`Ranking::functions`] makes a table of them.
+    pub ranking: Ranking,
+}
+
+impl Profile {
+    /// `None` if the recording does not hold `metric`, or no stack has any of it.
+    pub fn of(source: &Source, reader: &mut Reader, metric: Metric) -> Result<Option<Self>, Error> {
+        let filter = Filter {
+            process: source.process.clone(),
+            at: At::End,
+        };
+        Self::filtered(source, reader, metric, &filter)
+    }
+
+    fn filtered(
+        source: &Source,
+        reader: &mut Reader,
+        metric: Metric,
+        filter: &Filter,
+    ) -> Result<Option<Self>, Error> {
+        let Some(ranking) = if_present(Ranking::of(reader, metric, filter))? else {
+            return Ok(None);
+        };
+        let title = match metric {
+            Metric::Peak => "Live at the heap's peak",
+            Metric::Live => "Live at the end",
+            Metric::Allocated => "Allocated in all",
+            Metric::Resident => "Resident at the end",
+            Metric::Pinned => PINNED,
+            Metric::Mapped => "Still mapped at the end",
+            Metric::Cpu => "CPU samples",
+            Metric::Syscalls => "System calls",
+            Metric::SyscallTime => "Time in system calls",
+            Metric::SyscallErrors => "System calls that failed",
+            Metric::Faults => "Page faults",
+        };
+        Self::titled(source, reader.recording, title, ranking)
+    }
+
+    /// Whether any stack leads with a function of Python, Java, JavaScript or Go.
+    pub fn has_source_frames(&self) -> bool {
+        let mut firsts = (self.ranking.rows.iter()).filter_map(|row| row.stack.lines.first());
+        firsts.any(|line| line.language.is_some())
+    }
+
+    fn titled(
+        source: &Source,
+        recording: &Recording,
+        title: &'static str,
+        ranking: Ranking,
+    ) -> Result<Option<Self>, Error> {
+        let is_sampled = is_of_blocks(ranking.metric) && recording.number(key::INTERVAL)? > Some(0);
+        Ok((ranking.total.value > 0).then_some(Self {
+            title,
+            is_sampled,
+            is_partial: is_of_blocks(ranking.metric)
+                && source.coverage.major_heap_gaps().next().is_some(),
+            ranking,
+        }))
+    }
+}
+
+const PINNED: &str = "Free bytes kept resident by blocks";
+
+fn is_of_blocks(metric: Metric) -> bool {
+    metric.event() == EventKind::Heap && metric != Metric::Mapped
+}
+
+/// The figures of `live` or `mapped` at the snapshot that is nearest to `moment`.
+fn samples_at(
+    recording: &Recording,
+    moment: &Moment,
+    mut metric: Metric,
+) -> Result<Option<Vec<Sample>>, Error> {
+    let Moment { process, info, .. } = moment;
+    let mut filter = Filter::of_process(process.upid);
+    if info.reason != Reason::End || moment.is_rewound {
+        let gone = (moment.teardown.map(|teardown| teardown.ts + 1)).or(process.end_ts);
+        let is_alive = |ts: &u64| *ts > process.start_ts && gone.is_none_or(|gone| *ts < gone);
+        let distance = |ts: &u64| ts.abs_diff(info.ts);
+        let nearest = (recording.snapshots()?.into_iter().filter(is_alive)).min_by_key(distance);
+        let peak = process.heap_peak_ts.filter(|_| metric == Metric::Live);
+        match nearest {
+            Some(ts) if peak.is_none_or(|peak| distance(&ts) < distance(&peak)) => {
+                filter.at = At::Time(Duration::from_nanos(ts.saturating_sub(recording.start()?)));
+            }
+            _ if peak.is_some() => metric = Metric::Peak,
+            _ => {}
+        }
+    }
+    if_present(recording.profile(metric, &filter))
+}
+
+/// What each stack has in use at `moment`: the resident bytes of the heaps that the ledger has
+/// measured, and the requested bytes of the others, such as a runtime's.
+pub(super) fn held(
+    reader: &mut Reader,
+    moment: &Moment,
+    ledger: &Explanation,
+) -> Result<Option<Ranking>, Error> {
+    let recording = reader.recording;
+    let is_walked = is_of_walked_heap(recording, ledger)?;
+    let has_others = ledger.stacks.is_empty() || ledger.resident_under("runtime") > 0;
+    let others = match has_others {
+        true => samples_at(recording, moment, Metric::Live)?.unwrap_or_default(),
+        false => Vec::new(),
+    };
+    let others = others.iter().filter(|sample| !is_walked(sample));
+    let others = others.map(|sample| (sample.site.id, sample.amount.value.max(0).unsigned_abs()));
+    let measured = ledger.stacks.iter().map(|one| (one.stack, one.resident));
+    let ranking = Ranking::of_bytes(reader, Metric::Resident, measured.chain(others))?;
+    Ok(Some(ranking).filter(|ranking| ranking.total != Amount::default()))
+}
+
+/// The stacks of the large row of `ledger`, unless they have only a small part of it.
+pub(super) fn stacks(
+    source: &Source,
+    reader: &mut Reader,
+    moment: &Moment,
+    ledger: &Explanation,
+    held: Option<&Ranking>,
+) -> Result<Option<Profile>, Error> {
+    let (recording, row) = (reader.recording, LargeRow::of(ledger));
+    let profile = match row.and_then(|row| row.metric) {
+        Some(Metric::Resident) => match held {
+            Some(held) => Profile::titled(source, recording, "Memory in use", held.clone())?,
+            None => None,
+        },
+        Some(Metric::Pinned) => {
+            let pinned = ledger.stacks.iter().map(|one| (one.stack, one.pinned));
+            let ranking = Ranking::of_bytes(reader, Metric::Pinned, pinned)?;
+            Profile::titled(source, recording, PINNED, ranking)?
+        }
+        Some(Metric::Mapped) => {
+            let samples = samples_at(recording, moment, Metric::Mapped)?.unwrap_or_default();
+            let amounts = samples.iter().map(|sample| (sample.site.id, sample.amount));
+            let ranking = Ranking::of_sites(reader, Metric::Mapped, amounts)?;
+            Profile::titled(source, recording, "Mapped, resident or not", ranking)?
+        }
+        _ => None,
+    };
+    let least = row.map_or(0, |row| row.bytes / 10);
+    match profile.filter(|profile| profile.ranking.total.value.unsigned_abs() >= least) {
+        None => Profile::filtered(
+            source,
+            reader,
+            Metric::Peak,
+            &Filter::of_process(moment.process.upid),
+        ),
+        profile => Ok(profile),
+    }
+}

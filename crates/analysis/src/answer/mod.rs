@@ -1,0 +1,196 @@
+//! The answer that every view leads with: why a process is large, and what to do about it.
+
+mod from_stacks;
+mod large_row;
+mod next;
+mod verdict;
+
+pub use large_row::{LargeRow, Profile};
+pub use next::Step;
+pub use verdict::of_group as verdict_of_group;
+
+use crate::coverage::{self, Gap};
+use crate::moment::Moment;
+use crate::owners::Rules;
+use crate::stacks::{Ranking, Reader, StackRow};
+use crate::{Source, ledgers, workers};
+use anyhow::Result;
+use ptally_ledger::{Explanation, Finding};
+use ptally_store::{At, Error, Metric};
+use rustc_hash::FxHashSet;
+
+/// What is asked of a recording.
+#[derive(Clone, Copy, Default)]
+pub struct Question<'a> {
+    /// The moment; by default the steady state or the peak, as [`Moment::choose`] says.
+    pub at: Option<At>,
+    /// With rules, the ledger gets its owner tree.
+    pub rules: Option<&'a Rules>,
+    /// Whether it is about one process alone, and not about the whole run.
+    pub is_of_one_process: bool,
+    /// Whether the profiles keep every frame. The verdict and the findings are the same either way.
+    pub shows_all_frames: bool,
+}
+
+/// A finding, and the code to change.
+pub struct Diagnosis {
+    /// The finding. Its remedy does not list `stacks`.
+    pub finding: Finding,
+    /// The largest first, each short enough for one line.
+    pub stacks: Vec<StackRow>,
+}
+
+/// All that a first screen says. Its sentences hold the target's text as it is.
+#[derive(Default)]
+pub struct Answer {
+    /// What must be said before anything else.
+    pub warnings: Vec<String>,
+    /// One sentence: how large the process is or was, and what most of that is.
+    pub verdict: String,
+    /// What keeps the stacks from being the whole heap's. It follows the verdict.
+    pub caveats: Vec<String>,
+    /// The one whose remedy saves the most is first. No byte is in two.
+    pub findings: Vec<Diagnosis>,
+    /// The process and the time that it is about, if it is from a recording that has a ledger.
+    pub moment: Option<Moment>,
+    /// Its findings are `findings` as text alone, and its notes are in `notes`.
+    pub ledger: Option<Explanation>,
+    /// The largest part of that ledger.
+    pub large_row: Option<LargeRow>,
+    /// The stacks of the large row, or of the heap if the row has none.
+    pub memory: Option<Profile>,
+    /// The stacks of CPU time, system calls and page faults, where those were recorded.
+    pub activity: Vec<Profile>,
+    /// What limits the answer.
+    pub notes: Vec<String>,
+    /// The commands to type next, the most useful first.
+    pub next: Vec<Step>,
+}
+
+impl Answer {
+    /// Of a running process or a saved map. `source` is how the user named it.
+    pub fn of_ledger(ledger: Explanation, source: &str, is_running: bool) -> Self {
+        let alone = |finding: &Finding| Diagnosis {
+            finding: finding.clone(),
+            stacks: Vec::new(),
+        };
+        let large_row = LargeRow::of(&ledger);
+        Self {
+            verdict: verdict::of_ledger(&ledger, large_row.as_ref(), is_running),
+            findings: ledger.findings.iter().map(alone).collect(),
+            notes: notes_of(&ledger),
+            next: next::after_ledger(&ledger, large_row.as_ref(), source, is_running),
+            large_row,
+            ledger: Some(ledger),
+            ..Self::default()
+        }
+    }
+
+    /// Of the recording that `source` is.
+    pub fn of_recording(source: &Source, question: Question) -> Result<Self> {
+        let (recording, coverage) = (source.require_recording()?, &source.coverage);
+        let reader = &mut Reader::new(recording);
+        let mut processes = recording.select(source.process.as_deref())?;
+        let mut answer = Self {
+            warnings: coverage.warnings().map(Gap::to_string).collect(),
+            caveats: coverage.major_heap_gaps().map(Gap::to_string).collect(),
+            ..Self::default()
+        };
+        answer.moment = match question.is_of_one_process {
+            true => Some(ledgers::moment_of(source, question.at)?),
+            false => if_present(Moment::choose(
+                recording,
+                source.process.as_deref(),
+                question.at,
+            ))?,
+        };
+        let mut held = None;
+        if let Some(moment) = &answer.moment {
+            let mut ledger = ledgers::read(recording, coverage, moment, question.rules)?;
+            if question.is_of_one_process {
+                ledgers::add_notes(source, moment, &mut ledger)?;
+                processes.retain(|process| process.upid == moment.process.upid);
+            }
+            if source.process.is_none() {
+                workers::add_forks(recording, &mut ledger)?;
+            }
+            held = large_row::held(reader, moment, &ledger)?;
+            answer.large_row = LargeRow::of(&ledger);
+            answer.memory = large_row::stacks(source, reader, moment, &ledger, held.as_ref())?;
+            answer.notes = notes_of(&ledger);
+            answer.notes.retain(|note| !answer.caveats.contains(note));
+            answer.ledger = Some(ledger);
+        }
+        if answer.moment.is_none() {
+            answer.memory = Profile::of(source, reader, Metric::Peak)?;
+        }
+        answer.diagnose(source, reader, &processes, held.as_ref())?;
+        if !question.is_of_one_process {
+            for metric in [Metric::Cpu, Metric::Syscalls, Metric::Faults] {
+                answer.activity.extend(Profile::of(source, reader, metric)?);
+            }
+            (answer.notes).splice(..0, coverage::limits(recording, &processes, coverage)?);
+        }
+        answer.verdict = verdict::of_recording(&answer, source, &processes)?;
+        if question.shows_all_frames {
+            let reader = &mut Reader::showing(recording, true);
+            for profile in answer.memory.iter_mut().chain(&mut answer.activity) {
+                profile.ranking.read_again(reader)?;
+            }
+        }
+        answer.next = next::after_recording(&answer, source, question.is_of_one_process);
+        Ok(answer)
+    }
+
+    /// Whether the stacks of the findings say nearly all that `memory` would.
+    pub fn findings_name_memory(&self) -> bool {
+        let first = self.findings.first().map_or(&[][..], |found| &found.stacks);
+        let named = first.iter().take(2).flat_map(|row| &row.sites);
+        let named: FxHashSet<_> = named.map(|&(site, _)| site).collect();
+        self.memory.as_ref().is_some_and(|Profile { ranking, .. }| {
+            let sites = ranking.rows.iter().flat_map(|row| &row.sites);
+            let values = sites
+                .filter(|(site, _)| named.contains(site))
+                .map(|site| site.1);
+            values.fold(0, u64::saturating_add) >= ranking.total.value.unsigned_abs() / 10 * 9
+        })
+    }
+
+    /// Sets the findings: those of the ledger, and those that only stacks tell.
+    fn diagnose(
+        &mut self,
+        source: &Source,
+        reader: &mut Reader,
+        processes: &[ptally_store::Process],
+        held: Option<&Ranking>,
+    ) -> Result<()> {
+        let subject = self.moment.as_ref().zip(self.ledger.as_mut());
+        let large = [held, self.memory.as_ref().map(|memory| &memory.ranking)];
+        for finding in from_stacks::all(reader, &source.coverage, processes, subject, large)? {
+            let stacks = ledgers::culprits(reader, &finding)?;
+            self.findings.push(Diagnosis { finding, stacks });
+        }
+        if let Some(ledger) = &mut self.ledger {
+            ledger.findings = (self.findings.iter().map(|one| one.finding.clone())).collect();
+            ledgers::name_stacks_to_change(reader, ledger)?;
+        }
+        Ok(())
+    }
+}
+
+/// `None` for what the recording does not hold.
+fn if_present<T>(result: Result<T, Error>) -> Result<Option<T>, Error> {
+    match result {
+        Err(Error::Absent(_)) => Ok(None),
+        result => result.map(Some),
+    }
+}
+
+/// What limits a ledger or a map, a sentence each.
+pub fn notes_of(ledger: &Explanation) -> Vec<String> {
+    let overlaps = ledger.overlaps.iter().map(|overlap| {
+        let ([first, second], start, end) = (&overlap.labels, overlap.start, overlap.end);
+        format!("\"{first}\" and \"{second}\" both claim {start:x}-{end:x}; it is counted once")
+    });
+    ledger.notes.iter().cloned().chain(overlaps).collect()
+}

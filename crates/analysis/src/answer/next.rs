@@ -1,0 +1,72 @@
+//! The commands that lead on from an answer.
+
+use super::{Answer, LargeRow};
+use crate::Source;
+use ptally_ledger::{Explanation, Finding};
+use ptally_store::Metric;
+
+/// A command to type.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Step {
+    /// What follows `ptally`, a word each, not quoted.
+    pub words: Vec<String>,
+    /// What it gives.
+    pub purpose: &'static str,
+}
+
+fn step(words: &[&str], purpose: &'static str) -> Step {
+    Step {
+        words: words.iter().map(|&word| word.to_owned()).collect(),
+        purpose,
+    }
+}
+
+/// Leads on from the first of `findings`, if its remedy is a setting.
+fn trial<'a>(mut findings: impl Iterator<Item = &'a Finding>) -> Option<Step> {
+    let is_setting = !findings.next()?.environment.is_empty();
+    is_setting.then(|| {
+        step(
+            &["try", "--", "COMMAND"],
+            "measures what each setting saves",
+        )
+    })
+}
+
+pub(super) fn after_ledger(
+    ledger: &Explanation,
+    row: Option<&LargeRow>,
+    source: &str,
+    is_running: bool,
+) -> Vec<Step> {
+    let pid = ledger.pid.to_string();
+    let record = step(&["record", "--", "COMMAND"], "the lines that allocate it");
+    let first = match (is_running, row.and_then(|row| row.metric)) {
+        (true, Some(_)) => record,
+        (true, None) => step(&["map", &pid], "each mapping"),
+        (false, _) if ledger.regions.is_empty() || source == "-" => return Vec::new(),
+        (false, _) => return vec![step(&["map", source], "each mapping")],
+    };
+    let first = trial(ledger.findings.iter()).unwrap_or(first);
+    vec![first, step(&["watch", &pid], "whether it grows")]
+}
+
+pub(super) fn after_recording(
+    answer: &Answer,
+    source: &Source,
+    is_of_one_process: bool,
+) -> Vec<Step> {
+    let mut report = vec!["report", &source.name];
+    report.extend((source.process.iter()).flat_map(|process| ["--process", process]));
+    let with = |more: &[&str], purpose| step(&[&report, more].concat(), purpose);
+    if is_of_one_process {
+        return vec![with(&[], "the whole run, with its stacks")];
+    }
+    let page = format!("{}.html", source.name.trim_end_matches(".ptally"));
+    let mut steps = Vec::from_iter(trial(answer.findings.iter().map(|one| &one.finding)));
+    steps.push(with(&["--html", &page], "flame graphs and a timeline"));
+    if answer.memory.is_some() {
+        let words = ["--metric", Metric::Allocated.name()];
+        steps.push(with(&words, "or any other metric"));
+    }
+    steps
+}

@@ -1,0 +1,124 @@
+//! The answer in one sentence.
+
+use super::{Answer, LargeRow, Profile};
+use crate::Source;
+use crate::coverage::{ProcessName, whose};
+use crate::live::Group;
+use crate::moment::When;
+use crate::stacks::blame;
+use anyhow::Result;
+use ptally_base::units::{elapsed, size};
+use ptally_formats::about_memory;
+use ptally_ledger::{Explanation, Incomplete};
+use ptally_store::{Metric, Process, key};
+
+fn percent(part: u64, whole: u64) -> String {
+    // Only all of it is 100%.
+    let share = (part as f64 * 100.0 / whole.max(1) as f64).round();
+    format!("{}%", share.min(if part < whole { 99.0 } else { 100.0 }))
+}
+
+/// Such as `84% is heap in use`.
+fn share(ledger: &Explanation, row: Option<&LargeRow>) -> Option<String> {
+    row.map(|row| format!("{} is {}", percent(row.bytes, ledger.rss), row.phrase))
+}
+
+pub(super) fn of_ledger(ledger: &Explanation, row: Option<&LargeRow>, is_running: bool) -> String {
+    let name = match ledger.name.as_str() {
+        "" => "The process",
+        name => name,
+    };
+    let holds = if is_running { "holds" } else { "held" };
+    let bytes = size(ledger.rss);
+    let head = match ledger.incomplete {
+        Some(why @ Incomplete::NoResidentSizes) => return format!("RSS is unknown: {why}."),
+        _ if about_memory::is_explicit_tree(&ledger.entries) => {
+            return format!("{name} reported {bytes} of allocations.");
+        }
+        Some(_) => format!("{name} {holds} at least {bytes}"),
+        None => format!("{name} {holds} {bytes}"),
+    };
+    share(ledger, row).map_or(format!("{head}."), |share| format!("{head}: {share}."))
+}
+
+/// The verdict on several running processes together.
+pub fn of_group(group: &Group) -> String {
+    let together = Explanation {
+        rss: group.total,
+        entries: group.entries(),
+        ..Explanation::default()
+    };
+    let share = share(&together, LargeRow::of(&together).as_ref());
+    let who = match group.processes.len() {
+        1 => "1 process holds".to_owned(),
+        count => format!("{count} processes hold"),
+    };
+    let share = share.map_or(String::new(), |share| format!(": {share}"));
+    format!("{who} {}{share}.", size(group.total))
+}
+
+/// Says where most of `bytes` is from, if `profile` shows one place.
+fn mostly(profile: &Profile, bytes: u64) -> Option<String> {
+    let half = bytes.max(profile.ranking.total.value.unsigned_abs()) / 2;
+    let cause = blame(&profile.ranking, half).into_iter().next()?;
+    Some(match profile.ranking.metric {
+        Metric::Pinned => format!(", mostly blocks from {}", cause.line),
+        _ => format!(", mostly from {}", cause.line),
+    })
+}
+
+pub(super) fn of_recording(
+    answer: &Answer,
+    source: &Source,
+    processes: &[Process],
+) -> Result<String> {
+    let (recording, peak) = (
+        source.require_recording()?,
+        source.coverage.peak_rss.as_ref(),
+    );
+    let name = |process: &ProcessName| match processes.len() {
+        1 => process.name.clone(),
+        _ => process.to_string(),
+    };
+    let peaked = peak.map(|peak| {
+        let who = peak.process.as_ref().map_or(whose(None), name);
+        let or_more = if peak.at_most.is_none() {
+            " or more"
+        } else {
+            ""
+        };
+        format!("{who} peaked at {}{or_more}", size(peak.bytes))
+    });
+    let (Some(moment), Some(ledger)) = (&answer.moment, &answer.ledger) else {
+        let rest = "no ledger of its memory was taken";
+        return Ok(peaked.map_or(
+            "The program ended before its memory was read.".to_owned(),
+            |peaked| format!("{peaked}; {rest}."),
+        ));
+    };
+    let row = answer.large_row.as_ref();
+    // What `explain` saves is one moment.
+    if ledger.incomplete.is_some() || recording.number(key::END)? == Some(recording.start()?) {
+        return Ok(of_ledger(ledger, row, false));
+    }
+    let of_row = (answer.memory.as_ref()).zip(row).filter(|(profile, row)| {
+        row.metric == Some(profile.ranking.metric) && profile.ranking.metric != Metric::Peak
+    });
+    let place = of_row.and_then(|(profile, row)| mostly(profile, row.bytes));
+    let share = share(ledger, row).map(|share| format!(": {share}{}", place.unwrap_or_default()));
+    let share = share.unwrap_or_default();
+    let is_its_peak = peak.is_some_and(|peak| {
+        peak.process.as_ref().map(|its| its.upid) == Some(moment.process.upid)
+            && !peak.is_above(ledger.rss)
+    });
+    let (who, held) = (name(&(&moment.process).into()), size(ledger.rss));
+    let when = match moment.when {
+        When::End => "at the end".to_owned(),
+        _ => format!("at {}", elapsed(recording.start()?, moment.info.ts)),
+    };
+    Ok(match peaked {
+        Some(peaked) if is_its_peak && moment.when != When::Nearest => format!("{peaked}{share}."),
+        Some(peaked) if !is_its_peak => format!("{peaked}; {when} {who} held {held}{share}."),
+        _ => format!("{who} held {held} {when}{share}."),
+    })
+}

@@ -1,0 +1,19 @@
+//! Stacks as people read them: the user's own line first, and nothing that every stack has.
+//!
+//! Only views use these. Exports keep every frame, in its true order.
+
+mod blame;
+mod line;
+mod ranking;
+mod reader;
+mod stack;
+#[cfg(test)]
+mod tests;
+mod wrappers;
+
+pub use blame::{Blamed, blame};
+pub use line::Line;
+pub(crate) use line::is_interpreter;
+pub use ranking::{FunctionRow, Ranking, StackRow};
+pub use reader::Reader;
+pub use stack::{Stack, lines};

@@ -1,0 +1,183 @@
+//! One figure by stack and by function, the largest first.
+
+use super::{Line, Reader, Stack};
+use ptally_ledger::SiteId;
+use ptally_store::{Amount, CallsiteId, Error, Filter, Metric};
+use rustc_hash::{FxHashMap, FxHashSet};
+use std::cmp::Reverse;
+use std::collections::hash_map::Entry;
+use std::rc::Rc;
+
+/// A stack's figure.
+#[derive(Clone, Debug)]
+pub struct StackRow {
+    /// The stack.
+    pub stack: Stack,
+    /// The sum of `sites`.
+    pub amount: Amount,
+    /// The sites that read as `stack`, each with its value.
+    pub sites: Vec<(SiteId, u64)>,
+}
+
+/// A function's figure.
+#[derive(Clone, Debug)]
+pub struct FunctionRow {
+    /// Its line that has the most of `own`.
+    pub line: Rc<Line>,
+    /// Of the stacks that lead with it.
+    pub own: Amount,
+    /// Of all that have it.
+    pub total: Amount,
+}
+
+/// The stacks that have some of one metric.
+#[derive(Clone, Debug)]
+pub struct Ranking {
+    /// What is counted.
+    pub metric: Metric,
+    /// Of all the stacks.
+    pub total: Amount,
+    /// The largest first. There is one for each call site, so some may read the same.
+    pub rows: Vec<StackRow>,
+}
+
+impl Ranking {
+    /// Fails with [`Error::Absent`] if the recording does not hold `metric`.
+    pub fn of(reader: &mut Reader, metric: Metric, filter: &Filter) -> Result<Self, Error> {
+        let samples = reader.recording.profile(metric, filter)?.into_iter();
+        Self::of_sites(reader, metric, samples.map(|one| (one.site.id, one.amount)))
+    }
+
+    /// Ranks the stacks of some sites by their bytes.
+    pub fn of_bytes(
+        reader: &mut Reader,
+        metric: Metric,
+        sites: impl IntoIterator<Item = (SiteId, u64)>,
+    ) -> Result<Self, Error> {
+        let amount = |bytes: u64| Amount {
+            value: bytes.cast_signed(),
+            ..Amount::default()
+        };
+        let sites = sites.into_iter().map(|(site, bytes)| (site, amount(bytes)));
+        Self::of_sites(reader, metric, sites)
+    }
+
+    /// Ranks the stacks of some sites.
+    pub fn of_sites(
+        reader: &mut Reader,
+        metric: Metric,
+        amounts: impl IntoIterator<Item = (SiteId, Amount)>,
+    ) -> Result<Self, Error> {
+        let (sites, mut rows) = (reader.recording.sites()?, Vec::new());
+        let mut known = FxHashMap::<CallsiteId, usize>::default();
+        for (id, amount) in amounts {
+            let Some(site) = sites.get(id).filter(|_| amount.value > 0) else {
+                continue;
+            };
+            let at = *known.entry(site.callsite).or_insert(rows.len());
+            if at == rows.len() {
+                rows.push(StackRow {
+                    stack: reader.stack(site.callsite, metric)?,
+                    amount: Amount::default(),
+                    sites: Vec::new(),
+                });
+            }
+            rows[at].amount += amount;
+            rows[at].sites.push((id, amount.value.unsigned_abs()));
+        }
+        Ok(Self::of_rows(metric, rows))
+    }
+
+    pub(crate) fn of_rows(metric: Metric, mut rows: Vec<StackRow>) -> Self {
+        rows.sort_by_key(|row| Reverse(row.amount.value));
+        Self {
+            metric,
+            total: rows.iter().map(|row| row.amount).sum(),
+            rows,
+        }
+    }
+
+    /// Shows the same stacks as another `reader` does.
+    pub(crate) fn read_again(&mut self, reader: &mut Reader) -> Result<(), Error> {
+        let sites = reader.recording.sites()?;
+        for row in &mut self.rows {
+            if let Some(site) = row.sites.first().and_then(|&(site, _)| sites.get(site)) {
+                row.stack = reader.stack(site.callsite, self.metric)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// The stacks cut to `depth` lines, with those that then read the same as one. A caller that
+    /// calls from several lines loses its line number.
+    pub fn stacks(&self, depth: usize) -> Vec<StackRow> {
+        let (mut merged, mut known) = (Vec::<StackRow>::new(), FxHashMap::default());
+        for row in &self.rows {
+            let lines = &row.stack.lines;
+            let names = lines.iter().take(depth).map(|line| line.name.as_str());
+            let key = (
+                lines.first().map(|line| &line.place),
+                row.stack.via.as_ref().map(|via| &via.name),
+                names.collect::<Vec<_>>(),
+            );
+            let same = match known.entry(key) {
+                Entry::Occupied(at) => &mut merged[*at.get()],
+                Entry::Vacant(new) => {
+                    new.insert(merged.len());
+                    merged.push(StackRow {
+                        stack: row.stack.cut(depth),
+                        amount: row.amount,
+                        sites: row.sites.clone(),
+                    });
+                    continue;
+                }
+            };
+            for (kept, other) in same.stack.lines.iter_mut().zip(lines) {
+                if kept.place != other.place && kept.place != kept.function().1 {
+                    *kept = Rc::new(kept.without_number());
+                }
+            }
+            same.stack.has_more |= lines.len() > depth;
+            same.amount += row.amount;
+            same.sites.extend(&row.sites);
+        }
+        merged.sort_by_key(|row| Reverse(row.amount.value));
+        merged
+    }
+
+    /// The functions that stacks lead with, the largest first.
+    pub fn functions(&self) -> Vec<FunctionRow> {
+        let (mut by_line, mut lines) = (FxHashMap::<&Line, usize>::default(), Vec::new());
+        for row in &self.rows {
+            if let Some(first) = row.stack.lines.first() {
+                let at = *by_line.entry(first).or_insert(lines.len());
+                lines.resize(lines.len().max(at + 1), (first, Amount::default()));
+                lines[at].1 += row.amount;
+            }
+        }
+        lines.sort_by_key(|(_, amount)| Reverse(amount.value));
+        let (mut known, mut functions) = (FxHashMap::default(), Vec::new());
+        for (line, amount) in lines {
+            let at = *known.entry(line.function()).or_insert(functions.len());
+            functions.extend((at == functions.len()).then(|| FunctionRow {
+                line: Rc::clone(line),
+                own: Amount::default(),
+                total: Amount::default(),
+            }));
+            functions[at].own += amount;
+        }
+        let (mut of_line, mut seen) = (FxHashMap::default(), FxHashSet::<usize>::default());
+        for row in &self.rows {
+            seen.clear();
+            for line in &row.stack.lines {
+                let find = || known.get(&line.function()).copied();
+                let at = *of_line.entry(Rc::as_ptr(line)).or_insert_with(find);
+                if let Some(at) = at.filter(|&at| seen.insert(at)) {
+                    functions[at].total += row.amount;
+                }
+            }
+        }
+        functions.sort_by_key(|function| Reverse(function.own.value));
+        functions
+    }
+}

@@ -1,0 +1,105 @@
+//! Reads a recording's stacks, and of its frames only those that are asked for.
+
+use super::line::Line;
+use super::stack::Stack;
+use super::wrappers::Wrappers;
+use ptally_store::{
+    Callsite, CallsiteId, Error, EventKind, Filter, FrameId, MappingId, Metric, Recording,
+};
+use rustc_hash::{FxHashMap, FxHashSet};
+use std::rc::Rc;
+
+/// Wrappers are learnt from the stacks that allocate the most, and from no more than these.
+const STACKS_LEARNT_FROM: usize = 2000;
+
+/// Turns the call sites of one recording into [`Stack`]s.
+pub struct Reader<'a> {
+    /// The recording.
+    pub recording: &'a Recording,
+    shows_all: bool,
+    /// These three are read at the first stack.
+    callsites: Vec<Callsite>,
+    modules: FxHashMap<MappingId, String>,
+    wrappers: Option<Wrappers>,
+    frames: FxHashMap<FrameId, Vec<Rc<Line>>>,
+    /// Equal lines are one allocation, so they compare by address.
+    lines: FxHashSet<Rc<Line>>,
+}
+
+impl<'a> Reader<'a> {
+    /// A reader that leaves out start-up, wrappers and interpreters.
+    pub fn new(recording: &'a Recording) -> Self {
+        Self {
+            recording,
+            shows_all: false,
+            callsites: Vec::new(),
+            modules: FxHashMap::default(),
+            wrappers: None,
+            frames: FxHashMap::default(),
+            lines: FxHashSet::default(),
+        }
+    }
+
+    /// The same, or one that leaves out nothing if it `shows_all`.
+    pub fn showing(recording: &'a Recording, shows_all: bool) -> Self {
+        Self {
+            shows_all,
+            ..Self::new(recording)
+        }
+    }
+
+    /// The stack that ends at `leaf`, as it is shown for `metric`.
+    pub fn stack(&mut self, leaf: CallsiteId, metric: Metric) -> Result<Stack, Error> {
+        let lines = self.lines_of(leaf, usize::MAX)?;
+        if self.shows_all {
+            return Ok(Stack::whole(lines));
+        } else if metric.event() != EventKind::Heap {
+            return Ok(Stack::arranged(&lines, None));
+        } else if self.wrappers.is_none() {
+            self.wrappers = Some(self.learn_wrappers()?);
+        }
+        Ok(Stack::arranged(&lines, self.wrappers.as_ref()))
+    }
+
+    fn learn_wrappers(&mut self) -> Result<Wrappers, Error> {
+        let mut wrappers = Wrappers::default();
+        let stacks = match (self.recording).by_stack(Metric::Allocated, &Filter::default()) {
+            Err(Error::Absent(_)) => Vec::new(),
+            stacks => stacks?,
+        };
+        for (leaf, amount) in stacks.into_iter().take(STACKS_LEARNT_FROM) {
+            let size = amount.value / amount.count.max(1);
+            wrappers.learn(&self.lines_of(leaf, Wrappers::DEPTH)?, size.unsigned_abs());
+        }
+        Ok(wrappers)
+    }
+
+    /// The lines of the `depth` frames nearest to `leaf`.
+    fn lines_of(&mut self, leaf: CallsiteId, depth: usize) -> Result<Vec<Rc<Line>>, Error> {
+        if self.callsites.is_empty() {
+            self.callsites = self.recording.callsites()?;
+            let modules = self.recording.mappings()?.into_iter();
+            self.modules = modules.map(|module| (module.id, module.name)).collect();
+        }
+        let at = |id: CallsiteId| self.callsites.get(id.index());
+        let mut lines = Vec::new();
+        for callsite in std::iter::successors(at(leaf), |site| at(site.parent?)).take(depth) {
+            if let Some(known) = self.frames.get(&callsite.frame) {
+                lines.extend_from_slice(known);
+                continue;
+            }
+            let frame = self.recording.frame(callsite.frame)?;
+            let module = frame.mapping.and_then(|id| self.modules.get(&id));
+            let shared = |line: Line| {
+                let line = self.lines.get(&line).map_or(Rc::new(line), Rc::clone);
+                self.lines.insert(Rc::clone(&line));
+                line
+            };
+            let own = Line::all_of(&frame, module.map_or("", String::as_str));
+            let own: Vec<_> = own.into_iter().map(shared).collect();
+            lines.extend_from_slice(&own);
+            self.frames.insert(callsite.frame, own);
+        }
+        Ok(lines)
+    }
+}

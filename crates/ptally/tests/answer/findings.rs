@@ -1,0 +1,90 @@
+//! The findings that come from stacks: each names the code, and mending that saves what it says.
+
+use crate::support::assert_near;
+use crate::*;
+use serde_json::Value;
+
+fn findings(scratch: &Scratch, at: &str) -> Vec<Value> {
+    let json = run(scratch, &format!("explain run.ptally --json --at {at}"));
+    let ledger: Value = serde_json::from_str(&json).unwrap();
+    ledger["findings"].as_array().unwrap().clone()
+}
+
+#[track_caller]
+fn check(flags: &str, scenario: &str, at: &str, kind: &str, place: &str) {
+    let scratch = with_program();
+    let said = record(&scratch, &format!("-e heap {flags} ./app {scenario}"));
+    let found = findings(&scratch, at);
+    let [finding] = &found[..] else {
+        panic!("{found:#?}");
+    };
+    let text = finding["text"].as_str().unwrap();
+    assert!(text.contains(place), "{finding:#}");
+    assert_eq!(finding["kind"], kind);
+    assert!(
+        said.contains(place) && !said.contains("xmalloc") && !said.contains("_start"),
+        "{said}"
+    );
+
+    let peak = |words: &[&str]| {
+        let kib = stdout_of(&mut scratch.command("./app", words));
+        kib.trim().parse::<u64>().unwrap() << 10
+    };
+    let saved = peak(&[scenario]) - peak(&[scenario, "fixed"]);
+    assert_near(
+        "the saving",
+        finding["saves"].as_u64().unwrap(),
+        saved,
+        25.0,
+    );
+
+    let said = record(&scratch, &format!("-e heap {flags} ./app {scenario} fixed"));
+    assert!(
+        findings(&scratch, at).is_empty() && !said.contains("Findings"),
+        "{said}"
+    );
+}
+
+#[test]
+fn alone_a_leak_through_five_paths_is_one_finding_at_their_caller() {
+    check(
+        "--every 50ms",
+        "leak",
+        "end",
+        "growth",
+        "one_cause.c handle_request",
+    );
+}
+
+#[test]
+fn much_memory_through_five_paths_is_one_finding_at_their_caller() {
+    check(
+        "--exact",
+        "paths",
+        "end",
+        "live-stacks",
+        "one_cause.c handle_request",
+    );
+}
+
+#[test]
+fn a_table_that_is_freed_before_the_exit_is_the_finding_and_its_free_pages_are_not() {
+    let place = format!("{} load_table", place_of("// the table"));
+    for flags in ["--exact", "--interval 32k"] {
+        check(flags, "table", "peak", "live-stacks", &place);
+    }
+}
+
+#[test]
+fn a_mapping_is_blamed_on_the_line_that_made_it() {
+    let place = format!("{} map_buffer", place_of("kept = mmap(NULL, size"));
+    check("--exact", "mapping", "end", "live-stacks", &place);
+}
+
+#[test]
+fn memory_that_was_never_touched_is_no_finding() {
+    let scratch = with_program();
+    let said = record(&scratch, "--exact ./app reserve");
+    assert!(!said.contains("Findings"), "{said}");
+    assert_eq!(findings(&scratch, "peak"), Vec::<Value>::new());
+}

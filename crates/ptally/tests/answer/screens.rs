@@ -1,0 +1,102 @@
+//! What the screens lead with, how long they are, and the way to the rest.
+
+use crate::*;
+
+#[test]
+fn every_view_leads_with_the_same_verdict_about_the_peak() {
+    let scratch = with_program();
+    let said = record(&scratch, "--exact ./app table");
+    let verdict = said.trim_start().lines().next().unwrap();
+    let cause = format!(
+        "is heap in use, mostly from {} load_table.",
+        place_of("// the table")
+    );
+    assert!(
+        verdict.starts_with("app peaked at ") && verdict.ends_with(&cause),
+        "{said}"
+    );
+    for view in ["report", "report --all", "explain", "explain --brief"] {
+        let text = run(&scratch, &format!("{view} run.ptally"));
+        assert!(text.starts_with(verdict), "{view}: {text}");
+    }
+    let end = run(&scratch, "explain run.ptally --at end");
+    assert!(end.lines().next().unwrap().contains("free heap"), "{end}");
+}
+
+#[test]
+fn what_is_left_out_is_a_flag_away() {
+    let scratch = with_program();
+    record(&scratch, "--exact -e heap ./app table");
+    let usual = run(&scratch, "report run.ptally");
+    for (flag, more) in [
+        ("--all-frames", "xmalloc"),
+        ("--all-frames", "_start"),
+        ("--all", "xmalloc"),
+        ("--all", "Ledger at the end"),
+        ("--all", "From requested bytes to RSS"),
+        ("--all", "Allocated in all"),
+        ("--metric allocated", "Allocated in all, by function"),
+        ("--metric live", "Live at the end, by stack"),
+    ] {
+        let text = run(&scratch, &format!("report run.ptally {flag}"));
+        assert!(
+            text.contains(more) && !usual.contains(more),
+            "{more}: {text}\n{usual}"
+        );
+    }
+    let absent = output(&mut scratch.ptally(&["report", "run.ptally", "--metric", "syscalls"]));
+    assert!(String::from_utf8_lossy(&absent.stderr).contains("-e syscalls"));
+}
+
+#[test]
+fn a_crowd_of_processes_notes_and_findings_fits_and_is_counted() {
+    let scratch = with_program();
+    scratch.compile("one_cause.c", "static", &["-static"]);
+    let script = "for n in 1 2 3 4 5 6; do cp static s$n; ./s$n reserve; done; ./app paths & ./app table; wait";
+    std::fs::write(scratch.path("crowd.sh"), script).unwrap();
+    let said = record(&scratch, "--exact -e heap,cpu sh crowd.sh");
+    assert!(
+        said.lines().count() <= 35 && said.contains("could not see the heap"),
+        "{said}"
+    );
+
+    let crowd = r#"WITH RECURSIVE n (i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < 200)
+            INSERT INTO note SELECT 0, NULL, 'remark ' || i || char(10) || 'more' FROM n;
+        INSERT INTO ledger_entry (ledger_id, path, resident, swapped, how) SELECT id, 'mmap/a/b/c/' || n.rowid % 7 || '/' || n.rowid, 1 << 20, 0, 'counted'
+            FROM ledger, note n;
+        UPDATE ledger SET detail = json_set(detail, '$.notes', (SELECT json_group_array('of it ' || rowid) FROM note),
+            '$.findings', (SELECT json_group_array(json_object('bytes', 1 << 24, 'text', 'is ' || rowid, 'remedy', 'r')) FROM note))"#;
+    stdout_of(&mut scratch.command("sqlite3", &["run.ptally", crowd]));
+    for view in ["report", "explain"] {
+        let text = run(&scratch, &format!("{view} run.ptally"));
+        let last = text.lines().last().unwrap();
+        assert!(text.lines().count() <= 120, "{text}");
+        assert!(
+            last.contains("more findings") && last.contains("more notes"),
+            "{text}"
+        );
+        let all = run(&scratch, &format!("{view} run.ptally --all"));
+        assert!(
+            all.contains("note: of it 200") && all.contains("is 200") && !all.contains("Not shown")
+        );
+    }
+}
+
+#[test]
+fn a_python_job_is_explained_as_it_was_before_the_interpreter_shut_down() {
+    let scratch = Scratch::new();
+    let script = "rows = [bytes([n % 256]) * 2000 for n in range(30000)]\nlast = b'x' * 3000";
+    std::fs::write(scratch.path("job.py"), script).unwrap();
+    let said = record(&scratch, "--max-wait 10s /usr/bin/python3 job.py");
+    let verdict = said.trim_start().lines().next().unwrap();
+    assert!(
+        verdict.contains("is heap in use") && said.lines().count() <= 35,
+        "{said}"
+    );
+    let peak = run(&scratch, "explain run.ptally --at peak --json");
+    let peak: serde_json::Value = serde_json::from_str(&peak).unwrap();
+    let entries = peak["entries"].as_array().unwrap().iter();
+    let live = entries.filter(|entry| entry["path"].as_str().unwrap().starts_with("heap/live"));
+    let live = live.map(|entry| entry["resident"].as_u64().unwrap()).sum();
+    support::assert_near("live at the peak", live, 59 * MIB, 15.0);
+}
