@@ -20,9 +20,9 @@ fn main() {
         return;
     }
     let folder = PathBuf::from(variable("OUT_DIR"));
-    let (wire, image) = (folder.join("libptally_wire.rlib"), folder.join("image.so"));
-    compile_wire(&wire);
-    compile_image(&wire, &image);
+    let image = folder.join("image.so");
+    let libraries = ["wire", "frames"].map(|name| compile_library(name, &folder));
+    compile_image(&libraries, &image);
     let image = fs::read(image).expect("cannot read the agent's image");
     for flavour in FLAVOURS {
         fs::write(folder.join(flavour), head_for(&image, flavour))
@@ -50,19 +50,23 @@ fn run(mut rustc: Command, output: &Path) {
     );
 }
 
-/// Cargo's own copy has the profile's settings, and may not be built yet.
-fn compile_wire(output: &Path) {
-    let sources = PathBuf::from(variable("DEP_PTALLY_WIRE_SOURCES"));
-    println!("cargo::rerun-if-changed={}", sources.display());
+/// Cargo's own copy has the profile's settings, and may not be built yet. Returns the argument
+/// that gives the library to rustc.
+fn compile_library(name: &str, folder: &Path) -> String {
+    let sources = variable(&format!("DEP_PTALLY_{}_SOURCES", name.to_uppercase()));
+    println!("cargo::rerun-if-changed={sources}");
+    let name = format!("ptally_{name}");
+    let output = folder.join(format!("lib{name}.rlib"));
     run(
-        rustc(&sources.join("lib.rs"), "ptally_wire", "rlib"),
-        output,
+        rustc(&Path::new(&sources).join("lib.rs"), &name, "rlib"),
+        &output,
     );
+    format!("--extern={name}={}", output.display())
 }
 
-fn compile_image(wire: &Path, output: &Path) {
+fn compile_image(libraries: &[String], output: &Path) {
     let mut rustc = rustc("src/lib.rs".as_ref(), "ptally_agent", "cdylib");
-    rustc.arg(format!("--extern=ptally_wire={}", wire.display()));
+    rustc.args(libraries);
     rustc.args(["--cfg=image", "-Clto", "-Cstrip=symbols"]);
     // Lazy binding would run the loader's resolver, which needs kilobytes of stack, in a hook.
     rustc.args([

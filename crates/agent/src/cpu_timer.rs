@@ -253,6 +253,8 @@ fn send_tick(session: Session, context: Option<&arch::Context>, periods: u32) {
     let (leaf, start) = context
         .map(|context| leaf_and_start(session, context))
         .unzip();
+    // A runtime that is caught at any instruction may have stale pointers in its frames.
+    crate::runtimes::note_unmapping();
     let Some((thread, stack)) = Local::get().identify(session, start) else {
         return;
     };

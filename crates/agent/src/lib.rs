@@ -45,6 +45,8 @@ mod purge;
 #[cfg(target_os = "linux")]
 mod ring;
 #[cfg(target_os = "linux")]
+mod runtimes;
+#[cfg(target_os = "linux")]
 mod sampled;
 #[cfg(target_os = "linux")]
 pub mod seccomp;

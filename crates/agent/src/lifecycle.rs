@@ -76,6 +76,7 @@ fn open() -> bool {
     purge::skip_requests(session);
     loader_list::announce_all(session);
     seccomp::scan::inspect_all(session);
+    crate::runtimes::look(session);
     ring.wake_recorder();
     true
 }

@@ -46,6 +46,7 @@ fn catch_up(session: Session) {
             last_new = announce(session, module).or(last_new);
             crate::seccomp::scan::inspect(session, module);
         }
+        crate::runtimes::notice(module);
         true
     });
     if let Some(position) = last_new {

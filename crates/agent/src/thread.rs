@@ -7,6 +7,7 @@
 
 use crate::arch::Registers;
 use crate::ring::DROPPED;
+use crate::runtimes::{self, Merger};
 use crate::session::{self, Session};
 use crate::stacks::Stacks;
 
@@ -74,6 +75,9 @@ struct StackCache {
     name: [u8; 16],
     walk: Walk,
     memo: Memo,
+    /// The process has a runtime, so stacks go through `merger`.
+    merges: bool,
+    merger: Merger,
 }
 
 /// The tid of a state that a vfork child took on behalf of its parent's thread.
@@ -214,8 +218,12 @@ impl State {
     }
 
     fn create(session: Session, tid: u32) -> Option<&'static Self> {
-        let [small, large] = [memo::Size::SMALL, memo::Size::LARGE];
-        let is_large = session::interval() == 0 && !address_limit::is_costly(state_bytes(large));
+        let (small, large) = match session::interval() {
+            0 => (memo::Size::SMALL, memo::Size::LARGE),
+            _ => (memo::Size::SMALL, memo::Size::MEDIUM),
+        };
+        let wants_large = session::interval() == 0 || runtimes::any();
+        let is_large = wants_large && !address_limit::is_costly(state_bytes(large));
         if !is_large && STATES.load(Relaxed) != 0 && address_limit::is_costly(state_bytes(small)) {
             return None;
         }
@@ -333,6 +341,16 @@ impl Local {
     /// As [`Self::identify`], if the recorder knows all that there is to tell.
     #[inline(always)]
     pub fn recognise(&self, session: Session, caller: Registers) -> Option<(u32, u32)> {
+        self.recall(session, |_| caller.plain())
+    }
+
+    /// The thread's id, and the handle that the memo has under `key`.
+    #[inline(always)]
+    fn recall(
+        &self,
+        session: Session,
+        key: impl FnOnce(&StackCache) -> Registers,
+    ) -> Option<(u32, u32)> {
         let state = self.state.get().filter(|_| !self.busy.get())?;
         self.busy.set(true);
         compiler_fence(SeqCst);
@@ -340,7 +358,7 @@ impl Local {
         let cache = unsafe { &*state.cache.get() };
         let is_current = cache.epoch == epoch(session) && cache.owner_sent == self.owner.get();
         let handle = is_current
-            .then(|| cache.memo.find(caller.plain()).ok())
+            .then(|| cache.memo.find(key(cache)).ok())
             .flatten();
         compiler_fence(SeqCst);
         self.busy.set(false);
@@ -368,6 +386,13 @@ impl Local {
         }
         let Registers { pc, sp, fp } = caller.unwrap_or(NO_CALLER);
         self.introduce(pc, sp, fp)
+    }
+
+    /// As [`Self::identify`], but quicker where the process has a runtime.
+    #[inline(always)]
+    pub fn identify_merged(&self, session: Session, caller: Registers) -> Option<(u32, u32)> {
+        (self.recall(session, |cache| cache.merged_key(caller.plain())))
+            .or_else(|| self.introduce(caller.pc, caller.sp, caller.fp))
     }
 
     /// As [`Self::identify`], where the recorder must first be told something.
@@ -462,18 +487,34 @@ impl StackCache {
         }
         let mut handle = wire::NO_STACK;
         if caller != NO_CALLER && !session.ring.would_drop(Kind::Stack, 1) {
-            handle = match self.memo.find(caller.plain()) {
+            let key = match self.merges {
+                true => self.merged_key(caller.plain()),
+                false => caller.plain(),
+            };
+            handle = match self.memo.find(key) {
                 Ok(known) => known,
-                Err(vacancy) => self.send_stack(session, state, caller.plain(), vacancy),
+                Err(vacancy) => self.send_stack(session, state, caller.plain(), (key, vacancy)),
             };
         }
         Some((state.id.load(Relaxed), handle))
+    }
+
+    /// What the memo knows a stack with source frames by. No return address looks like its `pc`,
+    /// so a search by the native stack alone finds nothing.
+    #[inline(always)]
+    fn merged_key(&self, caller: Registers) -> Registers {
+        let pc = caller.pc ^ self.merger.digest() as usize;
+        Registers { pc, ..caller }
     }
 
     #[cold]
     fn renew(&mut self, session: Session, state: &State, epoch: u64) -> bool {
         self.walk.forget();
         self.memo.forget();
+        self.merges = runtimes::any();
+        if self.merges {
+            self.merger.forget();
+        }
         if state.image.swap(session.image, Relaxed) != session.image {
             state.id.store(session.new_id(), Relaxed);
         }
@@ -517,7 +558,7 @@ impl StackCache {
         session: Session,
         state: &State,
         caller: Registers,
-        vacancy: memo::Vacancy,
+        (key, vacancy): (Registers, memo::Vacancy),
     ) -> u32 {
         self.stacks_sent += 1;
         // Threads tend to get their names early, so poll ever less often.
@@ -528,18 +569,27 @@ impl StackCache {
             }
         }
         let (walk, generation) = (&mut self.walk, self.epoch as u32);
-        let kept = walk.take(caller, |pc| {
-            rule::cached(pc, generation, || modules::rule_at(session, pc))
-        });
-        let handle = self.memo.insert(vacancy, caller, walk.proof());
-        let pc = |index| walk.pc(kept + index) as u64;
-        let end = session.send(Event::Stack {
-            thread: state.id.load(Relaxed),
-            handle,
-            kept: kept as u32,
-            frames: ReturnAddresses::Indexed(walk.depth() - kept, &pc),
-            is_truncated: walk.is_truncated(),
-        });
+        let rule_for = |pc| rule::cached(pc, generation, || modules::rule_at(session, pc));
+        let kept = walk.take(caller, rule_for);
+        let is_provable = !self.merges || self.merger.find(session, self.epoch, walk);
+        let proof = walk.proof().filter(|_| is_provable);
+        let (thread, handle) = (
+            state.id.load(Relaxed),
+            self.memo.insert(vacancy, key, proof),
+        );
+        let end = if self.merges {
+            let is_generated = |pc| rule_for(pc) == rule::Rule::GUESS;
+            (self.merger).send(session, (thread, handle), walk, is_generated)
+        } else {
+            let pc = |index| walk.pc(kept + index) as u64;
+            session.send(Event::Stack {
+                thread,
+                handle,
+                kept: kept as u32,
+                frames: ReturnAddresses::Indexed(walk.depth() - kept, &pc),
+                is_truncated: walk.is_truncated(),
+            })
+        };
         Local::get().blocks.follow(session, end);
         if end == DROPPED {
             self.epoch = 0;

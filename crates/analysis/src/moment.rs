@@ -184,6 +184,8 @@ impl Moment {
                     // RSS did not fall, so even large blocks lay on the pages that are free now.
                     blocks: (sample.amount.count.max(0).unsigned_abs()).max(requested >> 15),
                     rounding: 0,
+                    are_small_objects: sample.site.heap_name.as_deref()
+                        == Some(ptally_store::PYTHON_HEAP),
                 }
             };
             Ok::<_, Error>(Holdings {

@@ -14,6 +14,12 @@ const LARGEST_REUSING: u64 = 128 << 10;
 /// glibc's header. In a small heap, the rest of the metadata does not grow with the blocks.
 const LARGEST_HEADER: u64 = 8;
 
+const ARENAS_USED: &str = "runtime/python/arenas/used";
+const ARENAS_FREE: [&str; 2] = [
+    "runtime/python/arenas/free/blocks",
+    "runtime/python/arenas/free/pools",
+];
+
 /// The live blocks of one stack.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Held {
@@ -25,6 +31,8 @@ pub struct Held {
     pub blocks: u64,
     /// What the allocator adds to each, on average.
     pub rounding: u64,
+    /// They lie in CPython's arenas, and not in the heap.
+    pub are_small_objects: bool,
 }
 
 /// What a process holds at a moment, by the recorded events.
@@ -162,6 +170,10 @@ impl SiteChange {
         (self.now.requested.min(self.then.requested)).saturating_sub(self.kept())
     }
 
+    fn is_in_arenas(&self) -> bool {
+        self.then.are_small_objects || self.now.are_small_objects
+    }
+
     fn reuses_free_pages(&self) -> bool {
         self.now.requested / self.now.blocks.max(1) < LARGEST_REUSING
     }
@@ -253,7 +265,20 @@ impl Walk {
             room: moment.rss.cast_signed() - walked.rss.cast_signed(),
         };
         let changes = self.changes(now);
-        let total = |part: &dyn Fn(&SiteChange) -> u64| sum(changes.values().map(part));
+        let sum_of = |is_in_arenas, part: &dyn Fn(&SiteChange) -> u64| {
+            let changes = changes.values();
+            sum(changes
+                .filter(|change| change.is_in_arenas() == is_in_arenas)
+                .map(part))
+        };
+        let total = |part: &dyn Fn(&SiteChange) -> u64| sum_of(false, part);
+        let objects_gained = sum_of(true, &|change| {
+            change.gained() + change.gained_blocks() * change.now.rounding
+        });
+        let objects_lost = sum_of(true, &|change| {
+            change.walked.resident - change.kept() + change.lost_blocks() * change.then.rounding
+        });
+        let objects_freed = rows.take(&[ARENAS_USED], objects_lost);
         let fragmented = rows.of(path::FRAGMENTED);
 
         let lost = total(&|change| change.walked.resident - change.kept());
@@ -299,6 +324,7 @@ impl Walk {
         let gained = [
             (path::REQUESTED, total(&SiteChange::gained)),
             (path::ROUNDING, rounding),
+            (ARENAS_USED, objects_gained),
             (
                 path::METADATA,
                 total(&SiteChange::gained_blocks) * self.header,
@@ -309,11 +335,14 @@ impl Walk {
         let small = total(&|change| change.gained() * u64::from(change.reuses_free_pages()));
         let reused = small.min(wanted.saturating_sub(rows.room()));
         rows.take(&[path::CACHED, path::RELEASABLE, path::FRAGMENTED], reused);
+        let reused = objects_gained.min(wanted.saturating_sub(rows.room()));
+        rows.take(&ARENAS_FREE, reused);
         let gained_share = rows.share_out(&gained);
         rows.share_out(&mapped);
         untouched.push((path::REQUESTED.to_owned(), total(&SiteChange::untouched)));
         let touched_share = rows.share_out(&untouched);
         // Only a walk could tell what has become of the freed blocks' pages.
+        rows.give(&format!("runtime/python/{NOT_WALKED}"), objects_freed);
         rows.give(path::UNSPLIT, freed);
         rows.give(path::UNEXPLAINED, u64::MAX);
         rows.take(&[path::RELEASABLE], rows.room.unsigned_abs());
@@ -321,13 +350,20 @@ impl Walk {
             return None;
         }
 
+        let arenas_share = ratio(
+            sum(ARENAS_FREE.iter().map(|row| rows.of(row))),
+            sum(ARENAS_FREE.iter().map(|row| walked.resident_under(row))),
+        );
         let pinned_share = ratio(rows.of(path::FRAGMENTED), fragmented);
         let stacks = changes.iter().map(|(&stack, change)| StackBytes {
             stack,
             resident: change.kept()
                 + scaled(change.gained(), gained_share)
                 + scaled(change.untouched(), touched_share),
-            pinned: scaled(change.walked.pinned, pinned_share * change.kept_share()),
+            pinned: match change.is_in_arenas() {
+                true => scaled(change.walked.pinned, arenas_share * change.kept_share()),
+                false => scaled(change.walked.pinned, pinned_share * change.kept_share()),
+            },
             ..StackBytes::default()
         });
         let anonymous = (moment.rss).saturating_sub(backed + rows.of(&files) + rows.of(&shared));
@@ -360,6 +396,7 @@ mod tests {
     /// Stacks 0 and on, each with its MiB and its number of blocks, and the MiB mapped by `pool`.
     fn holdings(stacks: &[(u64, u64)], pool: u64) -> Holdings {
         let held = (0..).zip(stacks).map(|(stack, &(mib, blocks))| Held {
+            are_small_objects: false,
             stack: SiteId(stack),
             requested: mib * MIB,
             blocks,

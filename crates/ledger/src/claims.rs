@@ -52,6 +52,7 @@ pub(crate) struct Claims {
     known: FxHashMap<OwnerInfo, Owner>,
     claims: Vec<(Range<Address>, Owner)>,
     pub(crate) carvings: Vec<Carving>,
+    pub(crate) arenas: Vec<ptally_runtimes::Arena>,
     pub(crate) censuses: Vec<Census>,
     pub(crate) findings: Vec<Finding>,
     pub(crate) notes: Vec<String>,
@@ -228,6 +229,10 @@ impl ptally_runtimes::Sink for Claims {
             bytes,
             how,
         });
+    }
+
+    fn arena(&mut self, arena: ptally_runtimes::Arena) {
+        self.arenas.push(arena);
     }
 
     fn census(&mut self, census: Census) {

@@ -20,6 +20,7 @@ pub mod owners;
 pub mod path;
 mod recorded;
 pub mod regions;
+mod small_objects;
 mod stacks;
 #[cfg(test)]
 mod tests;

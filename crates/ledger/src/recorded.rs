@@ -13,6 +13,8 @@ ptally_base::ids! {
 pub struct Recorded<'a> {
     /// The blocks that the hooks know to be live.
     pub live: LiveSet<'a>,
+    /// The same for objects in a runtime's arenas, in any order. Each weighs 1 if all are known.
+    pub small_objects: &'a [SampledBlock],
     /// Whether the process is a forked child. Live blocks that its hooks did not see are then
     /// its parent's.
     pub forked: bool,

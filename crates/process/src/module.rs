@@ -170,15 +170,21 @@ impl Module {
     }
 
     pub(crate) fn export(&self, process: &Process, name: &str) -> Option<Address> {
+        Some(self.export_extent(process, name)?.start)
+    }
+
+    pub(crate) fn export_extent(&self, process: &Process, name: &str) -> Option<Range<Address>> {
         if let Some((_, address)) = self.known_symbols.iter().find(|(known, _)| known == name) {
-            return Some(*address);
+            return Some(*address..*address);
         }
         let tables = self.tables.get_or_init(|| self.read_tables(process));
         let value = match tables.gnu_hash {
             Some(table) => tables.find_by_gnu_hash(process, table, name),
             None => tables.find_by_hash(process, tables.hash?, name),
         };
-        Some(Address(self.bias.wrapping_add(value?)))
+        let [value, size] = value?;
+        let start = Address(self.bias.wrapping_add(value));
+        Some(start..start.saturating_add(size))
     }
 
     fn read_tables(&self, process: &Process) -> Tables {
@@ -205,7 +211,7 @@ impl Module {
 }
 
 impl Tables {
-    fn find_by_gnu_hash(&self, process: &Process, table: Address, name: &str) -> Option<u64> {
+    fn find_by_gnu_hash(&self, process: &Process, table: Address, name: &str) -> Option<[u64; 2]> {
         let hash = name
             .bytes()
             .fold(5381_u32, |h, c| h.wrapping_mul(33).wrapping_add(c.into()));
@@ -228,7 +234,7 @@ impl Tables {
         None
     }
 
-    fn find_by_hash(&self, process: &Process, table: Address, name: &str) -> Option<u64> {
+    fn find_by_hash(&self, process: &Process, table: Address, name: &str) -> Option<[u64; 2]> {
         let hash = name.bytes().fold(0_u32, |h, c| {
             let h = (h << 4).wrapping_add(c.into());
             (h ^ ((h & 0xf000_0000) >> 24)) & 0x0fff_ffff
@@ -242,11 +248,12 @@ impl Tables {
             .find_map(|index| self.value_if_named(process, index, name))
     }
 
-    fn value_if_named(&self, process: &Process, index: u64, name: &str) -> Option<u64> {
+    /// The symbol's value and size.
+    fn value_if_named(&self, process: &Process, index: u64, name: &str) -> Option<[u64; 2]> {
         let symbol = self.symbols + index * SYMBOL_SIZE;
         let is_defined = process.u16(symbol + 6)? != 0;
         let stored = self.strings + u64::from(process.u32(symbol)?);
         let matches = process.c_string(stored, name.len() as u64 + 1)? == name;
-        process.u64(symbol + 8).filter(|_| is_defined && matches)
+        process.record(symbol + 8).filter(|_| is_defined && matches)
     }
 }

@@ -137,6 +137,11 @@ impl<'a> Process<'a> {
         module.export(self, name)
     }
 
+    /// The addresses that an object or a function takes, which `module` exports as `name`.
+    pub fn symbol_extent(&self, module: &Module, name: &str) -> Option<Range<Address>> {
+        module.export_extent(self, name)
+    }
+
     /// The first module that exports `name`, and the symbol's address. The executable comes
     /// first, as it does for the loader.
     pub fn symbol(&self, name: &str) -> Option<(&Module, Address)> {

@@ -279,6 +279,7 @@ mod tests {
             Engine::Mach,
             period,
             Polling::new(Burst(Duration::ZERO), period),
+            Default::default(),
         );
         let options = Options {
             path: path.clone(),

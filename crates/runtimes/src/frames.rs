@@ -8,7 +8,11 @@ use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
 /// Every runtime whose frames can be read.
-pub const RUNTIMES: &[Runtime] = &[crate::jvm::frames::RUNTIME, crate::v8::frames::RUNTIME];
+pub const RUNTIMES: &[Runtime] = &[
+    crate::jvm::frames::RUNTIME,
+    crate::python::RUNTIME,
+    crate::v8::frames::RUNTIME,
+];
 
 /// How to tell that a process has a runtime, and to begin reading its frames.
 pub struct Runtime {

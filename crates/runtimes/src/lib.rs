@@ -6,15 +6,16 @@
 pub mod frames;
 pub mod go;
 mod jvm;
-mod python;
+pub mod python;
 mod sink;
 #[cfg(test)]
 mod tests;
 mod v8;
 
 pub use python::collector::Collector as PythonCollector;
-pub use sink::{Overhead, Owner, Sink};
+pub use sink::{Arena, Overhead, Owner, Sink};
 
+use ptally_base::{Language, Origin};
 use ptally_process::{Address, Module, Process};
 
 /// Tells `sink` of the areas of every runtime in `process`.
@@ -22,6 +23,14 @@ pub fn claim_areas(process: &Process, sink: &mut dyn Sink) {
     for claim in [jvm::claim, go::claim, python::claim, v8::claim] {
         process.forget_obstacles();
         claim(process, sink);
+    }
+}
+
+/// Who wrote a function that the agent has named, as far as its names tell.
+pub fn origin(language: Language, function: &str, file: &str) -> Origin {
+    match language {
+        Language::Python => python::origin(function, file),
+        _ => Origin::Client,
     }
 }
 

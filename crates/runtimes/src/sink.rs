@@ -16,6 +16,17 @@ pub enum Overhead {
     CountedAgain,
 }
 
+/// Memory for small objects, which goes back to the system only when it holds none.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Arena {
+    /// Its addresses.
+    pub range: Range<Address>,
+    /// The resident bytes of its live blocks.
+    pub used: u64,
+    /// The resident bytes that are free.
+    pub free: u64,
+}
+
 /// Takes a runtime's areas. They may come in any order and may nest.
 pub trait Sink {
     /// The owner whose bytes go to the row `path`, and whose addresses the map calls `label`.
@@ -36,6 +47,9 @@ pub trait Sink {
     /// Moves `bytes` of the resident bytes that `from` wins to the row `path`. This splits an area
     /// by its owner's counts (used and free) with no claim per block. At most what is there moves.
     fn carve(&mut self, from: Owner, path: &str, bytes: u64, how: How);
+
+    /// Takes an arena, to blame its free bytes on the objects in it. Arenas come in ascending order.
+    fn arena(&mut self, _arena: Arena) {}
 
     /// Takes a count of live objects, in any order.
     fn census(&mut self, census: Census);

@@ -247,6 +247,8 @@ pub struct Callsite {
 
 /// The `heap_name` of figures from the profile that Go's runtime keeps.
 pub const GO_HEAP: &str = "go";
+/// The [`Site::heap_name`] of CPython's objects of up to 512 bytes.
+pub const PYTHON_HEAP: &str = "python.pymalloc";
 
 /// What figures are keyed by.
 #[derive(Clone, Debug, Default, PartialEq)]

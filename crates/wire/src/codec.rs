@@ -3,7 +3,7 @@
 use crate::payload::{self, Payload, Word};
 use crate::{
     Allocation, BlockEvent, Declaration, Event, Kind, Limitation, LoadedModule, Message, NewImage,
-    Obstacle, PauseReason, ReporterEvent, ReturnAddresses, Sender, Span, pair,
+    Obstacle, PauseReason, ReporterEvent, ReturnAddresses, Sender, Source, SourceFrame, Span, pair,
 };
 
 #[inline(always)]
@@ -108,6 +108,8 @@ impl<'a> Event<'a> {
                 R::End { has_hung } => (K::ReporterDone, 0, [has_hung.into(), 0, pair(image, run)], None),
             },
             Self::Limited { image, limitation } => (K::Limited, 0, [limitation as u64, 0, image.into()], None),
+            Self::Source(SourceFrame { image, id, function, file, source }) =>
+                (K::Source, 0, [id, source.to_word(), image.into()], texts([0; 2], [function, file, &[]])),
         };
         let extra = payload.map_or(extra, |payload| payload.words() as u32);
         (Message::from_raw(kind, extra, words), payload)
@@ -171,6 +173,10 @@ impl<'a> Event<'a> {
             K::Claim => reporter(R::Claim(span)),
             K::ReporterDone => reporter(R::End { has_hung: a != 0 }),
             K::Limited => Self::Limited { image, limitation: Limitation::from_number(a)? },
+            K::Source => {
+                let (_, [function, file, _]) = payload::texts(payload)?;
+                Self::Source(SourceFrame { image, id: a, function, file, source: Source::from_word(b)? })
+            }
         })
     }
 }
@@ -251,6 +257,10 @@ mod tests {
             reporter(R::Claim(span)),
             reporter(R::End { has_hung: true }),
             Event::Limited { image, limitation: Limitation::NoRoomForTimer },
+            Event::Source(SourceFrame {
+                image, id: first, function: b"f", file: text,
+                source: Source { language: crate::Language::JavaScript, line: one, is_built_in: false, is_compiled: true },
+            }),
         ];
         let kinds = events.map(|event| {
             let (message, payload) = send(event);

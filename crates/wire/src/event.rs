@@ -90,6 +90,47 @@ pub struct LoadedModule<'a> {
     pub path: [&'a [u8]; 2],
 }
 
+/// Where a source frame stands, beside its names.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Source {
+    pub language: Language,
+    /// 0 if it has none.
+    pub line: u32,
+    /// The runtime says that the function is its own. Otherwise the file's name must tell.
+    pub is_built_in: bool,
+    /// It runs as generated machine code.
+    pub is_compiled: bool,
+}
+
+impl Source {
+    /// All of it in one word.
+    pub fn to_word(self) -> u64 {
+        let flags = u32::from(self.is_built_in) | u32::from(self.is_compiled) << 1;
+        crate::pair(self.line, flags | (self.language as u32) << 2)
+    }
+
+    pub(crate) fn from_word(word: u64) -> Option<Self> {
+        Some(Self {
+            language: Language::from_number(word >> 34)?,
+            line: word as u32,
+            is_built_in: word >> 32 & 1 != 0,
+            is_compiled: word >> 33 & 1 != 0,
+        })
+    }
+}
+
+/// A function that a runtime runs, at one of its lines.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct SourceFrame<'a> {
+    pub image: u32,
+    /// What stands for it among a stack's return addresses. It has [`crate::IS_SOURCE`].
+    pub id: u64,
+    pub function: &'a [u8],
+    /// Empty if it has none.
+    pub file: &'a [u8],
+    pub source: Source,
+}
+
 /// What a program declares about its own memory. `owner`, `heap` and `name` are ids of a
 /// [`Self::Name`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -236,6 +277,8 @@ pub enum Event<'a> {
         image: u32,
         limitation: Limitation,
     },
+    /// Comes before the first stack that has it.
+    Source(SourceFrame<'a>),
 }
 
 numbered! {
@@ -285,5 +328,17 @@ numbered! {
         TimersForbidden,
         /// There is no memory or address space for a thread's CPU timer.
         NoRoomForTimer,
+        /// The program has a CPython whose frames cannot be read.
+        UnknownPython,
+        /// Something stands before CPython's allocator of small objects.
+        SmallObjectsUnseen,
+    }
+}
+
+numbered! {
+    /// A language whose frames the agent reads.
+    Language {
+        Python,
+        JavaScript,
     }
 }

@@ -60,6 +60,10 @@ pub const MAX_PAYLOAD_WORDS: usize = 528;
 pub const STACK_HANDLES: usize = 1 << 15;
 /// The handle of an event whose stack could not be taken.
 pub const NO_STACK: u32 = (1 << 24) - 1;
+/// Flipped in the handle of a block that CPython took from its arenas, and not from `malloc`.
+pub const SMALL_OBJECT: u32 = STACK_HANDLES as u32;
+/// Set in the id of a [`SourceFrame`], and in no return address.
+pub const IS_SOURCE: u64 = 1 << 63;
 /// Set in [`Header::recorder_lock`] by the kernel when the recorder dies.
 pub const OWNER_DIED: u32 = 1 << 30;
 /// The owner of a thread that is inside an allocator of the program's own. What it takes from

@@ -38,6 +38,7 @@ numbered! {
         Claim,
         ReporterDone,
         Limited,
+        Source,
     }
 }
 
@@ -72,10 +73,10 @@ impl Message {
     /// How many words follow in [`Kind::More`] slots, if its kind has a payload.
     #[inline(always)]
     pub fn payload_words(self) -> Option<usize> {
-        use Kind::{Image, Module, Name, Range, Report, Stack, Thread, Unrecorded};
+        use Kind::{Image, Module, Name, Range, Report, Source, Stack, Thread, Unrecorded};
         matches!(
             self.kind,
-            Stack | Image | Thread | Module | Unrecorded | Name | Range | Report
+            Stack | Image | Thread | Module | Unrecorded | Name | Range | Report | Source
         )
         .then_some(self.extra as usize)
     }

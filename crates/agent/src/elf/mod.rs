@@ -165,6 +165,22 @@ impl Loaded {
         Some(unsafe { slice::from_raw_parts(address as *const u8, segment.end - address) })
     }
 
+    /// The words of its initialised variables. Some are read-only once it is relocated.
+    pub fn data(&self) -> impl Iterator<Item = &[AtomicUsize]> {
+        const WRITABLE: u32 = 2;
+        let segments = self.headers(PT_LOAD);
+        segments
+            .filter(|header| header.flags & WRITABLE != 0)
+            .map(|header| {
+                let start = self.span(header).start;
+                let words = ((start + header.file_size) / 8).saturating_sub(start.div_ceil(8));
+                // SAFETY: the segment is mapped while the module is loaded, and others may write to it.
+                unsafe {
+                    slice::from_raw_parts(start.next_multiple_of(8) as *const AtomicUsize, words)
+                }
+            })
+    }
+
     /// The address of `.eh_frame_hdr`.
     pub fn unwind_index(&self) -> Option<usize> {
         self.headers(PT_GNU_EH_FRAME)
@@ -211,6 +227,10 @@ pub fn first_links() -> impl Iterator<Item = &'static Link> {
 impl Link {
     pub fn is_glibc(&self) -> bool {
         self.symbol(c"gnu_get_libc_version").is_some()
+    }
+
+    pub fn is(&self, module: &Loaded) -> bool {
+        self.bias == module.bias
     }
 
     pub fn is_agent(&self) -> bool {

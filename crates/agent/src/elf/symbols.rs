@@ -100,6 +100,13 @@ impl Link {
         Some(address)
     }
 
+    /// The addresses that an exported object or function takes.
+    pub fn symbol_extent(&self, name: &CStr) -> Option<core::ops::Range<usize>> {
+        let symbol = self.default_version(name)?;
+        let start = self.bias.wrapping_add(symbol.value);
+        Some(start..start.wrapping_add(symbol.size))
+    }
+
     /// The whole table, as the file has it.
     pub fn symbols(&self) -> Option<&'static [Symbol]> {
         // SAFETY: the hash tables are the loader's own, and tell how many symbols there are.

@@ -6,7 +6,7 @@ use crate::session::{self, Mode, Session};
 use crate::thread::Local;
 use crate::{lifecycle, loader_list, own_stack, purge, sampled};
 use ptally_wire::lane::Entry;
-use ptally_wire::{Allocation, BlockEvent, Event, IN_ALLOCATOR, Sender};
+use ptally_wire::{Allocation, BlockEvent, Event, IN_ALLOCATOR, SMALL_OBJECT, Sender};
 
 /// How a block came to be.
 #[derive(Clone, Copy)]
@@ -167,7 +167,41 @@ fn follow_loader(local: &Local, session: Session, caller: usize) {
         loader_list::refresh(session);
         local.loading.set(true);
         local.gap.set(0);
+    } else {
+        crate::runtimes::after_loading(session);
     }
+}
+
+/// As [`allocate`] past its count, for an object that `real` takes from CPython's arenas.
+#[inline(always)]
+pub fn allocate_small_object(
+    size: usize,
+    caller: Registers,
+    real: impl FnOnce() -> usize,
+) -> usize {
+    const ALIGNMENT: usize = 16;
+    let local = Local::get();
+    let is_routine = is_routine(local);
+    let is_due = is_routine || due_out_of_line(size, caller.pc);
+    let block = real();
+    let record = move || {
+        let (thread, handle) = local.identify_merged(lifecycle::current()?, caller)?;
+        let (stack, added) = (handle ^ SMALL_OBJECT, size.wrapping_neg() % ALIGNMENT + 1);
+        Some(send_allocation(
+            Kind::Allocate,
+            block,
+            size,
+            stack,
+            added as u32,
+            thread,
+        ))
+    };
+    match block != 0 && is_due {
+        true if is_routine => record(),
+        true => own_stack::run(record),
+        false => None,
+    };
+    block
 }
 
 /// Returns `block`. Samples are rare, so all work on them is done on the agent's own stack.

@@ -3,7 +3,7 @@
 use crate::arch::{Call, Outcome, entry, spilling_entry};
 use crate::next::Next;
 use crate::thread::Local;
-use crate::{lifecycle, loader_list};
+use crate::{lifecycle, loader_list, runtimes};
 
 /// Marks the thread as loading and jumps to the real function, which so sees its real caller.
 fn before_loading(next: &Next) -> Outcome {
@@ -38,7 +38,8 @@ entry!("__asan_default_options", sanitizer_options);
 unsafe extern "C" fn dlclose(handle: usize) -> usize {
     static NEXT: Next = Next::new(c"dlclose");
     // SAFETY: the program's own argument.
-    let result = unsafe { NEXT.call([handle]) };
+    let unload = || unsafe { NEXT.call([handle]) };
+    let result = runtimes::while_unloading(lifecycle::current(), unload);
     if let Some(session) = lifecycle::current() {
         loader_list::refresh(session);
     }

@@ -5,7 +5,7 @@ use crate::arch::{Call, Outcome, spilling_entry};
 use crate::next::Next;
 use crate::session::Session;
 use crate::thread::Local;
-use crate::{lifecycle, own_stack};
+use crate::{lifecycle, own_stack, runtimes};
 use ptally_wire::{Event, Span};
 
 const FAILED: usize = usize::MAX;
@@ -57,6 +57,7 @@ spilling_entry!("mmap64", mmap);
 extern "C" fn munmap(call: &Call) -> Outcome {
     static NEXT: Next = Next::new(c"munmap");
     let [address, bytes, ..] = call.arguments;
+    runtimes::note_unmapping();
     if let Some(session) = session_for(call) {
         session.send(Event::Unmap {
             image: session.image,
@@ -71,6 +72,7 @@ extern "C" fn mremap(call: &Call) -> Outcome {
     const MREMAP_DONTUNMAP: usize = 4;
     static NEXT: Next = Next::new(c"mremap");
     let [old, old_bytes, bytes, flags, ..] = call.arguments;
+    runtimes::note_unmapping();
     let thread = session_for(call)
         .and_then(|session| Some((session, Local::get().identify(session, None)?.0)));
     if let Some((session, thread)) = thread {

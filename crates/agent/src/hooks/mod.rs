@@ -13,6 +13,7 @@ mod malloc;
 mod mapping;
 mod owners;
 mod process;
+pub(crate) mod pymalloc;
 mod rebinding;
 mod reporters;
 mod rounding;

@@ -28,6 +28,11 @@ impl Size {
         entries: STACK_HANDLES,
         words: STACK_HANDLES * LEAST_WORDS,
     };
+    /// For samples of a runtime, in which each line has a stack of its own.
+    pub const MEDIUM: Self = Self {
+        entries: 2048,
+        words: 16384,
+    };
     /// For when stacks are taken seldom, and memory matters more.
     pub const SMALL: Self = Self {
         entries: 512,

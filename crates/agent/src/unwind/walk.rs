@@ -61,6 +61,11 @@ impl Walk {
         self.frames[index].registers.pc
     }
 
+    /// The registers of that frame. `fp` holds only if the way to the root depends on it.
+    pub fn registers(&self, index: usize) -> Option<Registers> {
+        self.frames.get(index).map(|frame| frame.registers)
+    }
+
     /// The checks that prove the stack, root first, and whether the first `fp` matters.
     pub fn proof(&self) -> Option<(&[Check], bool)> {
         let leaf = self.frames.get(self.depth.checked_sub(1)?)?;

@@ -2,9 +2,9 @@
 
 use super::{Examined, Gap, NOISE, ProcessBytes, grouped};
 use ptally_ledger::{Explanation, HeapSummary, path};
-use ptally_store::{LedgerInfo, Process, Reason};
+use ptally_store::{Error, LedgerInfo, PYTHON_HEAP, Process, Reason, Recording, Upid};
 use serde::Serialize;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 /// Nearly every program has a little anonymous memory that is not from `malloc`.
 pub(super) const LEAST_OUTSIDE: u64 = 4 << 20;
@@ -129,8 +129,27 @@ pub(super) fn share_seen(ledger: &Explanation) -> Option<f64> {
     Some(ledger.hooks_saw? * live as f64 / whole.max(1) as f64)
 }
 
+/// The processes whose hooks saw CPython's small objects. A forked child may have made none yet.
+pub(super) fn with_small_objects(
+    recording: &Recording,
+    all: &[Process],
+) -> Result<BTreeSet<Upid>, Error> {
+    let sites = recording.sites()?.all().iter();
+    let small = sites.filter(|site| site.heap_name.as_deref() == Some(PYTHON_HEAP));
+    let mut hooked: BTreeSet<_> = small.map(|site| site.upid).collect();
+    let mut commands = BTreeMap::new();
+    for process in all {
+        let of_parent = process.parent_upid.and_then(|parent| commands.get(&parent));
+        if hooked.contains(&process.upid) || of_parent == Some(&&process.cmdline) {
+            commands.insert(process.upid, &process.cmdline);
+            hooked.insert(process.upid);
+        }
+    }
+    Ok(hooked)
+}
+
 /// What the hooks missed in the processes that had them.
-pub(super) fn gaps(examined: &[Examined]) -> Vec<Gap> {
+pub(super) fn gaps(examined: &[Examined], with_small_objects: &BTreeSet<Upid>) -> Vec<Gap> {
     let (mut heaps, mut frees) = (Vec::new(), Vec::new());
     for Examined { process, ledgers } in examined {
         if process.heap_unseen.is_some() {
@@ -148,7 +167,9 @@ pub(super) fn gaps(examined: &[Examined]) -> Vec<Gap> {
                 share.bytes_at_end = if index + 1 == ledgers.len() { bytes } else { 0 };
             };
             for (place, bytes) in unseen(process, info, ledger) {
-                note(places.entry(place).or_insert_with(nothing), bytes);
+                if place != Place::PythonArenas || !with_small_objects.contains(&process.upid) {
+                    note(places.entry(place).or_insert_with(nothing), bytes);
+                }
             }
             let hooks = ledger.hooks.as_ref();
             note(&mut stale, hooks.map_or(0, |hooks| hooks.stale));

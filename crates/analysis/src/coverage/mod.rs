@@ -226,7 +226,10 @@ impl Coverage {
         gaps.extend(lost.map(|count| Gap::LostEvents { count }));
         gaps.extend(unhooked(&selected));
         if recording.has_event(EventKind::Heap)? {
-            gaps.extend(heap::gaps(&examined));
+            gaps.extend(heap::gaps(
+                &examined,
+                &heap::with_small_objects(recording, &all)?,
+            ));
         }
         gaps.sort_by_key(|gap| !gap.is_warning());
 

@@ -73,6 +73,8 @@ pub(crate) fn run<'a>(
     let knows_private = |region: &Region| region.private.is_some() || region.resident == 0;
     explanation.entries = rows.into_entries(process.regions().iter().all(knows_private));
     explanation.private = Entry::private_of(&explanation.entries);
+    let (objects, by_stack) = (recorded.small_objects, &mut explanation.stacks);
+    crate::small_objects::add_stacks(process, objects, &claims.arenas, by_stack);
     crate::owners::add(process, &claims, recorded, &mut explanation);
     // A process that waits for us is ending, and its teardown has written all over its pages.
     if process.wants_blocks() && !recorded.is_waiting {

@@ -25,6 +25,12 @@ pub fn name(tid: Tid) -> Option<String> {
     )
 }
 
+/// Whether a thread is on a CPU, or waits only for one.
+pub fn is_running(pid: Pid, tid: Tid) -> bool {
+    let stat = text(format!("/proc/{pid}/task/{tid}/stat")).unwrap_or_default();
+    (stat.rsplit_once(") ")).is_some_and(|(_, rest)| rest.starts_with('R'))
+}
+
 /// The process that the thread `tid` belongs to.
 pub fn process_of(tid: Tid) -> Option<Pid> {
     last_status_number(tid, "Tgid").map(Pid)

@@ -23,7 +23,16 @@ pub trait Engine: Send {
 
     /// The figures for the whole time so far.
     fn totals(&self) -> Totals;
+
+    /// Engines that take over this one's samples for as long as they exist, one for each CPU. Each
+    /// needs a thread of its own, which then runs in place of the thread that was just sampled.
+    fn prompt_readers(&mut self) -> Vec<Box<dyn Engine>> {
+        Vec::new()
+    }
 }
+
+/// Is shown each sample while its thread is still stopped.
+pub type Inspector = Box<dyn FnMut(Pid, Tid, &mut Sample) + Send>;
 
 /// What an [`Engine`] has counted.
 #[derive(Clone, Copy, Debug, Default)]
@@ -87,4 +96,6 @@ pub struct Sample {
     pub registers: Option<Registers>,
     /// Its stack, from the stack pointer up.
     pub stack: Vec<u8>,
+    /// What its first reader has found out, for a later one.
+    pub attachment: Option<Box<dyn std::any::Any + Send>>,
 }

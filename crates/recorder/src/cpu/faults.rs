@@ -28,7 +28,7 @@ impl Faults {
                 Vec::new(),
             ),
         };
-        let mut pump = Pump::start(sampler)?;
+        let mut pump = Pump::start(sampler, None)?;
         pump.insert(present.into_iter());
         Ok(Self {
             every,

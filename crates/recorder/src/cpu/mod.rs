@@ -8,6 +8,7 @@ mod faults;
 mod late_names;
 mod perf_map;
 mod pump;
+mod python;
 mod samples;
 #[cfg(target_os = "linux")]
 mod start;
@@ -21,8 +22,10 @@ use crate::source::Source;
 use ptally_os::sampling;
 use ptally_store::{Metric, PerfSample, Upid, Value, key};
 use pump::Pump;
+use python::Pythons;
 use samples::Samples;
 use std::io;
+use std::sync::Arc;
 use std::time::Duration;
 
 /// A way to take samples.
@@ -105,13 +108,15 @@ impl Cpu {
         engine: Engine,
         period: Duration,
         sampler: impl sampling::Engine + 'static,
+        pythons: Arc<Pythons>,
     ) -> io::Result<Self> {
+        let is_read_late = engine == Engine::Perf;
         Ok(Self {
             engine,
             period,
             user_only: false,
-            pump: Pump::start(sampler)?,
-            samples: Samples::default(),
+            pump: Pump::start(sampler, Some((Arc::clone(&pythons), is_read_late)))?,
+            samples: Samples::with_pythons(pythons),
             declared: false,
         })
     }
@@ -124,6 +129,7 @@ impl Cpu {
             Engine::Mach,
             period,
             sampling::Polling::new(suspender, period),
+            Arc::default(),
         )
     }
 }
@@ -146,6 +152,7 @@ impl Source for Cpu {
         self.poll(model);
         let lost = self.samples.lost.max(totals.lost) + self.pump.dropped();
         declare_lost(model, lost);
+        self.samples.note_missed_frames(model);
         model
             .batch
             .metadata

@@ -1,10 +1,11 @@
 //! A thread that keeps an engine's small buffers empty, however busy the recorder is.
 
+use super::python::{Pythons, lock};
 use ptally_os::sampling::{Engine, Kind, Record, Totals};
 use std::io::{self, PipeWriter, Write};
-use std::os::fd::AsFd;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::thread::JoinHandle;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::{Arc, Mutex};
+use std::thread::{self, JoinHandle};
 
 /// Samples are dropped, and counted, while this many bytes of stacks wait for the recorder.
 const MOST_WAITING_BYTES: usize = 64 << 20;
@@ -32,13 +33,63 @@ impl Queue {
     }
 }
 
-fn lock(queue: &Mutex<Queue>) -> MutexGuard<'_, Queue> {
-    queue.lock().unwrap_or_else(PoisonError::into_inner)
+/// What the threads of a pump share.
+struct Shared {
+    queue: Mutex<Queue>,
+    /// Whose frames to read, and whether that is left to the pump.
+    pythons: Option<(Arc<Pythons>, bool)>,
+}
+
+impl Shared {
+    fn deliver(&self, mut record: Record) {
+        if let Some((pythons, reads_frames)) = &self.pythons {
+            pythons.follow(&record);
+            if *reads_frames && let Kind::Sample(sample) = &mut record.kind {
+                pythons.read(record.pid, record.tid, Some(record.time), sample);
+            }
+        }
+        lock(&self.queue).push(record);
+    }
+
+    fn wants_prompt_readers(&self) -> bool {
+        (self.pythons.as_ref())
+            .is_some_and(|(pythons, reads_frames)| *reads_frames && pythons.any())
+            && !lock(&self.queue).stopping
+    }
+
+    fn run(&self, mut engine: impl Engine, woken: BorrowedFd) -> Totals {
+        let read_promptly = |mut reader: Box<dyn Engine>| {
+            while self.wants_prompt_readers() {
+                reader.wait(woken);
+                reader.drain(&mut |record| self.deliver(record));
+            }
+        };
+        thread::scope(|scope| {
+            let (mut stopping, mut readers) = (false, Vec::<thread::ScopedJoinHandle<()>>::new());
+            while !stopping {
+                readers.retain(|reader| !reader.is_finished());
+                if readers.is_empty() && self.wants_prompt_readers() {
+                    readers.extend(engine.prompt_readers().into_iter().filter_map(|reader| {
+                        let builder = thread::Builder::new().name("ptally-python".to_owned());
+                        builder
+                            .spawn_scoped(scope, move || read_promptly(reader))
+                            .ok()
+                    }));
+                }
+                engine.wait(woken);
+                stopping = lock(&self.queue).stopping;
+                let before = ptally_os::now();
+                engine.drain(&mut |record| self.deliver(record));
+                lock(&self.queue).settled = if stopping { u64::MAX } else { before };
+            }
+        });
+        engine.totals()
+    }
 }
 
 /// Runs an [`Engine`] until stopped or dropped.
 pub(super) struct Pump {
-    queue: Arc<Mutex<Queue>>,
+    shared: Arc<Shared>,
     wake: PipeWriter,
     thread: Option<JoinHandle<Totals>>,
     /// Records that were taken from the queue before they had settled.
@@ -46,27 +97,19 @@ pub(super) struct Pump {
 }
 
 impl Pump {
-    pub fn start(mut engine: impl Engine + 'static) -> io::Result<Self> {
-        let (queue, (woken, wake)) = (Arc::<Mutex<Queue>>::default(), ptally_os::pipe()?);
-        let shared = Arc::clone(&queue);
-        let run = move || {
-            let mut stopping = false;
-            while !stopping {
-                engine.wait(woken.as_fd());
-                stopping = lock(&shared).stopping;
-                let before = ptally_os::now();
-                engine.drain(&mut |record| lock(&shared).push(record));
-                lock(&shared).settled = if stopping { u64::MAX } else { before };
-            }
-            engine.totals()
-        };
+    /// `pythons` follow the records. With the flag, they are shown each sample as soon as can be.
+    pub fn start(
+        engine: impl Engine + 'static,
+        pythons: Option<(Arc<Pythons>, bool)>,
+    ) -> io::Result<Self> {
+        let (woken, wake) = ptally_os::pipe()?;
+        let queue = Mutex::default();
+        let shared = Arc::new(Shared { queue, pythons });
+        let own = Arc::clone(&shared);
+        let builder = thread::Builder::new().name("ptally-cpu".to_owned());
         Ok(Self {
-            thread: Some(
-                std::thread::Builder::new()
-                    .name("ptally-cpu".to_owned())
-                    .spawn(run)?,
-            ),
-            queue,
+            thread: Some(builder.spawn(move || own.run(engine, woken.as_fd()))?),
+            shared,
             wake,
             early: Vec::new(),
         })
@@ -81,7 +124,7 @@ impl Pump {
     /// The records that have settled, in order of time.
     pub fn take(&mut self) -> Vec<Record> {
         let mut records = std::mem::take(&mut self.early);
-        let mut queue = lock(&self.queue);
+        let mut queue = lock(&self.shared.queue);
         records.append(&mut queue.records);
         queue.stack_bytes = 0;
         let settled = queue.settled;
@@ -93,13 +136,13 @@ impl Pump {
 
     /// How many samples found the queue full.
     pub fn dropped(&self) -> u64 {
-        lock(&self.queue).dropped
+        lock(&self.shared.queue).dropped
     }
 
     /// Ends sampling, so that all records settle.
     pub fn stop(&mut self) -> Option<Totals> {
         let thread = self.thread.take()?;
-        lock(&self.queue).stopping = true;
+        lock(&self.shared.queue).stopping = true;
         // If this fails, the engine's wait still ends by itself.
         let _ = self.wake.write_all(&[0]);
         thread.join().ok()

@@ -1,6 +1,7 @@
 //! Follows an engine's records: keeps each process's address space, and unwinds its samples.
 
 use super::perf_map::PerfMap;
+use super::python::{Pythons, Seen};
 use super::store_sample;
 use crate::model::{Model, Place};
 use crate::processes::{ImageStart, Origin, SeenBy};
@@ -11,6 +12,7 @@ use ptally_os::sampling::{Kind, Record, Sample};
 use ptally_process::{Pid, Tid};
 use ptally_store::{Metric, PerfSample, Upid};
 use rustc_hash::FxHashMap;
+use std::sync::Arc;
 
 #[derive(Default)]
 pub(super) struct Samples {
@@ -25,6 +27,9 @@ pub(super) struct Samples {
     round: u64,
     /// If the samples are of page faults, how many each stands for.
     faults: Option<u32>,
+    pythons: Option<Arc<Pythons>>,
+    /// How many samples of Python code were exact, were read a moment later, and came too late.
+    python_samples: [u64; 3],
 }
 
 struct Process {
@@ -32,6 +37,7 @@ struct Process {
     threads: FxHashMap<Tid, Thread>,
     /// Opened at the first frame of generated code, with the round in which it was last read.
     perf_map: Option<(PerfMap, u64)>,
+    has_python: bool,
 }
 
 #[derive(Default)]
@@ -52,6 +58,7 @@ impl Process {
             upid: model.processes.begin_named(start, name),
             threads: [(start.pid.main_thread(), main)].into_iter().collect(),
             perf_map: None,
+            has_python: false,
         }
     }
 }
@@ -62,6 +69,27 @@ impl Samples {
         Self {
             faults: Some(every),
             ..Self::default()
+        }
+    }
+
+    pub fn with_pythons(pythons: Arc<Pythons>) -> Self {
+        Self {
+            pythons: Some(pythons),
+            ..Self::default()
+        }
+    }
+
+    /// Says so if more than a few samples of Python code were not read in time.
+    pub fn note_missed_frames(&self, model: &mut Model) {
+        let [exact, later, gone] = self.python_samples;
+        let all = exact + later + gone;
+        if later + gone > (all / 10).max(10) {
+            let text = format!(
+                "of {all} CPU samples of Python code, {later} lack their innermost native frames and \
+                 {gone} their Python frames, as the thread had moved on before those were read; \
+                 --cpu-engine ptrace holds it meanwhile"
+            );
+            model.note(ptally_os::now(), None, text);
         }
     }
 
@@ -174,6 +202,7 @@ impl Samples {
                         .into_iter()
                         .collect(),
                     perf_map: None,
+                    has_python: false,
                 },
                 None => Process::begin(start, "", model),
             }
@@ -210,6 +239,13 @@ impl Samples {
         let registers = sample
             .registers
             .filter(|_| !(sample.in_kernel && sample.stack.is_empty()));
+        let seen = (sample.attachment.as_ref()).and_then(|any| any.downcast_ref::<Seen>());
+        match seen {
+            Some(Seen::Exact(_)) => self.python_samples[0] += 1,
+            Some(Seen::Later(..)) => self.python_samples[1] += 1,
+            Some(Seen::Gone) => self.python_samples[2] += 1,
+            None => {}
+        }
         let (found, end) = match registers {
             Some(registers) => {
                 let mut stack = CopiedStack {
@@ -223,13 +259,16 @@ impl Samples {
                     time,
                     is_stopped: false,
                 });
-                let walk = (self.unwinder).unwind(
-                    &registers,
-                    Start::Interrupted,
-                    &mut stack,
-                    code,
-                    subject,
-                );
+                let unwinder = &mut self.unwinder;
+                let walk = match seen {
+                    Some(Seen::Exact(python)) => {
+                        unwinder.unwind_python(&registers, &mut stack, code, python, None)
+                    }
+                    Some(&Seen::Later(ref python, below)) => {
+                        unwinder.unwind_python(&registers, &mut stack, code, python, Some(below))
+                    }
+                    _ => unwinder.unwind(&registers, Start::Interrupted, &mut stack, code, subject),
+                };
                 let found: Vec<_> = walk.frames_named_by(&mut name_generated).collect();
                 match &found[..] {
                     [Frame::Truncated, outermost, ..] if outermost.is_agents(&model.modules) => {
@@ -246,10 +285,18 @@ impl Samples {
             name_generated,
         }
         .stack(found);
+        // One that is built into a program with another name is found only here.
+        if let Some(pythons) = &self.pythons
+            && runtimes.holds(&ptally_runtimes::python::RUNTIME)
+            && !std::mem::replace(&mut process.has_python, true)
+        {
+            pythons.expect(pid, time);
+        }
         for note in runtimes.take_notes() {
             model.note(time, Some(process.upid), note);
         }
-        frames.extend(sample.in_kernel.then(|| Frame::Kernel("[kernel]".into())));
+        let in_kernel = sample.in_kernel && !matches!(seen, Some(Seen::Later(..)));
+        frames.extend(in_kernel.then(|| Frame::Kernel("[kernel]".into())));
         let name = process.threads.get(&tid).map_or("", |thread| &thread.name);
         let row = PerfSample {
             ts: time,

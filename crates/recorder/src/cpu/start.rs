@@ -1,6 +1,6 @@
 //! Starting the engines that Linux has.
 
-use super::{Cpu, Engine};
+use super::{Cpu, Engine, Pythons};
 use ptally_os::linux::perf::{Begin, Sampler, Trigger};
 use ptally_os::linux::ptrace::Suspender;
 use ptally_os::linux::tasks;
@@ -8,33 +8,44 @@ use ptally_os::sampling::{Kind, Polling, Record};
 use ptally_process::{Pid, Tid};
 use rustc_hash::FxHashSet;
 use std::io;
+use std::sync::Arc;
 use std::time::Duration;
 
 impl Cpu {
     /// Samples through events that [`Sampler::open`] has opened for a program yet to be run.
     pub fn with_perf(sampler: Sampler, period: Duration) -> io::Result<Self> {
+        Self::with_perf_and(sampler, period, Arc::default())
+    }
+
+    fn with_perf_and(
+        sampler: Sampler,
+        period: Duration,
+        pythons: Arc<Pythons>,
+    ) -> io::Result<Self> {
         let user_only = !sampler.samples_kernel();
         Ok(Self {
             user_only,
-            ..Self::new(Engine::Perf, period, sampler)?
+            ..Self::new(Engine::Perf, period, sampler, pythons)?
         })
     }
 
     /// Samples the running process `pid` with perf events.
     pub fn attach_with_perf(pid: Pid, period: Duration) -> io::Result<Self> {
         let (sampler, present) = attach(pid, period.into())?;
-        let mut cpu = Self::with_perf(sampler, period)?;
+        let pythons = Arc::<Pythons>::default();
+        present.iter().for_each(|record| pythons.follow(record));
+        let mut cpu = Self::with_perf_and(sampler, period, pythons)?;
         cpu.pump.insert(present.into_iter());
         Ok(cpu)
     }
 
     /// Samples the process `pid`, running or yet to exec, with ptrace.
     pub fn with_ptrace(pid: Pid, period: Duration) -> io::Result<Self> {
-        Self::new(
-            Engine::Ptrace,
-            period,
-            Polling::new(Suspender::new(pid)?, period),
-        )
+        let pythons = Arc::<Pythons>::default();
+        let shared = Arc::clone(&pythons);
+        let inspect = move |pid, tid, sample: &mut _| _ = shared.read(pid, tid, None, sample);
+        let sampler = Polling::new(Suspender::new(pid, Box::new(inspect))?, period);
+        Self::new(Engine::Ptrace, period, sampler, pythons)
     }
 }
 

@@ -68,6 +68,9 @@ impl Heap {
                     model,
                 );
             }
+            Event::Source(frame) => {
+                (self.images.get_mut(&frame.image)?).define_source(frame, model)
+            }
             Event::Image(new) => self.begin_image(new, model),
             Event::Forking { image, fork } => self
                 .images

@@ -10,6 +10,8 @@ use crate::model::{Model, Place};
 use crate::resolver::StackResolver;
 use crate::space::Mapping;
 use crate::stacks::Frame;
+use ptally_base::{Language, Origin, Provenance};
+use ptally_process::RuntimeFrame;
 use ptally_store::{CallsiteId, FrameId, Upid, Utid};
 use ptally_wire::{self as wire, BlockEvent, ReturnAddresses};
 use rustc_hash::FxHashMap;
@@ -40,7 +42,7 @@ pub(super) struct Image {
     /// When the last module was announced. Each is announced before a stack uses it, so that moment
     /// of the address space is right for the stacks that follow, whatever samplers report meanwhile.
     modules_ts: Option<u64>,
-    /// By return address. `None` stands for the agent's own code.
+    /// By return address, or by the id of a source frame. `None` stands for the agent's own code.
     frames: FxHashMap<u64, Option<FrameId>>,
     /// The return addresses in `frames` that lie outside every module.
     generated: BTreeSet<u64>,
@@ -77,6 +79,7 @@ pub(super) struct Thread {
     pub mapping_owner: NameId,
     /// The last stack: the call site at each depth, after that of the root's caller.
     chain: Vec<Option<CallsiteId>>,
+    /// A stack's blocks in CPython's arenas count under a handle of their own, beyond the others.
     handles: Vec<Option<Handle>>,
     /// The blocks whose reallocation is under way; a signal handler can make it more than one.
     pub detached: Vec<(u64, Option<Block>)>,
@@ -143,6 +146,9 @@ impl Thread {
                 callsite,
                 site: None,
             });
+            if let Some(twin) = self.handles.get_mut(handle ^ wire::SMALL_OBJECT as usize) {
+                *twin = None;
+            }
         }
     }
 
@@ -183,7 +189,18 @@ impl Thread {
         names: &Names,
         model: &mut Model,
     ) -> u32 {
-        let site = self.site_in(NameId::default(), handle, image, names, model);
+        let plain = handle ^ wire::SMALL_OBJECT;
+        let site = if plain < wire::SMALL_OBJECT || plain == wire::NO_STACK {
+            if let Some(&known) = self.handles.get(plain as usize) {
+                (self.handles).resize(self.handles.len().max(handle as usize + 1), None);
+                self.handles[handle as usize] = known;
+            }
+            let site = self.site_in(NameId::SMALL_OBJECTS, plain, image, names, model);
+            image.tally.set_in_arenas(site);
+            site
+        } else {
+            self.site_in(NameId::default(), handle, image, names, model)
+        };
         if let Some(Some(known)) = self.handles.get_mut(handle as usize) {
             known.site = Some((self.owner, site));
         }
@@ -245,11 +262,16 @@ impl Image {
         Arc::clone(self.heap_name.get_or_insert_with(|| HEAP_NAME.into()))
     }
 
-    /// The index in the tally, and the stack, of each site of the C heap.
-    pub fn malloc_stacks(&self) -> impl Iterator<Item = (u32, CallsiteId)> {
+    /// The index in the tally, the stack, and whether it is in arenas, of each site whose heap the
+    /// program has not declared.
+    pub fn hooked_stacks(&self) -> impl Iterator<Item = (u32, (CallsiteId, bool))> {
         (self.sites.iter())
-            .filter(|((_, _, heap, _), _)| *heap == NameId::default())
-            .map(|(&(_, callsite, _, _), &index)| (index, callsite))
+            .filter(|((_, _, heap, _), _)| {
+                [NameId::default(), NameId::SMALL_OBJECTS].contains(heap)
+            })
+            .map(|(&(_, callsite, heap, _), &index)| {
+                (index, (callsite, heap == NameId::SMALL_OBJECTS))
+            })
     }
 
     /// Tells the recording of the mappings that no ledger has seen so far.
@@ -268,11 +290,36 @@ impl Image {
         self.agent = range;
     }
 
+    /// Handles [`wire::Event::Source`].
+    pub fn define_source(&mut self, sent: wire::SourceFrame, model: &mut Model) {
+        let [function, file] = [sent.function, sent.file].map(String::from_utf8_lossy);
+        let language = match sent.source.language {
+            wire::Language::Python => Language::Python,
+            wire::Language::JavaScript => Language::JavaScript,
+        };
+        let origin = match sent.source.is_built_in {
+            true => Origin::BuiltIn,
+            false => ptally_runtimes::origin(language, &function, &file),
+        };
+        let frame = Frame::Runtime(Arc::new(RuntimeFrame {
+            function: function.into_owned(),
+            file: (!file.is_empty()).then(|| file.into_owned()),
+            line: Some(sent.source.line).filter(|&line| line > 0),
+            provenance: Provenance { language, origin },
+            is_compiled: sent.source.is_compiled,
+        }));
+        (self.frames).insert(sent.id | wire::IS_SOURCE, Some(model.stacks.frame(frame)));
+    }
+
     /// The frame that the return address `pc` belongs to, unless it is the agent's.
     #[inline(always)]
     pub fn frame(&mut self, pc: u64, model: &mut Model) -> Option<FrameId> {
         if let Some(&known) = self.frames.get(&pc) {
             return known;
+        }
+        if pc & wire::IS_SOURCE != 0 {
+            // Its definition went with a lost message.
+            return Some(model.stacks.frame(Frame::Truncated));
         }
         let space = &model.processes.get(self.upid).space;
         let found = space.frame(pc.wrapping_sub(1), self.modules_ts.unwrap_or(0));

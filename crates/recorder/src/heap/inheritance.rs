@@ -24,9 +24,9 @@ const FORK_TIMEOUT: u64 = 5_000_000_000;
 struct ParentHeap {
     /// Its blocks that it has freed since, which they still have.
     freed: FxHashMap<u64, Block>,
-    /// Once it has ended: its other blocks, and each site's stack.
+    /// Once it has ended: its other blocks, and each site's stack and whether it is in arenas.
     blocks: LiveBlocks,
-    stacks: FxHashMap<u32, CallsiteId>,
+    stacks: FxHashMap<u32, (CallsiteId, bool)>,
 }
 
 impl ParentHeap {
@@ -210,13 +210,19 @@ impl Image {
             }
         }
         for (old, live) in sites {
-            if let Some(&callsite) = parent_heap.stacks.get(&old).filter(|_| live.size > 0) {
+            if let Some(&(callsite, is_in_arenas)) =
+                parent_heap.stacks.get(&old).filter(|_| live.size > 0)
+            {
                 let place = Place {
                     upid,
                     utid,
                     callsite,
                 };
-                let id = model.new_site(place, Some(self.heap_name()), None);
+                let heap = match is_in_arenas {
+                    true => ptally_store::PYTHON_HEAP.into(),
+                    false => self.heap_name(),
+                };
+                let id = model.new_site(place, Some(heap), None);
                 let site = self.tally.add_inherited_site(id);
                 self.tally.allocate(site, summed(live, interval), tree, now);
                 let share = &mut self.inheritance.shares[index];
@@ -254,7 +260,7 @@ impl Heap {
         if let Some(parent_heap) = image.inheritance.parent_heap.clone() {
             let mut parent_heap = parent_heap.borrow_mut();
             if parent_heap.stacks.is_empty() {
-                parent_heap.stacks = image.malloc_stacks().collect();
+                parent_heap.stacks = image.hooked_stacks().collect();
                 parent_heap.blocks = std::mem::take(&mut image.blocks);
             }
         }

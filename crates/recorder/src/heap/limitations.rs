@@ -30,6 +30,11 @@ fn consequence(limitation: Limitation) -> Option<&'static str> {
         Limitation::TimersForbidden => Some(
             "CPU samples are missing: a seccomp filter may forbid a system call that its threads' timers need",
         ),
+        Limitation::UnknownPython => Some(ptally_runtimes::python::UNKNOWN),
+        Limitation::SmallObjectsUnseen => Some(
+            "Python objects of up to 512 bytes have no stacks, as other hooks or PYTHONMALLOCSTATS are in use: \
+             their arenas count as `mapped`",
+        ),
         Limitation::NoRoomForTimer => Some(
             "CPU samples are missing: there was no address space for some of its threads' timers",
         ),

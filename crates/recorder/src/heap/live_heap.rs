@@ -20,6 +20,7 @@ pub(crate) struct LiveHeap {
     declared: Declared,
     blocks: Vec<LiveBlock>,
     samples: Vec<SampledBlock>,
+    small_objects: Vec<SampledBlock>,
     own_ranges: Vec<Range<u64>>,
     /// Each anonymous mapping, and who made it.
     mappings: Vec<(Range<u64>, MappingCaller)>,
@@ -28,15 +29,27 @@ pub(crate) struct LiveHeap {
 impl LiveHeap {
     /// Only copies, since events wait meanwhile. Sorting and naming are left to [`Self::recorded`].
     pub(super) fn of(image: &Image, declared: Declared, interval: u64, model: &Model) -> Self {
-        let blocks = image.blocks.iter().map(|(address, block)| LiveBlock {
-            address: Address(address),
-            requested: block.size,
-            usable: block
-                .added
-                .checked_sub(1)
-                .map_or(0, |added| block.size.saturating_add(added.into())),
-            stack: image.tally.site_id(block.site),
-        });
+        let (mut blocks, mut small_objects) = (Vec::new(), Vec::new());
+        for (address, known) in image.blocks.iter() {
+            let block = LiveBlock {
+                address: Address(address),
+                requested: known.size,
+                usable: (known.added.checked_sub(1))
+                    .map_or(0, |added| known.size.saturating_add(added.into())),
+                stack: image.tally.site_id(known.site),
+            };
+            match image.tally.is_in_arenas(known.site) {
+                true => small_objects.push(SampledBlock {
+                    block,
+                    weight: if interval == 0 {
+                        1.0
+                    } else {
+                        weight(known.size, interval)
+                    },
+                }),
+                false => blocks.push(block),
+            }
+        }
         let mappings = image
             .mappings
             .iter()
@@ -51,7 +64,8 @@ impl LiveHeap {
             forked: image.forked,
             most_inherited: (interval > 0).then(|| image.inheritance.most_usable(interval)),
             declared,
-            blocks: blocks.collect(),
+            blocks,
+            small_objects,
             samples: Vec::new(),
             own_ranges: image.own_ranges.clone(),
             mappings: mappings.collect(),
@@ -84,6 +98,7 @@ impl LiveHeap {
         };
         Recorded {
             live,
+            small_objects: &self.small_objects,
             interval: self.interval,
             is_waiting: false,
             forked: self.forked,

@@ -24,6 +24,11 @@ const REPORT_PERIOD: u64 = 1_000_000_000;
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(super) struct NameId(u32);
 
+impl NameId {
+    /// The heap of CPython's small objects, which no program declares.
+    pub const SMALL_OBJECTS: Self = Self(u32::MAX);
+}
+
 /// The names of owners, heaps and reporters, in all images.
 #[derive(Default)]
 pub(super) struct Names {
@@ -49,7 +54,10 @@ impl Names {
     }
 
     pub fn text(&self, id: NameId) -> Option<Arc<str>> {
-        self.texts.get((id.0 as usize).checked_sub(1)?).cloned()
+        match id {
+            NameId::SMALL_OBJECTS => Some(ptally_store::PYTHON_HEAP.into()),
+            _ => self.texts.get((id.0 as usize).checked_sub(1)?).cloned(),
+        }
     }
 }
 

@@ -108,6 +108,8 @@ struct Site {
     changed: bool,
     /// Its blocks were allocated by an ancestor, which has ended.
     inherited: bool,
+    /// They are CPython's small objects.
+    is_in_arenas: bool,
     /// The counts when the site last changed.
     peaks_seen: Counts,
     /// What was live before the recent change.
@@ -173,6 +175,15 @@ impl Tally {
         index
     }
 
+    /// Notes that a site's blocks are CPython's small objects.
+    pub fn set_in_arenas(&mut self, index: u32) {
+        self.sites[index as usize].is_in_arenas = true;
+    }
+
+    pub fn is_in_arenas(&self, index: u32) -> bool {
+        self.sites[index as usize].is_in_arenas
+    }
+
     pub fn site_id(&self, index: u32) -> SiteId {
         self.sites[index as usize].id
     }
@@ -181,10 +192,13 @@ impl Tally {
         self.ending.is_some()
     }
 
-    /// The sum of the live blocks that the image allocated.
+    /// The sum of the live blocks that the image allocated, but for small objects.
     pub fn live(&self) -> Blocks {
         let mut sum = Blocks::default();
-        self.own_live().for_each(|(_, live)| add(&mut sum, 1, live));
+        let in_heap = self
+            .own_live()
+            .filter(|&(index, _)| !self.is_in_arenas(index));
+        in_heap.for_each(|(_, live)| add(&mut sum, 1, live));
         sum
     }
 
@@ -210,6 +224,7 @@ impl Tally {
                 requested: size as u64,
                 blocks: count.max(0) as u64,
                 rounding: site.rounding.unwrap_or(0.0).round() as u64,
+                are_small_objects: site.is_in_arenas,
             })
         };
         self.sites.iter().enumerate().filter_map(held)
@@ -437,6 +452,7 @@ mod tests {
             requested: 5 << 20,
             blocks: 1,
             rounding: 8,
+            are_small_objects: false,
         };
         assert_eq!(tally.held(When::WindowHigh).collect::<Vec<_>>(), [held]);
         assert_eq!(tally.held(When::Now).count(), 0);

@@ -13,6 +13,7 @@ mod go;
 mod guess;
 mod mapped;
 mod memory;
+mod python;
 mod rule;
 mod runtimes;
 mod tables;

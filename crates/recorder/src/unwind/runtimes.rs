@@ -59,6 +59,11 @@ impl Runtimes {
         }
     }
 
+    /// Whether a module holds `runtime`.
+    pub fn holds(&self, runtime: &Runtime) -> bool {
+        with_bits().any(|(bit, one)| one.symbol == runtime.symbol && self.present & bit != 0)
+    }
+
     /// Whether the frames of any runtime are being read.
     pub fn any(&self) -> bool {
         !self.readers.is_empty()

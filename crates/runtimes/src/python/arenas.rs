@@ -4,17 +4,13 @@
 //! pool it points to gives the record's own index back.
 
 use super::interpreters::Interpreter;
+use ptally_frames::python::{POOL_SIZES, PoolHeader};
 use ptally_process::{Address, Module, Process, WORD};
 use std::ops::Range;
 
-/// The size of `struct pool_header`.
-pub(super) const POOL_HEADER: u64 = 48;
 /// The size of `struct arena_object`.
 const RECORD: u64 = 48;
-/// 16 KiB since 3.10.
-const POOL_SIZES: [u64; 2] = [16 << 10, 4 << 10];
 const POOLS_IN_ARENA: Range<u64> = 63..513;
-const BLOCK_SIZES: Range<u64> = 8..513;
 /// The table's length is not known, so it ends after this many records that are not ones.
 const MISSES_ALLOWED: usize = 4;
 /// How many unused records may precede the first arena of a table.
@@ -31,16 +27,6 @@ pub(super) struct Arena {
     /// The pools that have been put to use so far.
     pub pools: Range<Address>,
     pub pool_size: u64,
-}
-
-pub(super) struct Pool {
-    pub start: Address,
-    pub block_size: u64,
-    /// The number of live blocks.
-    pub in_use: u64,
-    pub first_free: Address,
-    /// The offset of the first block that was never handed out.
-    pub virgin: u64,
 }
 
 /// The arenas of all interpreters, in ascending order.
@@ -135,20 +121,8 @@ impl Arena {
     }
 
     /// The pool at `start`, if its header is sound and names this arena.
-    pub fn pool_at(&self, process: &Process, start: Address) -> Option<Pool> {
-        let [count, first_free, _, _, indices, offsets] = process.record(start)?;
-        let low = |word: u64| word & u64::from(u32::MAX);
-        let block_size = self.pool_size.checked_sub(offsets >> 32)?;
-        let pool = Pool {
-            start,
-            block_size,
-            in_use: low(count),
-            first_free: Address(first_free),
-            virgin: low(offsets).min(self.pool_size),
-        };
-        let is_sound = low(indices) == self.index
-            && BLOCK_SIZES.contains(&block_size)
-            && pool.in_use * block_size < self.pool_size;
-        is_sound.then_some(pool)
+    pub fn pool_at(&self, process: &Process, start: Address) -> Option<PoolHeader> {
+        PoolHeader::parse(process.record(start)?, self.pool_size)
+            .filter(|pool| pool.arena == self.index)
     }
 }

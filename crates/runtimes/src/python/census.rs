@@ -1,6 +1,6 @@
 //! Counts the live blocks of pools by the type of the object in them.
 
-use super::arenas::{POOL_HEADER, Pool};
+use ptally_frames::python::{POOL_HEADER, PoolHeader};
 use ptally_process::{Address, Census, CensusRow, Process, Runs, WORD};
 use rustc_hash::FxHashMap;
 
@@ -53,10 +53,10 @@ impl<'a> TypeCensus<'a> {
         }
     }
 
-    pub fn add(&mut self, pool: &Pool) {
+    pub fn add(&mut self, start: Address, pool: &PoolHeader) {
         let mut bytes = std::mem::take(&mut self.pool);
         bytes.resize(pool.virgin.saturating_sub(POOL_HEADER) as usize, 0);
-        let first = pool.start + POOL_HEADER;
+        let first = start + POOL_HEADER;
         if self.process.read(first, &mut bytes).is_some() {
             let size = pool.block_size as usize;
             self.mark_free(&bytes, first, pool);
@@ -89,11 +89,11 @@ impl<'a> TypeCensus<'a> {
         }
     }
 
-    fn mark_free(&mut self, blocks: &[u8], first: Address, pool: &Pool) {
+    fn mark_free(&mut self, blocks: &[u8], first: Address, pool: &PoolHeader) {
         self.is_free.clear();
         self.is_free
             .resize(blocks.len() / pool.block_size as usize, false);
-        let mut next = pool.first_free;
+        let mut next = Address(pool.first_free);
         while let Some(offset) = next.offset_from(first)
             && let Some(is_free @ false) = self.is_free.get_mut((offset / pool.block_size) as usize)
         {

@@ -1,29 +1,38 @@
-//! CPython: the arenas of its small-object allocator, and its threads' frame stacks.
+//! CPython: the arenas of its small-object allocator, its threads' frame stacks, and their frames.
 //!
 //! Objects above 512 bytes come from malloc, and stay in the `heap` rows.
 
 mod arenas;
 mod census;
 pub(crate) mod collector;
+mod frames;
 mod interpreters;
 
-use crate::{Overhead, Sink};
-use arenas::{Arena, POOL_HEADER};
-use census::TypeCensus;
-use ptally_process::{AddressRange, How, Module, Process, Runs, WORD};
+pub(crate) use frames::origin;
+pub use frames::{RUNTIME, Reader, Stack, UNKNOWN};
 
-/// `PY_VERSION_HEX` of the release that first exported it.
-const FIRST_EXPORTED_VERSION: u32 = 0x030b_0000;
+use crate::{Overhead, Sink};
+use arenas::Arena;
+use census::TypeCensus;
+use ptally_frames::python::{POOL_HEADER, Version};
+use ptally_process::{Address, AddressRange, How, Module, Process, Runs, WORD};
+
+/// A process, as the layouts that are shared with the agent read it.
+struct Structures<'a>(&'a Process<'a>);
+
+impl ptally_frames::Memory for Structures<'_> {
+    fn read(&self, address: u64, into: &mut [u8]) -> Option<()> {
+        self.0.read(Address(address), into)
+    }
+}
 
 pub(crate) fn claim(process: &Process, sink: &mut dyn Sink) {
     let Some((module, type_of_types)) = crate::exporter(process, &["libpython"], "PyType_Type")
     else {
         return;
     };
-    let version = process.symbol_in(module, "Py_Version");
-    let version = version.and_then(|at| process.u32(at));
-    let states = version
-        .filter(|&version| version >= FIRST_EXPORTED_VERSION)
+    let symbol = |name: &std::ffi::CStr| Some(process.symbol_in(module, name.to_str().ok()?)?.0);
+    let states = Version::of(&Structures(process), symbol)
         .and_then(|version| interpreters::find(process, module, version))
         .unwrap_or_default();
     for stack in states.iter().flat_map(|state| &state.frame_stacks) {
@@ -45,7 +54,13 @@ pub(crate) fn claim(process: &Process, sink: &mut dyn Sink) {
     let mut census = TypeCensus::new(process, type_of_types, in_arenas);
     let mut usage = Usage::default();
     for arena in &arenas {
+        let (used, free) = (usage.used, usage.free_blocks + usage.free_pools);
         usage.add(process, arena, &mut census);
+        sink.arena(crate::Arena {
+            range: arena.range.clone(),
+            used: usage.used - used,
+            free: usage.free_blocks + usage.free_pools - free,
+        });
     }
     for (row, bytes) in [
         ("used", usage.used),
@@ -124,7 +139,7 @@ impl Usage {
             self.used += take(pool.in_use * pool.block_size);
             self.headers += take(POOL_HEADER + (arena.pool_size - POOL_HEADER) % pool.block_size);
             self.free_blocks += take(arena.pool_size);
-            census.add(&pool);
+            census.add(start, &pool);
         }
     }
 }

@@ -38,8 +38,8 @@ fn target() -> FakeTarget {
     target.write_words(FLOAT, &[1, TYPE, 0, name]);
     let block = |index: u64| ARENA + 48 + 32 * index;
     let offsets = (48 + 4 * 32) | (POOL - 32) << 32;
-    target.write_words(ARENA, &[3, block(1), 0, 0, 0, offsets]);
-    target.write_words(ARENA + POOL + 40, &[offsets]);
+    target.write_words(ARENA, &[3, block(1), 0, 0, 1 << 32, offsets]);
+    target.write_words(ARENA + POOL + 32, &[1 << 32, offsets]);
     for index in 0..4 {
         target.write_words(block(index), &[u64::from(index != 1), FLOAT]);
     }

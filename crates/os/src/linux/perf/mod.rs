@@ -3,6 +3,7 @@
 //! Each sample carries the thread's registers and a copy of the top of its stack. The same
 //! buffers tell of new code mappings, threads and execs, so the map never has to be read again.
 
+mod preempt;
 mod record;
 mod ring;
 
@@ -16,6 +17,7 @@ use ring::Ring;
 use std::fs::File;
 use std::io::{self, Read};
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd};
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 /// The most stack that the kernel copies into one sample, less room for the other fields.
@@ -69,16 +71,31 @@ pub struct Sampler {
     attributes: sys::perf_event_attr,
     buffers: Vec<Buffer>,
     /// For each thread that was asked for, one event for each buffer.
-    events: Vec<File>,
+    events: Vec<Arc<File>>,
     /// Since the last mapping. A new library should be opened before anyone deletes it, but
     /// mappings wake no one.
     backoff: Backoff,
+    pace: Pace,
+    /// The last wait was ended by records.
+    was_woken: bool,
+}
+
+/// How soon records are read.
+#[derive(Clone, Copy, PartialEq)]
+enum Pace {
+    /// No more often than this, so that several are read at once.
+    Batches(Duration),
+    /// At once, by a thread that has yet to move to the buffer's CPU.
+    Prompt,
+    /// At once, on that CPU.
+    Preempting,
 }
 
 #[derive(Debug)]
 struct Buffer {
     cpu: i32,
-    ring: Ring,
+    /// Shared with a prompt reader, while there is one.
+    ring: Arc<Mutex<Ring>>,
     /// The index of the event that is polled for this buffer.
     watched: usize,
 }
@@ -117,7 +134,11 @@ impl Sampler {
             let map = |event| Ring::map(event, buffer_bytes);
             match events.iter().map(map).collect::<io::Result<Vec<_>>>() {
                 Ok(rings) => {
-                    let buffer = |(watched, (cpu, ring))| Buffer { cpu, ring, watched };
+                    let buffer = |(watched, (cpu, ring))| Buffer {
+                        cpu,
+                        ring: Arc::new(Mutex::new(ring)),
+                        watched,
+                    };
                     let buffers = cpus
                         .into_iter()
                         .zip(rings)
@@ -127,8 +148,10 @@ impl Sampler {
                     return Ok(Self {
                         attributes,
                         buffers,
-                        events,
+                        events: events.into_iter().map(Arc::new).collect(),
                         backoff: Backoff::since(crate::now()),
+                        pace: Pace::Batches(batch_time(trigger, &attributes, buffer_bytes)),
+                        was_woken: false,
                     });
                 }
                 Err(_) if buffer_bytes > SMALL_BUFFER_BYTES => buffer_bytes /= 2,
@@ -147,7 +170,7 @@ impl Sampler {
             if unsafe { perf_event_open_sys::ioctls::SET_OUTPUT(event.as_raw_fd(), owner) } != 0 {
                 return Err(io::Error::last_os_error());
             }
-            self.events.push(event);
+            self.events.push(Arc::new(event));
         }
         Ok(())
     }
@@ -166,9 +189,9 @@ impl Sampler {
 impl Engine for Sampler {
     fn totals(&self) -> Totals {
         let mut totals = Totals::default();
-        for mut event in &self.events {
+        for event in &self.events {
             let mut words = [[0; 8]; 2];
-            if event.read(words.as_flattened_mut()).is_ok() {
+            if (&**event).read(words.as_flattened_mut()).is_ok() {
                 let [nanos, lost] = words.map(u64::from_ne_bytes);
                 totals.cpu_time += Duration::from_nanos(nanos);
                 totals.lost += lost;
@@ -183,14 +206,40 @@ impl Engine for Sampler {
             events: libc::POLLIN,
             revents: 0,
         };
+        let is_taken_over = match self.pace {
+            Pace::Batches(_) => (self.buffers.iter()).all(|one| Arc::strong_count(&one.ring) > 1),
+            Pace::Prompt => {
+                (self.buffers.iter()).for_each(|buffer| preempt::on(buffer.cpu));
+                self.pace = Pace::Preempting;
+                false
+            }
+            Pace::Preempting => false,
+        };
+        // Only one of those who poll an event is told of its records.
+        let watched = |buffer: &Buffer| self.events.get(buffer.watched).filter(|_| !is_taken_over);
         let mut polled: Vec<_> = (self.buffers.iter())
-            .map(|buffer| self.events.get(buffer.watched).map_or(-1, File::as_raw_fd))
+            .map(|buffer| watched(buffer).map_or(-1, |event| event.as_raw_fd()))
             .chain([stop.as_raw_fd()])
             .map(readable)
             .collect();
-        let millis = self.backoff.wait(crate::now()).as_millis() as i32;
-        // SAFETY: the pointer and length describe `polled`.
-        unsafe { libc::poll(polled.as_mut_ptr(), polled.len() as _, millis) };
+        let poll = |polled: &mut [libc::pollfd], time: Duration| {
+            // SAFETY: the pointer and length describe `polled`.
+            unsafe {
+                libc::poll(
+                    polled.as_mut_ptr(),
+                    polled.len() as _,
+                    time.as_millis() as i32,
+                )
+            }
+        };
+        if let Pace::Batches(time) = self.pace {
+            if self.was_woken && !time.is_zero() {
+                poll(&mut [readable(stop.as_raw_fd())], time);
+            }
+            self.was_woken = poll(&mut polled, self.backoff.wait(crate::now())) > 0;
+        } else {
+            poll(&mut polled, Duration::from_secs(1));
+        }
         // An event whose threads have all ended stays ready for ever: watch the buffer's next one.
         let cpus = self.buffers.len();
         for (buffer, polled) in self.buffers.iter_mut().zip(polled) {
@@ -202,6 +251,7 @@ impl Engine for Sampler {
 
     fn drain(&mut self, each: &mut dyn FnMut(Record)) {
         for Buffer { cpu, ring, .. } in &mut self.buffers {
+            let mut ring = ring.lock().unwrap_or_else(PoisonError::into_inner);
             ring.drain(|bytes| {
                 if let Some(record) = record::parse(bytes, *cpu as u32) {
                     if matches!(record.kind, Kind::Mapped(_)) {
@@ -211,6 +261,40 @@ impl Engine for Sampler {
                 }
             });
         }
+    }
+
+    fn prompt_readers(&mut self) -> Vec<Box<dyn Engine>> {
+        let cpus = self.buffers.len();
+        let reader = |buffer: &Buffer| -> Box<dyn Engine> {
+            let events = self.events.iter().skip(buffer.watched).step_by(cpus);
+            Box::new(Self {
+                attributes: self.attributes,
+                buffers: vec![Buffer {
+                    cpu: buffer.cpu,
+                    ring: Arc::clone(&buffer.ring),
+                    watched: 0,
+                }],
+                events: events.cloned().collect(),
+                backoff: self.backoff,
+                pace: Pace::Prompt,
+                was_woken: false,
+            })
+        };
+        self.buffers.iter().map(reader).collect()
+    }
+}
+
+/// How long records may gather: at most until samples have filled a quarter of the buffer.
+fn batch_time(trigger: Trigger, attributes: &sys::perf_event_attr, buffer: usize) -> Duration {
+    const LONGEST: Duration = Duration::from_millis(20);
+    match trigger {
+        Trigger::CpuTime(period) => {
+            let samples = buffer as u32 / attributes.sample_stack_user / 4;
+            period
+                .saturating_mul(samples.saturating_sub(1))
+                .min(LONGEST)
+        }
+        Trigger::Faults(_) => Duration::ZERO,
     }
 }
 
@@ -278,8 +362,11 @@ fn attributes(trigger: Trigger, begin: Begin, kernel: bool, buffer: usize) -> sy
         ..Default::default()
     };
     attr.sample_period = period;
-    // Half a buffer of slow samples leaves the reader 80 ms to come.
-    attr.wakeup_watermark = (buffer / if trigger.is_slow() { 2 } else { 4 }) as u32;
+    // This cannot be changed later, when the program turns out to need a prompt reader.
+    attr.wakeup_watermark = match trigger {
+        Trigger::CpuTime(_) => attr.sample_stack_user / 2,
+        Trigger::Faults(_) => buffer as u32 / 4,
+    };
     attr.set_use_clockid(1);
     attr.set_watermark(1);
     attr.set_inherit(1);

@@ -120,6 +120,7 @@ fn sample(mut fields: Fields, misc: u32, cpu: u32) -> Option<Sample> {
         fields.u64()? as usize
     };
     Some(Sample {
+        attachment: None,
         periods: 1,
         cpu: Some(cpu),
         event,

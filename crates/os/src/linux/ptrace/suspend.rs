@@ -6,7 +6,7 @@ use super::{Follow, Resume, Stop, Tracee};
 use crate::CodeMapping;
 use crate::linux::procfs::{Stat, numbered, text};
 use crate::linux::tasks;
-use crate::sampling::{Kind, Sample, Suspend, ThreadTime, copy_stack};
+use crate::sampling::{Inspector, Kind, Sample, Suspend, ThreadTime, copy_stack};
 use ptally_process::{Pid, Tid};
 use std::collections::{HashMap, HashSet};
 use std::io;
@@ -28,6 +28,7 @@ pub struct Suspender {
     searched: Instant,
     /// Seized threads that were slow to stop, or were killed while stopped.
     unreleased: Vec<Tracee>,
+    inspector: Inspector,
 }
 
 #[derive(Default)]
@@ -42,7 +43,7 @@ struct Process {
 
 impl Suspender {
     /// Covers `pid` and the processes that it starts from now on.
-    pub fn new(pid: Pid) -> io::Result<Self> {
+    pub fn new(pid: Pid, inspector: Inspector) -> io::Result<Self> {
         super::mute_stops();
         // Seizing stops nothing, and ends with the thread that did it.
         let probe =
@@ -55,6 +56,7 @@ impl Suspender {
             seen: numbered("/proc")?.into_iter().map(Pid).collect(),
             searched: Instant::now(),
             unreleased: Vec::new(),
+            inspector,
         })
     }
 
@@ -107,8 +109,7 @@ impl Suspend for Suspender {
     }
 
     fn capture(&mut self, pid: Pid, tid: Tid) -> Option<Sample> {
-        let stat = text(format!("/proc/{pid}/task/{tid}/stat")).ok()?;
-        stat.rsplit_once(") ")?.1.starts_with('R').then_some(())?;
+        tasks::is_running(pid, tid).then_some(())?;
         let tracee = Tracee::seize(tid, Follow::Thread).ok()?;
         let _ = tracee.interrupt();
         let asked = Instant::now();
@@ -124,13 +125,15 @@ impl Suspend for Suspender {
         };
         let registers = tracee.registers().ok();
         let stack = registers.map(|at| copy_stack(at.sp(), |from, to| tracee.read(from, to)));
-        self.unreleased
-            .extend((!release(tracee, stop)).then_some(tracee));
-        Some(Sample {
+        let mut sample = Sample {
             registers,
             stack: stack.unwrap_or_default(),
             ..Sample::default()
-        })
+        };
+        (self.inspector)(pid, tid, &mut sample);
+        self.unreleased
+            .extend((!release(tracee, stop)).then_some(tracee));
+        Some(sample)
     }
 
     fn changes(&mut self, pid: Pid, tid: Tid) -> Vec<Kind> {

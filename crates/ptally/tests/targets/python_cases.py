@@ -1,0 +1,159 @@
+"""Programs whose Python stacks are known. The argument names one."""
+
+import ctypes
+import os
+import sys
+import threading
+import time
+import zlib
+
+kept = []
+libc = ctypes.CDLL(None)
+
+
+def spin(seconds):
+    until = time.thread_time() + seconds
+    while time.thread_time() < until:
+        for _ in range(2000):
+            pass
+
+
+def heavy():
+    spin(0.075)
+
+
+def light():
+    spin(0.025)
+
+
+def rounds():
+    for _ in range(6):
+        heavy()
+        light()
+
+
+def split():
+    """Burns CPU time 3:1, on the first thread and then on another."""
+    rounds()
+    thread = threading.Thread(target=rounds)
+    thread.start()
+    thread.join()
+
+
+def waiting_split():
+    print("ready", flush=True)
+    while not os.path.exists("go"):
+        time.sleep(0.02)
+    split()
+
+
+def squeeze(data):
+    zlib.compress(data)
+
+
+def sum_up(data):
+    zlib.crc32(data)
+
+
+def rest():
+    time.sleep(0.0002)
+
+
+def bursts():
+    """Does two kinds of work and sleeps, each for less time than lies between two samples."""
+    text, zeroes = os.urandom(6000), bytes(400000)
+    while time.process_time() < 0.8:
+        squeeze(text)
+        sum_up(zeroes)
+        rest()
+
+
+def compiled_anew():
+    """Makes, runs and frees functions that differ only in their names."""
+    for number in range(20):
+        source = f"def made_{number:02}():\n    return bytes({(number + 1) * 100000})"
+        scope = {}
+        exec(compile(source, f"made_{number:02}.py", "exec"), scope)
+        kept.append(scope.pop(f"made_{number:02}")())
+
+
+def without_gil():
+    libc.malloc(7000000)
+
+
+def compare(*_):
+    kept.append(bytes(5000000))
+    return 0
+
+
+def called_back():
+    callback = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p)(compare)
+    libc.qsort((ctypes.c_int * 2)(), 2, 4, callback)
+
+
+def größe_名():
+    kept.append(bytes(3000000))
+
+
+def descend(depth):
+    if depth:
+        descend(depth - 1)
+    else:
+        kept.append(bytes(2000000))
+
+
+def in_child():
+    kept.extend(bytes(200) for _ in range(40000))
+
+
+def places():
+    compiled_anew()
+    thread = threading.Thread(target=without_gil)
+    thread.start()
+    thread.join()
+    called_back()
+    größe_名()
+    descend(300)
+    if os.fork() == 0:
+        in_child()
+    else:
+        os.wait()
+    os._exit(0)
+
+
+def ask_parent():
+    for _ in range(25):
+        os.getppid()
+
+
+def calls():
+    thread = threading.Thread(target=ask_parent)
+    thread.start()
+    thread.join()
+    ask_parent()
+
+
+def survivor():
+    return bytes(400)
+
+
+def passing():
+    return bytes(400)
+
+
+def pinned():
+    """Leaves 40 MiB of arenas to one object in twenty."""
+    made = [passing() if at % 20 else survivor() for at in range(100000)]
+    kept.extend(made[::20])
+    del made
+    sys._debugmallocstats()
+    os._exit(0)
+
+
+def layout():
+    """Prints the distances between objects that are made one after another."""
+    objects = [bytes(400) for _ in range(20000)]
+    print(sum(id(b) - id(a) == 448 for a, b in zip(objects, objects[1:])) // 200)
+
+
+globals()[sys.argv[1]]()
