@@ -5,6 +5,7 @@ mod day;
 mod dwarf;
 mod heap;
 mod inspect;
+mod java;
 mod measure;
 mod page;
 mod redis;
@@ -26,6 +27,7 @@ const BENCHMARKS: &[(&str, Benchmark)] = &[
     ("heap", heap::run), // Recording the heap, beside heaptrack and jemalloc's profiler.
     ("steady", steady::run), // The default recording of longer runs.
     ("redis", redis::run), // A server's latency under the default recording.
+    ("java", java::run), // Recording a JVM.
     ("scale", scale::run), // The cost at ten times the job.
     ("day", day::run),   // A simulated day's recording.
     ("inspect", inspect::run), // `map` and `explain`, beside pmap.
