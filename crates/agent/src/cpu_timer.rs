@@ -250,6 +250,9 @@ fn leaf_and_start(session: Session, context: &arch::Context) -> (usize, Register
 }
 
 fn send_tick(session: Session, context: Option<&arch::Context>, periods: u32) {
+    if let Some(context) = context {
+        crate::runtimes::copier::send_registers(session, context);
+    }
     let (leaf, start) = context
         .map(|context| leaf_and_start(session, context))
         .unzip();

@@ -3,6 +3,7 @@
 
 use crate::arch::SIGNAL_RETURN;
 use crate::elf::{Loaded, find::module_at};
+use crate::runtimes::copier;
 use crate::session::Session;
 use crate::unwind::rule::{Base, Rule};
 use crate::unwind::{dwarf, guess};
@@ -48,6 +49,8 @@ fn rule_outside_modules(pc: usize) -> Rule {
         sys::is_readable(pc) && unsafe { *(pc as *const [u8; 8]) } == SIGNAL_RETURN;
     if returns_from_signal {
         Rule::plain(Base::SignalContext)
+    } else if copier::is_needed() {
+        Rule::plain(Base::Copied)
     } else {
         Rule::GUESS
     }
@@ -83,6 +86,7 @@ pub fn announce(session: Session, module: &Loaded) -> Option<u64> {
     if is_announced(identity, u64::MAX) {
         return None;
     }
+    copier::notice(module);
     let position = send(session, module);
     announced_entry(identity).store(identity, Release);
     Some(position)

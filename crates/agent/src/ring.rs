@@ -119,6 +119,7 @@ impl Ring {
                 | Kind::CustomBlock
                 | Kind::Map
                 | Kind::Stack
+                | Kind::Copied
                 | Kind::Tick
                 | Kind::Claim => self.capacity / 4,
                 // Without these, what has been freed would pass for a leak.

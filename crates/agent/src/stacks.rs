@@ -36,6 +36,11 @@ impl Stacks {
         (self.low.get()..self.high.get()).contains(&address)
     }
 
+    /// The end of the stack that the thread was born with, if that is known to hold `address`.
+    pub fn native_end(&self, address: usize) -> Option<usize> {
+        self.is_native(address).then(|| self.high.get())
+    }
+
     pub fn is_switched(&self) -> bool {
         self.switched.get()
     }

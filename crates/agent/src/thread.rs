@@ -7,7 +7,7 @@
 
 use crate::arch::Registers;
 use crate::ring::DROPPED;
-use crate::runtimes::{self, Merger};
+use crate::runtimes::{self, Merger, copier::Copier};
 use crate::session::{self, Session};
 use crate::stacks::Stacks;
 
@@ -78,6 +78,7 @@ struct StackCache {
     /// The process has a runtime, so stacks go through `merger`.
     merges: bool,
     merger: Merger,
+    copier: Copier,
 }
 
 /// The tid of a state that a vfork child took on behalf of its parent's thread.
@@ -509,6 +510,7 @@ impl StackCache {
 
     #[cold]
     fn renew(&mut self, session: Session, state: &State, epoch: u64) -> bool {
+        self.copier.forget();
         self.walk.forget();
         self.memo.forget();
         self.merges = runtimes::any();
@@ -577,7 +579,9 @@ impl StackCache {
             state.id.load(Relaxed),
             self.memo.insert(vacancy, key, proof),
         );
-        let end = if self.merges {
+        let end = if let Some(generated) = walk.left_at() {
+            (self.copier).send(session, (thread, handle), walk, generated)
+        } else if self.merges {
             let is_generated = |pc| rule_for(pc) == rule::Rule::GUESS;
             (self.merger).send(session, (thread, handle), walk, is_generated)
         } else {

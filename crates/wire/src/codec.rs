@@ -2,8 +2,9 @@
 
 use crate::payload::{self, Payload, Word};
 use crate::{
-    Allocation, BlockEvent, Declaration, Event, Kind, Limitation, LoadedModule, Message, NewImage,
-    Obstacle, PauseReason, ReporterEvent, ReturnAddresses, Sender, Source, SourceFrame, Span, pair,
+    Allocation, BlockEvent, Copied, Declaration, Event, Kind, Limitation, LoadedModule, Message,
+    NewImage, Obstacle, PauseReason, ReporterEvent, ReturnAddresses, Sender, Source, SourceFrame,
+    Span, pair,
 };
 
 #[inline(always)]
@@ -67,6 +68,14 @@ impl<'a> Event<'a> {
             Self::Stack { thread, handle, kept, frames, is_truncated } => {
                 let words = [handle.into(), kept.into(), pair(thread, is_truncated.into())];
                 (K::Stack, 0, words, Some(Payload::frames(frames)))
+            }
+            Self::Copied { thread, part, words } => {
+                let (which, value) = match part {
+                    Copied::Words(address) => (0, address),
+                    Copied::Registers => (1, 0),
+                    Copied::Stack(handle) => (2, handle.into()),
+                };
+                (K::Copied, 0, [which, value, thread.into()], Some(Payload::frames(words)))
             }
             Self::Image(new) => {
                 let (pids, origin) = (pair(new.pid, new.parent_pid), pair(new.forked_from, new.fork));
@@ -132,6 +141,10 @@ impl<'a> Event<'a> {
                 Self::Block(sender, event)
             }
             K::Reattach => Self::Reattach { thread },
+            K::Copied => {
+                let part = *[Copied::Words(b), Copied::Registers, Copied::Stack(b as u32)].get(a as usize)?;
+                Self::Copied { thread, part, words: ReturnAddresses::Words(payload) }
+            }
             K::Stack => {
                 let frames = ReturnAddresses::Words(payload);
                 Self::Stack { thread, handle: a as u32, kept: b as u32, frames, is_truncated: flag }
@@ -231,6 +244,7 @@ mod tests {
             Event::Block(Sender::Thread(thread), BlockEvent::Reallocate(new)),
             Event::Reattach { thread },
             Event::Stack { thread, handle: one, kept: two, frames, is_truncated: true },
+            Event::Copied { thread, part: Copied::Stack(one), words: frames },
             Event::Image(NewImage {
                 image, pid, parent_pid: one, forked_from: two, fork: three, has_built_in_allocator: true, arguments: text,
             }),

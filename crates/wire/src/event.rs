@@ -18,6 +18,18 @@ pub struct Allocation {
     pub added: u32,
 }
 
+/// What the words of an [`Event::Copied`] are.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Copied {
+    /// What the thread's stack now holds from this address on.
+    Words(u64),
+    /// The general registers as the kernel saved them, when a sample interrupted generated code.
+    Registers,
+    /// The stack of this handle: the pc, sp and fp of a frame, the end of the words that hold its
+    /// callers, and then the return addresses of the frames that it has called, outermost first.
+    Stack(u32),
+}
+
 /// What happens to a block of the C heap. These alone can also go through a [`crate::lane`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum BlockEvent {
@@ -191,6 +203,12 @@ pub enum Event<'a> {
         kept: u32,
         frames: ReturnAddresses<'a>,
         is_truncated: bool,
+    },
+    /// Part of a stack that the recorder is to unwind.
+    Copied {
+        thread: u32,
+        part: Copied,
+        words: ReturnAddresses<'a>,
     },
     Image(NewImage<'a>),
     /// The image is about to fork. The child will name `fork`, and has the heap as it is now.

@@ -56,6 +56,8 @@ pub const HEADER_BYTES: usize = 12288;
 pub const MAX_FRAMES: usize = 512;
 /// The most words that follow a message's first slot: a path and a build id, or a stack.
 pub const MAX_PAYLOAD_WORDS: usize = 528;
+/// The most of a thread's stack that [`Event::Copied`] gives.
+pub const COPIED_BYTES: usize = 128 << 10;
 /// How many stacks a thread can refer to by handle.
 pub const STACK_HANDLES: usize = 1 << 15;
 /// The handle of an event whose stack could not be taken.

@@ -14,6 +14,7 @@ numbered! {
         Reallocate,
         Reattach,
         Stack,
+        Copied,
         Image,
         Forking,
         Thread,
@@ -73,10 +74,10 @@ impl Message {
     /// How many words follow in [`Kind::More`] slots, if its kind has a payload.
     #[inline(always)]
     pub fn payload_words(self) -> Option<usize> {
-        use Kind::{Image, Module, Name, Range, Report, Source, Stack, Thread, Unrecorded};
+        use Kind::{Copied, Image, Module, Name, Range, Report, Source, Stack, Thread, Unrecorded};
         matches!(
             self.kind,
-            Stack | Image | Thread | Module | Unrecorded | Name | Range | Report | Source
+            Stack | Copied | Image | Thread | Module | Unrecorded | Name | Range | Report | Source
         )
         .then_some(self.extra as usize)
     }

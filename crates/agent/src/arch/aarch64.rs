@@ -224,19 +224,23 @@ pub extern "C" fn return_from_signal() {
 #[repr(C)]
 pub struct Context {
     before_registers: [usize; 23],
-    x: [usize; 31],
-    sp: usize,
-    pc: usize,
+    /// `x0` to `x30`, the stack pointer and the program counter.
+    x: [usize; 33],
 }
 
 impl Context {
     /// The interrupted registers.
     pub fn registers(&self) -> Registers {
         Registers {
-            pc: self.pc,
-            sp: self.sp,
+            pc: self.x[32],
+            sp: self.x[31],
             fp: self.x[29],
         }
+    }
+
+    /// The general registers, in the kernel's order.
+    pub fn general(&self) -> &[usize] {
+        &self.x
     }
 
     /// The caller's registers, if the interrupted function has not touched the stack.

@@ -246,6 +246,11 @@ impl Context {
         }
     }
 
+    /// The general registers, in the kernel's order.
+    pub fn general(&self) -> &[usize] {
+        &self.0[5..]
+    }
+
     /// The caller's registers, if the interrupted function has not touched the stack.
     pub fn caller_of_frameless(&self, is_readable: fn(usize) -> bool) -> Registers {
         let Registers { sp, fp, .. } = self.registers();

@@ -4,6 +4,7 @@
 //! [`Merger`]. A runtime's module finds the frames and names them on the spot, since the recorder
 //! may read the stack when the code, or the whole process, is gone.
 
+pub mod copier;
 mod found;
 mod memory;
 mod merger;

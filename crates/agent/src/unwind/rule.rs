@@ -22,6 +22,8 @@ pub enum Base {
     Root,
     /// The tables do not say.
     Unknown,
+    /// Generated code that the recorder is to unwind, from a copy of the stack.
+    Copied,
 }
 
 /// What it says of a guess that it led to a return address.
@@ -109,7 +111,8 @@ impl Rule {
             3 => Base::SignalContext,
             4 => Base::Guess,
             5 => Base::Root,
-            _ => Base::Unknown,
+            6 => Base::Unknown,
+            _ => Base::Copied,
         };
         Self {
             base,

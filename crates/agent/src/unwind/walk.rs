@@ -34,6 +34,8 @@ pub struct Walk {
     truncated: bool,
     /// The proof does not show that a new walk would end where this one did.
     unproven: bool,
+    /// The frame at which it ended, if the recorder is to go on from there; else `pc` is 0.
+    left_at: Registers,
     /// Pages that the kernel confirmed readable, so that bad tables cannot make us fault.
     readable: [usize; 64],
     frames: [ProvenFrame; MAX_FRAMES],
@@ -66,6 +68,11 @@ impl Walk {
         self.frames.get(index).map(|frame| frame.registers)
     }
 
+    /// The caller of the first frame, if only the recorder can unwind it.
+    pub fn left_at(&self) -> Option<Registers> {
+        (self.left_at.pc != 0).then_some(self.left_at)
+    }
+
     /// The checks that prove the stack, root first, and whether the first `fp` matters.
     pub fn proof(&self) -> Option<(&[Check], bool)> {
         let leaf = self.frames.get(self.depth.checked_sub(1)?)?;
@@ -80,6 +87,7 @@ impl Walk {
         let (mut frame, mut count) = (start, 0);
         // How many guesses in a row led to `frame`, with no sign yet that they were right.
         let mut guesses = 0;
+        self.left_at.pc = 0;
         let kept = loop {
             let guessed_rule = (guesses != 0).then(|| rule_for(frame.pc).after_guess());
             match guessed_rule.map(|rule| rule.landing) {
@@ -114,6 +122,11 @@ impl Walk {
                 Some(caller) if caller.pc != 0 && count < MAX_FRAMES => {
                     frame = caller;
                     guesses += usize::from(rule.base == Base::Guess);
+                }
+                _ if rule.base == Base::Copied => {
+                    (self.left_at, self.truncated, self.unproven) = (frame, true, true);
+                    count -= 1;
+                    break 0;
                 }
                 _ => {
                     // Only a table can say that a null return address ends the stack.
@@ -177,7 +190,7 @@ impl Walk {
             saves_from = cfa;
         } else {
             match rule.base {
-                Base::Root | Base::Unknown => return None,
+                Base::Root | Base::Unknown | Base::Copied => return None,
                 Base::SignalContext => return self.cross_signal(step),
                 _ => step.uses_fp = true,
             }

@@ -1,6 +1,8 @@
 //! Java frames, against programs whose figures are known and against the JVM's own stack traces.
 
-use crate::support::{Running, Scratch, conda, eventually, stdout_of, target_source};
+use crate::support::{
+    Running, Scratch, assert_near, conda, eventually, output, stdout_of, target_source,
+};
 use crate::{Folded, record, sql};
 use serde_json::Value;
 use std::os::unix::fs::FileExt;
@@ -66,6 +68,21 @@ fn interpreted_compiled_and_inlined_callers_get_their_shares() {
 #[ignore = "scripts/test-conda runs it"]
 fn callers_get_their_shares_in_later_releases() {
     later_releases().iter().for_each(|java| check_callers(java));
+}
+
+#[test]
+fn the_agents_timers_get_java_frames_too() {
+    let scratch = compiled("JavaBurners");
+    for flag in ["-Xint", "-Xbatch"] {
+        let command = ["java", G1, flag, "JavaBurners", "1000"];
+        let engine = ["-e", "cpu", "--cpu-engine", "timers"];
+        record(&scratch, &[&engine[..], &command].concat());
+        // Timers tick too seldom for a share to be close.
+        let cpu = Folded::of(&scratch, "cpu");
+        cpu.assert_percent("JavaBurners.heavy;JavaBurners.spin", 40.0..=90.0);
+        cpu.assert_percent("JavaBurners.light;JavaBurners.spin", 8.0..=40.0);
+        cpu.assert_percent("[truncated]", 0.0..=2.0);
+    }
 }
 
 #[test]
@@ -200,4 +217,86 @@ fn a_virtual_thread_leads_to_its_carrier_before_and_after_it_yields() {
         assert!(before > 0 && after > 0, "{:.6000}", cpu.0);
         assert!((before + after) * 50 >= cpu.sum("JavaVirtual.burn") * 49);
     }
+}
+
+/// The line of JavaLeaks.java that ends with `comment`.
+fn line_of(comment: &str) -> usize {
+    let source = std::fs::read_to_string(target_source("JavaLeaks.java")).unwrap();
+    1 + source.lines().position(|it| it.ends_with(comment)).unwrap()
+}
+
+/// The bytes that `callee` allocated under that line.
+fn allocated_under(scratch: &Scratch, comment: &str, callee: &str) -> u64 {
+    let line = line_of(comment);
+    let under = |name: &str, condition: &str| {
+        format!(
+            "{name}(id) AS (SELECT c.id FROM stack_profile_callsite c \
+             JOIN stack_profile_frame f ON f.id = frame_id \
+             JOIN stack_profile_symbol s USING (symbol_set_id) WHERE {condition} \
+             UNION SELECT c.id FROM stack_profile_callsite c JOIN {name} ON parent_id = {name}.id)"
+        )
+    };
+    let query = format!(
+        "WITH RECURSIVE {}, {} SELECT coalesce(sum(size), 0) FROM heap_profile_allocation \
+         WHERE size > 0 AND callsite_id IN line AND callsite_id IN callee",
+        under(
+            "line",
+            &format!("source_file = 'JavaLeaks.java' AND line_number = {line}")
+        ),
+        under("callee", &format!("s.name = '{callee}'")),
+    );
+    sql(scratch, &query)[0].parse().unwrap()
+}
+
+fn check_native_memory(java: &str) {
+    let scratch = compiled("JavaLeaks");
+    let library = scratch.compile("java_leaks.c", "leaks.so", &["-shared", "-fPIC"]);
+    let command = [java, "-Xbatch", "JavaLeaks", library.to_str().unwrap()];
+    // Sampling errs by 2.8% on the smallest figure, at one standard deviation.
+    for (mode, percent) in [("--exact", 0.0), ("--interval=2k", 15.0)] {
+        record(&scratch, &[&["-e", "heap", mode][..], &command].concat());
+        for (comment, callee, bytes) in [
+            ("/ 5,000 calls", "Java_JavaLeaks_take", 5_000 * 500),
+            ("/ 15,000 calls", "Java_JavaLeaks_take", 15_000 * 500),
+            (
+                "buffers",
+                "jdk.internal.misc.Unsafe.allocateMemory0",
+                20_000 * 1000,
+            ),
+        ] {
+            let found = allocated_under(&scratch, comment, callee);
+            // The first call of a native method also links it.
+            let percent = if callee.contains('.') {
+                percent + 0.1
+            } else {
+                percent
+            };
+            assert_near(&format!("{java} {mode} {comment}"), found, bytes, percent);
+        }
+        // By zlib's manual 256 KiB, and a few more for small objects.
+        let deflaters = allocated_under(&scratch, "Deflaters", "java.util.zip.Deflater.init");
+        assert_near("Deflaters", deflaters, 200 * (262 << 10), 3.0);
+        let all = Folded::of(&scratch, "allocated");
+        assert_eq!(all.sum_of_all(&["[truncated]", "JavaLeaks"]), 0);
+    }
+}
+
+#[test]
+fn native_memory_is_blamed_on_the_java_line_that_asked_for_it() {
+    check_native_memory("java");
+}
+
+#[test]
+#[ignore = "scripts/test-conda runs it"]
+fn native_memory_is_blamed_in_later_releases() {
+    (later_releases().iter()).for_each(|java| check_native_memory(java));
+}
+
+#[test]
+fn the_first_screen_names_the_line_that_leaks_deflaters() {
+    let scratch = compiled("JavaLeaks");
+    let mut record = scratch.ptally(&["record", "-o", "r.ptally", "--", "java", "JavaLeaks"]);
+    let screen = String::from_utf8(output(&mut record).stderr).unwrap();
+    let place = format!("JavaLeaks.java:{} JavaLeaks.compress", line_of("Deflaters"));
+    assert!(screen.contains(&place), "{screen}");
 }

@@ -26,7 +26,11 @@ fn walk_everywhere(target: &LiveProcess, random: &mut Random, one_in: u64) -> us
     let blur = |word: u64| {
         let mut random = random.borrow_mut();
         let noise = random.edge();
-        if random.one_in(one_in) { word.wrapping_add(noise) } else { word }
+        if random.one_in(one_in) {
+            word.wrapping_add(noise)
+        } else {
+            word
+        }
     };
     let (mut names, mut time) = (Vec::new(), 0);
     let tops = process.threads().iter().filter_map(|it| it.stack_pointer);
@@ -39,6 +43,7 @@ fn walk_everywhere(target: &LiveProcess, random: &mut Random, one_in: u64) -> us
                 fp,
                 is_interrupted,
                 is_generated: true,
+                has_no_table: false,
             };
             // So late that all that is remembered is checked again.
             time += 1 << 30;

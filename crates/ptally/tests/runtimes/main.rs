@@ -8,6 +8,7 @@ mod distorted;
 mod go;
 mod go_profile;
 mod jvm;
+mod jvm_frames;
 mod node;
 mod node_frames;
 mod python;

@@ -3,7 +3,7 @@ import java.util.ArrayList;
 import java.util.List;
 import java.util.zip.Deflater;
 
-/** Keeps native memory of three kinds. The argument is the path of java_leaks.c's library. */
+/** Keeps Deflaters, or given the path of java_leaks.c's library, native memory of three kinds. */
 public final class JavaLeaks {
   private static final List<Object> KEPT = new ArrayList<>();
 
@@ -30,6 +30,12 @@ public final class JavaLeaks {
   /** Leaks. */
   @SuppressWarnings("restricted")
   public static void main(String[] arguments) {
+    if (arguments.length == 0) {
+      for (int turn = 0; turn < 1500; turn++) {
+        compress();
+      }
+      return;
+    }
     System.load(arguments[0]);
     for (int turn = 0; turn < 20_000; turn++) {
       buffer();

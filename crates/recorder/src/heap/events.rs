@@ -72,6 +72,11 @@ impl Heap {
                 (self.images.get_mut(&frame.image)?).define_source(frame, model)
             }
             Event::Image(new) => self.begin_image(new, model),
+            Event::Copied {
+                thread,
+                part,
+                words,
+            } => self.take_copied(thread, part, words, model)?,
             Event::Forking { image, fork } => self
                 .images
                 .get_mut(&image)?

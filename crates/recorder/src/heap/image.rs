@@ -1,6 +1,7 @@
 //! What the heap source keeps for one process image and its threads.
 
 use super::blocks::{Block, LARGEST_BLOCK, LiveBlocks};
+use super::copies::StackCopy;
 use super::inheritance::Inheritance;
 use super::mappings::{Mapped, Mappings};
 use super::owners::{Declarations, NameId, Names};
@@ -85,6 +86,7 @@ pub(super) struct Thread {
     pub detached: Vec<(u64, Option<Block>)>,
     /// The same for a remapping.
     pub remapping: Vec<Mapped>,
+    pub copy: StackCopy,
 }
 
 impl Thread {
@@ -96,6 +98,7 @@ impl Thread {
                 utid,
                 owner: self.owner,
                 mapping_owner: self.mapping_owner,
+                copy: std::mem::take(&mut self.copy),
                 ..Self::default()
             };
         }
@@ -139,6 +142,11 @@ impl Thread {
             }
             self.chain.push(leaf);
         }
+        self.set_stack(handle, leaf);
+    }
+
+    /// Makes `handle` stand for the stack `leaf`.
+    pub fn set_stack(&mut self, handle: usize, leaf: Option<CallsiteId>) {
         if handle < wire::STACK_HANDLES {
             self.handles
                 .resize(self.handles.len().max(handle + 1), None);
@@ -282,6 +290,11 @@ impl Image {
         }
     }
 
+    /// The moment of the address space that holds for the stacks that come now.
+    pub fn modules_time(&self) -> u64 {
+        self.modules_ts.unwrap_or(0)
+    }
+
     pub fn has_modules(&self) -> bool {
         self.modules_ts.is_some()
     }
@@ -322,7 +335,7 @@ impl Image {
             return Some(model.stacks.frame(Frame::Truncated));
         }
         let space = &model.processes.get(self.upid).space;
-        let found = space.frame(pc.wrapping_sub(1), self.modules_ts.unwrap_or(0));
+        let found = space.frame(pc.wrapping_sub(1), self.modules_time());
         if matches!(found, Frame::Jit { .. }) {
             self.generated.insert(pc);
         }

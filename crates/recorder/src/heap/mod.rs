@@ -1,6 +1,7 @@
 //! The [`Agent`] source: reads the agents' ring and adds blocks and mappings up by call stack.
 
 mod blocks;
+mod copies;
 mod drain;
 mod events;
 mod go;
@@ -93,6 +94,7 @@ struct Heap {
     interval: u64,
     reader: Reader,
     lanes: Lanes,
+    copies: copies::Copies,
     /// By their ids on the wire.
     images: FxHashMap<u32, Box<Image>>,
     threads: FxHashMap<u32, Box<Thread>>,
@@ -127,6 +129,7 @@ impl Heap {
         Self {
             reader: Reader::new(link.header(), link.slots()),
             lanes: Lanes::new(link.header(), link.cells()),
+            copies: Default::default(),
             interval: options.as_ref().map_or(0, |options| options.interval),
             link,
             options,

@@ -20,6 +20,7 @@ mod tables;
 
 pub use mapped::note_mapping;
 pub use memory::{CopiedStack, LiveStack, Memory};
+pub use rule::saved_registers;
 pub use runtimes::Runtimes;
 
 use crate::modules::{ModuleId, Modules};

@@ -177,25 +177,32 @@ pub(super) const SIGNAL_RETURN_CODE: &[u8] = if cfg!(target_arch = "x86_64") {
 
 /// Restores the registers from the `ucontext_t` that the kernel put on the stack.
 pub(super) fn leave_signal_frame(frame: &Cursor, memory: &mut impl Memory) -> Result<Cursor, End> {
-    /// The index of each register among the saved ones, by DWARF number.
-    const X86_64_SLOTS: [u64; 17] = [13, 12, 14, 11, 9, 8, 10, 15, 0, 1, 2, 3, 4, 5, 6, 7, 16];
-    const X86_64_FIRST: u64 = 40;
-    const AARCH64_FIRST: u64 = 312;
-    let mut interrupted = Cursor {
+    const FIRST_REGISTER: u64 = if cfg!(target_arch = "x86_64") {
+        40
+    } else {
+        312
+    };
+    let first = frame.registers.sp().wrapping_add(FIRST_REGISTER);
+    let registers = saved_registers(|index| memory.word(first.wrapping_add(8 * index)));
+    Ok(Cursor {
+        registers: registers.ok_or(End::NoMemory)?,
         interrupted: true,
         innermost: true,
         knows_sp: true,
-        ..*frame
-    };
-    for (number, register) in interrupted.registers.0.iter_mut().enumerate() {
-        let offset = if cfg!(target_arch = "x86_64") {
-            X86_64_FIRST + 8 * X86_64_SLOTS[number]
+    })
+}
+
+/// The registers that the kernel saves for a signal handler, given each by its index there.
+pub fn saved_registers(mut saved: impl FnMut(u64) -> Option<u64>) -> Option<Registers> {
+    /// By DWARF number.
+    const X86_64_SLOTS: [u64; 17] = [13, 12, 14, 11, 9, 8, 10, 15, 0, 1, 2, 3, 4, 5, 6, 7, 16];
+    let mut registers = Registers::default();
+    for (number, register) in registers.0.iter_mut().enumerate() {
+        *register = saved(if cfg!(target_arch = "x86_64") {
+            X86_64_SLOTS[number]
         } else {
-            AARCH64_FIRST + 8 * number as u64
-        };
-        *register = memory
-            .word(frame.registers.sp().wrapping_add(offset))
-            .ok_or(End::NoMemory)?;
+            number as u64
+        })?;
     }
-    Ok(interrupted)
+    Some(registers)
 }

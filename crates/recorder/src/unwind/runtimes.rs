@@ -30,6 +30,10 @@ pub struct Runtimes {
 }
 
 /// The file stays bound to its image, so a later one under the same pid is never read.
+#[cfg_attr(
+    not(target_os = "linux"),
+    allow(dead_code, reason = "only Linux has it")
+)]
 struct ProcessMemory(File);
 
 impl Memory for ProcessMemory {

@@ -126,7 +126,11 @@ impl Walk<'_, '_> {
                 vacancy.insert(route)
             }
         };
-        let caller = route.caller(HOST, registers, blob.frame_bytes, self.thread.stack);
+        let mut caller = route.caller(HOST, registers, blob.frame_bytes, self.thread.stack);
+        // An adapter moves the return address down, below the arguments that it rearranges.
+        if let (Some(caller), Kind::Other(Role::Adapter, _)) = (&mut caller, &blob.kind) {
+            caller.sp = caller.sp.max(self.frame.sp);
+        }
         // The JVM's own code calls stubs too, as it calls any function.
         let is_function = route.returns() && matches!(blob.kind, Kind::Other(Role::Stub, _));
         let described = route.described;
@@ -219,7 +223,7 @@ impl Walk<'_, '_> {
         }
         let mut registers = self.registers.to_vec();
         let (_, mut caller) = self.follow(blob, &mut registers);
-        // An adapter makes room for the interpreter's arguments, and tells it where that began.
+        // An adapter tells the interpreter where a compiled caller's stack pointer was.
         if let Some(found) = &mut caller
             && role == Role::Adapter
             && (self.blob(found.pc)).is_some_and(|it| matches!(it.kind, Kind::Compiled(_)))
