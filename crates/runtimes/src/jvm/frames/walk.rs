@@ -55,7 +55,7 @@ impl Walk<'_, '_> {
             }
             Role::Upcall => Ok(Step::Native),
             Role::Interpreter => self.interpreted(),
-            Role::Continuation => self.to_carrier(),
+            Role::Continuation => self.reach_carrier(),
             Role::Adapter | Role::Stub => self.stub(&blob, role),
         };
         if self.names.is_empty() {
@@ -306,7 +306,7 @@ impl Walk<'_, '_> {
 
     /// A virtual thread's outer frames stay in the heap until it returns to them. Above the stub
     /// that would fetch them lie arguments or room for them, and then its carrier's frames.
-    fn to_carrier(&mut self) -> Outcome {
+    fn reach_carrier(&mut self) -> Outcome {
         const MOST_WORDS: u64 = 8192;
         const ENTRY: &str = "jdk.internal.vm.Continuation.run";
         let mut found = Err(Step::Lost);
