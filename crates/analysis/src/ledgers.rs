@@ -16,6 +16,7 @@ use std::time::SystemTime;
 
 const STACKS_NAMED: usize = 3;
 const FRAMES_NAMED: usize = 3;
+const FEW_SITES: usize = 64;
 const OWNERS_OF: &str = "the owners are those at";
 
 /// Whether a ledger that was carried forward will do. It has no map.
@@ -41,7 +42,7 @@ pub fn at(source: &Source, at: At, rules: &Rules, wanted: Wanted) -> anyhow::Res
         }
     }
     let mut ledger = read(recording, &source.coverage, &moment, Some(rules))?;
-    name_stacks_to_change(&mut Reader::new(recording), &mut ledger)?;
+    name_stacks_to_change(&mut Reader::for_few(recording), &mut ledger)?;
     add_notes(source, &moment, &mut ledger)?;
     Ok(ledger)
 }
@@ -111,7 +112,7 @@ pub fn annotated(
     rules: Option<&Rules>,
 ) -> anyhow::Result<Explanation> {
     let mut ledger = completed(recording, coverage, info, rules)?;
-    name_stacks_to_change(&mut Reader::new(recording), &mut ledger)?;
+    name_stacks_to_change(&mut Reader::for_few(recording), &mut ledger)?;
     Ok(ledger)
 }
 
@@ -240,7 +241,11 @@ fn give_sites(ledger: &mut Explanation) {
 
 /// The stacks that have a fair part of `finding`, each short enough for one line.
 pub(crate) fn culprits(reader: &mut Reader, finding: &Finding) -> anyhow::Result<Vec<StackRow>> {
-    let sites = finding.sites.iter().copied();
+    let mut sites = finding.sites.clone();
+    if reader.is_for_few {
+        sites.sort_by_key(|&(_, bytes)| std::cmp::Reverse(bytes));
+        sites.truncate(FEW_SITES);
+    }
     let mut stacks = Ranking::of_bytes(reader, Metric::Live, sites)?.stacks(FRAMES_NAMED);
     stacks.retain(|row| row.amount.value.unsigned_abs() >= finding.bytes / 20);
     Ok(stacks)

@@ -194,6 +194,12 @@ impl Tree {
             if !folding.keeps_fixed_rows {
                 tree.children.iter_mut().for_each(Self::close_details);
             }
+            // It is better to name a row without its parts than not at all.
+            for minor in (1..tree.children.len()).rev() {
+                if !folding.keeps_fixed_rows && tree.lines().len() > rows {
+                    tree.children[minor].is_closed = true;
+                }
+            }
             if tree.lines().len() <= rows || tree.is_closed || folding.least == u64::MAX {
                 return tree;
             } else if !std::mem::take(&mut folding.keeps_fixed_rows) {

@@ -133,7 +133,7 @@ fn culprits(
 ) -> anyhow::Result<Vec<Culprit>> {
     let mut largest: Vec<_> = by_callsite.into_iter().collect();
     largest.sort_unstable_by_key(|&(callsite, bytes)| (Reverse(bytes), callsite));
-    let mut reader = Reader::new(recording);
+    let mut reader = Reader::for_few(recording);
     let named = |(callsite, bytes)| {
         let lines = reader.stack(callsite, Metric::Live)?.lines;
         let stack = lines.iter().map(|line| line.name.clone()).collect();

@@ -33,10 +33,10 @@ pub struct Blamed {
 /// Such as `at job.py:24 load`, or `on several paths from server.cc handle`.
 impl fmt::Display for Blamed {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let place = if self.is_caller {
-            "on several paths from"
-        } else {
-            "at"
+        let place = match self.line.place.as_str() {
+            _ if self.is_caller => "on several paths from",
+            "" => "in",
+            _ => "at",
         };
         write!(f, "{place} {}", self.line)
     }

@@ -168,9 +168,16 @@ pub(crate) fn is_interpreter(module: &str) -> bool {
 /// A name without its template arguments, which can run to pages.
 fn shortened(name: &str) -> String {
     let (mut short, mut depth) = (String::new(), 0);
-    for c in printable(name).chars() {
-        let opens_arguments = short.ends_with(|last: char| last.is_alphanumeric() || last == '_')
-            && !short.ends_with("operator");
+    let name = printable(name);
+    for (at, c) in name.char_indices() {
+        let is_word = |c: char| c.is_alphanumeric() || c == '_';
+        let opens_arguments = match short
+            .trim_end_matches(|c| !is_word(c))
+            .ends_with("operator")
+        {
+            true => name[at + c.len_utf8()..].starts_with(is_word),
+            false => short.ends_with(is_word),
+        };
         match c {
             '<' if depth > 0 || opens_arguments => depth += 1,
             '>' if depth > 0 => depth -= 1,
@@ -203,6 +210,7 @@ mod tests {
             shortened("<alloc::vec::Vec<T> as Extend<T>>::extend"),
             "<alloc::vec::Vec as Extend>::extend"
         );
+        assert_eq!(shortened("std::operator+<char, a<b> >"), "std::operator+");
         let long = shortened(&format!("{}run", "é::".repeat(99)));
         assert!(long.starts_with('…') && long.ends_with("::run") && long.chars().count() == 81);
     }

@@ -4,7 +4,7 @@ use super::line::Line;
 use super::stack::Stack;
 use super::wrappers::Wrappers;
 use ptally_store::{
-    Callsite, CallsiteId, Error, EventKind, Filter, FrameId, MappingId, Metric, Recording,
+    Callsite, CallsiteId, Error, EventKind, Filter, Frame, FrameId, MappingId, Metric, Recording,
 };
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::rc::Rc;
@@ -17,6 +17,7 @@ pub struct Reader<'a> {
     /// The recording.
     pub recording: &'a Recording,
     shows_all: bool,
+    pub(crate) is_for_few: bool,
     /// These three are read at the first stack.
     callsites: Vec<Callsite>,
     modules: FxHashMap<MappingId, String>,
@@ -32,6 +33,7 @@ impl<'a> Reader<'a> {
         Self {
             recording,
             shows_all: false,
+            is_for_few: false,
             callsites: Vec::new(),
             modules: FxHashMap::default(),
             wrappers: None,
@@ -44,6 +46,16 @@ impl<'a> Reader<'a> {
     pub fn showing(recording: &'a Recording, shows_all: bool) -> Self {
         Self {
             shows_all,
+            ..Self::new(recording)
+        }
+    }
+
+    /// A reader for a few stacks, whose cost does not grow with the recording. It knows wrappers
+    /// by their names alone.
+    pub fn for_few(recording: &'a Recording) -> Self {
+        Self {
+            is_for_few: true,
+            wrappers: Some(Wrappers::default()),
             ..Self::new(recording)
         }
     }
@@ -76,10 +88,19 @@ impl<'a> Reader<'a> {
 
     /// The lines of the `depth` frames nearest to `leaf`.
     fn lines_of(&mut self, leaf: CallsiteId, depth: usize) -> Result<Vec<Rc<Line>>, Error> {
-        if self.callsites.is_empty() {
-            self.callsites = self.recording.callsites()?;
+        if self.modules.is_empty() && self.callsites.is_empty() {
             let modules = self.recording.mappings()?.into_iter();
             self.modules = modules.map(|module| (module.id, module.name)).collect();
+        }
+        let lines_in = |frame: &Frame| {
+            let module = frame.mapping.and_then(|id| self.modules.get(&id));
+            Line::all_of(frame, module.map_or("", String::as_str))
+        };
+        if self.is_for_few {
+            let frames = self.recording.stack(leaf)?;
+            return Ok(frames.iter().flat_map(lines_in).map(Rc::new).collect());
+        } else if self.callsites.is_empty() {
+            self.callsites = self.recording.callsites()?;
         }
         let at = |id: CallsiteId| self.callsites.get(id.index());
         let mut lines = Vec::new();
@@ -88,14 +109,12 @@ impl<'a> Reader<'a> {
                 lines.extend_from_slice(known);
                 continue;
             }
-            let frame = self.recording.frame(callsite.frame)?;
-            let module = frame.mapping.and_then(|id| self.modules.get(&id));
             let shared = |line: Line| {
                 let line = self.lines.get(&line).map_or(Rc::new(line), Rc::clone);
                 self.lines.insert(Rc::clone(&line));
                 line
             };
-            let own = Line::all_of(&frame, module.map_or("", String::as_str));
+            let own = lines_in(&self.recording.frame(callsite.frame)?);
             let own: Vec<_> = own.into_iter().map(shared).collect();
             lines.extend_from_slice(&own);
             self.frames.insert(callsite.frame, own);

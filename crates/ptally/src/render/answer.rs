@@ -4,8 +4,10 @@ use super::screen::{ALWAYS, Screen};
 use super::{ledger, profile, shell_word, write_finding};
 use anyhow::Result;
 use ptally_analysis::answer::{Answer, Profile, Step};
+use ptally_analysis::stacks::StackRow;
 use ptally_base::printable;
 use ptally_base::units::size;
+use ptally_ledger::FindingKind;
 use std::io::Write;
 
 /// The most of each thing that a screen shows.
@@ -89,9 +91,16 @@ pub fn add_head(screen: &mut Screen, answer: &Answer, room: &Room) -> Result<()>
     add_lines(screen, "warning", &answer.caveats, room)?;
     for (index, found) in answer.findings.iter().enumerate() {
         let rank = [ALWAYS, 2, 3].get(index).copied().unwrap_or(4);
-        screen.add(room.rank(index, rank), "finding", |out| {
+        // It saves nothing, so it comes last, and it is the most urgent.
+        let is_urgent = found.finding.kind == FindingKind::NearLimit;
+        let rank = if is_urgent {
+            rank.min(1)
+        } else {
+            room.rank(index, rank)
+        };
+        screen.add(rank, "finding", |out| {
             writeln!(out, "{}", if index == 0 { "\nFindings" } else { "" })?;
-            let line = |row: &ptally_analysis::stacks::StackRow| {
+            let line = |row: &StackRow| {
                 format!(
                     "{:>10}  {}",
                     size(row.amount.value.unsigned_abs()),

@@ -100,7 +100,10 @@ fn the_views_show_unknown_sizes_and_lower_bounds_as_such() {
     let headers = smaps.lines().filter(|line| line.contains(" rw-p "));
     let maps = headers.collect::<Vec<_>>().join("\n");
     let ledger = text("explain", &maps);
-    assert!(ledger.trim_start().starts_with("unknown  RSS"), "{ledger}");
+    assert!(
+        ledger.starts_with("RSS is unknown") && ledger.contains("unknown  RSS"),
+        "{ledger}"
+    );
     assert!(
         !ledger.contains("0 B") && ledger.contains("1.0 MiB"),
         "{ledger}"
