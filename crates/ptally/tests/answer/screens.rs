@@ -90,7 +90,7 @@ fn a_python_job_is_explained_as_it_was_before_the_interpreter_shut_down() {
     let said = record(&scratch, "--max-wait 10s /usr/bin/python3 job.py");
     let verdict = said.trim_start().lines().next().unwrap();
     assert!(
-        verdict.contains("is heap in use") && said.lines().count() <= 35,
+        verdict.contains("is heap in use, mostly from job.py:1 ") && said.lines().count() <= 35,
         "{said}"
     );
     let peak = run(&scratch, "explain run.ptally --at peak --json");
@@ -99,4 +99,33 @@ fn a_python_job_is_explained_as_it_was_before_the_interpreter_shut_down() {
     let live = entries.filter(|entry| entry["path"].as_str().unwrap().starts_with("heap/live"));
     let live = live.map(|entry| entry["resident"].as_u64().unwrap()).sum();
     support::assert_near("live at the peak", live, 59 * MIB, 15.0);
+}
+
+#[test]
+fn pythons_own_frames_are_a_switch_away_and_its_library_is_another_owner() {
+    let scratch = Scratch::new();
+    let script = "import base64, os\ndef load():\n    return base64.b64decode(b'A' * 8_000_000)\n\
+        data = load()\nown = bytearray(3_000_000)\nos.execv('/bin/true', ['true'])";
+    std::fs::write(scratch.path("job.py"), script).unwrap();
+    record(&scratch, "-e heap --max-wait 10s /usr/bin/python3 job.py");
+    let stacks = "report run.ptally --process python3 --metric live";
+    let usual = run(&scratch, stacks);
+    assert!(usual.contains("job.py:3 load (in b64decode)"), "{usual}");
+    let all = run(&scratch, &format!("{stacks} --all-frames"));
+    assert!(
+        all.contains("_PyEval_EvalFrameDefault") && all.contains("base64.py:"),
+        "{all}"
+    );
+    assert!(!usual.contains("base64.py:"), "{usual}");
+
+    let json = run(&scratch, "explain run.ptally --json");
+    let ledger: serde_json::Value = serde_json::from_str(&json).unwrap();
+    let owners = ledger["owners"]["rows"].as_array().unwrap();
+    for (path, bytes) in [
+        ("python/built-in/base64.py", 6_000_000),
+        ("python/client/job.py", 3_000_000),
+    ] {
+        let row = owners.iter().find(|row| row["path"] == path).expect(path);
+        support::assert_near(path, row["bytes"].as_u64().unwrap(), bytes, 15.0);
+    }
 }
