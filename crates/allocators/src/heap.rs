@@ -1,7 +1,7 @@
 //! What a walker writes to: its blocks go on to the sink, and the rest into a report.
 
 use crate::{EntryPoint, Finding, Overhead, Report, Sink};
-use ptally_process::{Address, Counter, Module, Process};
+use ptally_process::{Address, Counter, Module, Process, Remedy};
 use std::ops::{Deref, DerefMut, Range};
 
 /// A sink, and the report on the allocator that is being walked.
@@ -101,19 +101,21 @@ impl<'a, S: Sink> Heap<'a, S> {
         self.report.notes.push(text);
     }
 
-    pub fn finding(
-        &mut self,
-        kind: Overhead,
-        bytes: u64,
-        text: impl Into<String>,
-        remedy: impl Into<String>,
-    ) {
-        self.report.findings.push(Finding {
-            kind,
-            bytes,
-            text: text.into(),
-            remedy: remedy.into(),
-        });
+    /// Whether enough is free or cached to look for the cause. Most heaps are spared the cost.
+    pub fn is_worth_advice(&self) -> bool {
+        let totals = self.sink.totals();
+        totals.resident_free.saturating_add(totals.cached) >= self.sink.least_finding() / 2
+    }
+
+    pub fn finding(&mut self, kind: Overhead, bytes: u64, text: impl Into<String>, remedy: Remedy) {
+        if bytes > 0 {
+            self.report.findings.push(Finding {
+                kind,
+                bytes,
+                text: text.into(),
+                remedy,
+            });
+        }
     }
 
     pub fn counter(&mut self, counter: Counter) {
@@ -124,7 +126,17 @@ impl<'a, S: Sink> Heap<'a, S> {
         self.report.predicted_release = Some(bytes);
     }
 
-    pub fn release_remedy(&mut self, remedy: &str) {
-        self.report.release_remedy = Some(remedy.to_owned());
+    /// Predicts that a purge returns `bytes`, and gives the way to one.
+    pub fn releasable(&mut self, bytes: u64, remedy: Remedy) {
+        self.predict_release(bytes);
+        let text = format!(
+            "is free in {} and could go back to the kernel",
+            self.report.name
+        );
+        self.finding(Overhead::Releasable, bytes, text, remedy.saving(bytes));
+    }
+
+    pub fn without_huge_pages(&mut self, setting: Option<Remedy>) {
+        self.report.without_huge_pages = setting;
     }
 }

@@ -7,6 +7,7 @@
 
 mod glibc;
 mod heap;
+mod host;
 mod jemalloc;
 mod mimalloc;
 mod musl;
@@ -20,6 +21,7 @@ mod tcmalloc;
 #[cfg(test)]
 mod tests;
 
+pub use host::Host;
 pub use report::{EntryPoint, Finding, Overhead, Report};
 pub use sink::{BlockState, PackedBlock, Sink, Totals};
 

@@ -1,6 +1,6 @@
 //! What a walk tells of an allocator, beside its blocks.
 
-use ptally_process::Counter;
+use ptally_process::{Counter, Remedy};
 
 /// What is known of one allocator once it has been walked.
 #[derive(Clone, Debug, Default)]
@@ -15,9 +15,9 @@ pub struct Report {
     pub counter: Option<Counter>,
     /// What a purge would take off RSS, if that is not simply the wholly free pages.
     pub predicted_release: Option<u64>,
-    /// How to make it release its free pages.
-    pub release_remedy: Option<String>,
-    /// What it keeps beside the blocks in use, however little.
+    /// Its own setting that stops transparent huge pages, if one would.
+    pub without_huge_pages: Option<Remedy>,
+    /// What it keeps beside the blocks in use. Of two with the same bytes, the first gets them.
     pub findings: Vec<Finding>,
     /// What limits the walk.
     pub notes: Vec<String>,
@@ -40,9 +40,17 @@ pub enum EntryPoint {
 /// Why an allocator keeps more than its blocks in use.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Overhead {
+    /// Free pages that a purge would return.
+    Releasable,
+    /// Free pages that were given up with `MADV_FREE`.
+    Muzzy,
+    /// Large freed blocks that stay, since the size from which blocks are mapped has grown.
+    MmapThreshold,
+    /// The gaps before aligned blocks.
+    Alignment,
     /// One arena cannot reuse what is free in another.
     Arenas,
-    /// The free ends of arenas, which no trim shrinks.
+    /// The free ends of arenas, which a setting keeps.
     ArenaTops,
     /// Freed chunks that are not merged with their neighbours.
     Fastbins,
@@ -68,5 +76,5 @@ pub struct Finding {
     /// What is the matter with them.
     pub text: String,
     /// What to do about it.
-    pub remedy: String,
+    pub remedy: Remedy,
 }

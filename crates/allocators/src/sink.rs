@@ -28,6 +28,11 @@ pub trait Sink {
     /// The sums of what this allocator has given so far.
     fn totals(&self) -> Totals;
 
+    /// The fewest bytes that are worth a finding.
+    fn least_finding(&self) -> u64 {
+        0
+    }
+
     /// Ends an allocator. One that gave no span is not there.
     fn finish(&mut self, report: Report);
 

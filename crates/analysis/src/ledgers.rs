@@ -227,7 +227,7 @@ fn give_sites(ledger: &mut Explanation) {
     for finding in &mut ledger.findings {
         let pinning = ledger.stacks.iter().filter(|stack| stack.pinned > 0);
         finding.sites = match finding.kind {
-            _ if !finding.sites.is_empty() => std::mem::take(&mut finding.sites),
+            _ if !finding.rows.is_empty() => std::mem::take(&mut finding.sites),
             FindingKind::Fragmentation => pinning.map(|one| (one.stack, one.pinned)).collect(),
             FindingKind::Rounding => ledger.most_rounded.clone(),
             _ => continue,

@@ -37,6 +37,7 @@ mirror! {
         #[serde(skip_serializing_if = "Option::is_none")]
         carried_from: Option<u64>,
         page_tables: Option<u64>,
+        outside: Vec<OutsideRss>,
         entries: Vec<Entry>,
         #[serde(skip_serializing_if = "std::ops::Not::not")]
         is_totals_only: bool,
@@ -105,6 +106,14 @@ mirror! {
         swapped: u64,
         huge: u64,
         pieces: u64,
+    }
+
+    #[serde(default)]
+    struct OutsideRss for ledger::OutsideRss {
+        kind: String,
+        name: String,
+        count: u64,
+        bytes: u64,
     }
 
     #[serde(default)]

@@ -21,9 +21,7 @@ pub struct Bridge {
 
 /// Adds the bridge to `charge`, and a finding if a limit is near.
 pub fn relate(explanation: &mut Explanation, charge: &Charge) {
-    if let Some(finding) = near_limit(charge) {
-        explanation.findings.insert(0, finding);
-    }
+    explanation.findings.extend(near_limit(charge));
     explanation.cgroup = Some(Bridge {
         path: charge.path.clone(),
         charge: charge.total,
@@ -79,6 +77,7 @@ fn terms(explanation: &Explanation, charge: &Charge) -> Vec<Term> {
     terms
 }
 
+/// Its bytes are the room that is left, since those in use belong to the other findings.
 fn near_limit(charge: &Charge) -> Option<Finding> {
     const NEAR_PERCENT: u64 = 90;
     let own = charge.limit.map(|bytes| Limit {
@@ -101,8 +100,8 @@ fn near_limit(charge: &Charge) -> Option<Finding> {
     };
     Some(Finding {
         kind: FindingKind::NearLimit,
-        bytes: limit.working_set(),
-        text: format!("is {whose}, {percent:.0}% of its limit{shared}"),
+        bytes: limit.bytes.saturating_sub(limit.working_set()),
+        text: format!("of room is left: {whose} is {percent:.0}% of its limit{shared}"),
         remedy: "raise the limit or shrink what is charged, before the kernel kills a process"
             .to_owned(),
         ..Finding::default()

@@ -1,7 +1,7 @@
 //! Claims on address ranges, and the rule that settles them: the innermost proven claim wins.
 
 use crate::{Finding, FindingKind, Overlap};
-use ptally_process::{Address, AddressRange, Census, How};
+use ptally_process::{Address, AddressRange, Census, How, Remedy};
 use ptally_runtimes::{Overhead, Owner};
 use rustc_hash::FxHashMap;
 use std::cmp::Reverse;
@@ -87,23 +87,6 @@ impl Claims {
     pub fn counted(&mut self, range: Range<Address>, path: &str, label: &str) {
         let owner = self.owner(path, label, How::Counted);
         self.claim(range, owner);
-    }
-
-    /// Adds a finding: "`bytes` `text`. `remedy`". Those with few bytes at stake are dropped.
-    pub fn finding(
-        &mut self,
-        kind: FindingKind,
-        bytes: u64,
-        text: impl Into<String>,
-        remedy: impl Into<String>,
-    ) {
-        self.findings.push(Finding {
-            kind,
-            bytes,
-            text: text.into(),
-            remedy: remedy.into(),
-            ..Finding::default()
-        });
     }
 
     /// Says what limits the ledger, such as a version that is not known.
@@ -239,8 +222,15 @@ impl ptally_runtimes::Sink for Claims {
         self.censuses.push(census);
     }
 
-    fn finding(&mut self, kind: Overhead, bytes: u64, text: &str, remedy: &str) {
-        self.finding(FindingKind::Runtime(kind), bytes, text, remedy);
+    fn finding(&mut self, kind: Overhead, bytes: u64, rows: &[&str], text: &str, remedy: Remedy) {
+        /// Every collector keeps some room at hand.
+        const USUAL_ROOM: u64 = 8 << 20;
+        if bytes <= USUAL_ROOM {
+            return;
+        }
+        let kind = FindingKind::Runtime(kind);
+        self.findings
+            .push(Finding::new(kind, bytes, rows, text, remedy));
     }
 
     fn note(&mut self, text: &str) {

@@ -46,6 +46,8 @@ pub struct Explanation {
     pub carried_from: Option<u64>,
     /// Page tables, which are outside RSS.
     pub page_tables: Option<u64>,
+    /// What its file descriptors hold outside RSS.
+    pub outside: Vec<OutsideRss>,
     /// The ledger's leaves, sorted by path.
     pub entries: Vec<Entry>,
     /// The kernel's rows with their owners.
@@ -78,7 +80,7 @@ pub struct Explanation {
     pub unexplained_ranges: Vec<UnexplainedRange>,
     /// Ranges that two sources both claimed, neither inside the other.
     pub overlaps: Vec<Overlap>,
-    /// What could be done, the most bytes first.
+    /// What could be done, the largest saving first. No byte is in two.
     pub findings: Vec<Finding>,
     /// What limits this ledger.
     pub notes: Vec<String>,
@@ -169,6 +171,19 @@ impl Entry {
             .iter()
             .try_for_each(|entry| path::check_depth(&entry.path))
     }
+}
+
+/// Memory of one sort that a process holds, and that RSS does not count.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct OutsideRss {
+    /// The kind of finding that it can lead to.
+    pub kind: crate::FindingKind,
+    /// What holds it, such as `200 memfds "frame"`.
+    pub name: String,
+    /// How many files or sockets that is.
+    pub count: u64,
+    /// Their bytes.
+    pub bytes: u64,
 }
 
 /// A kernel row and who owns it.

@@ -2,6 +2,7 @@
 
 use crate::SiteId;
 use ptally_allocators::Overhead as Allocator;
+use ptally_process::Remedy;
 use ptally_runtimes::Overhead as Runtime;
 use std::collections::BTreeMap;
 
@@ -27,16 +28,36 @@ pub struct Finding {
     pub sites: Vec<(SiteId, u64)>,
 }
 
+impl Finding {
+    /// "`bytes` `text`. `remedy`", of bytes that lie in `rows`.
+    pub fn new(
+        kind: FindingKind,
+        bytes: u64,
+        rows: &[&str],
+        text: impl Into<String>,
+        remedy: Remedy,
+    ) -> Self {
+        Self {
+            kind,
+            bytes,
+            text: text.into(),
+            remedy: remedy.text,
+            saves: remedy.saves,
+            environment: remedy.environment,
+            rows: rows.iter().map(|&row| row.to_owned()).collect(),
+            sites: Vec::new(),
+        }
+    }
+}
+
 /// What a [`Finding`] is about.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum FindingKind {
-    /// Free pages of a heap that a purge would return.
-    Releasable,
     /// Free bytes on pages that live blocks pin.
     Fragmentation,
     /// More rounding up to size classes than is usual.
     Rounding,
-    /// Something that only some allocators keep.
+    /// Something that an allocator keeps.
     Allocator(Allocator),
     /// Something that a managed runtime keeps.
     Runtime(Runtime),
@@ -52,13 +73,21 @@ pub enum FindingKind {
     LoadedAfterFork,
     /// The segments of shared memory of some processes.
     SharedMemory,
-    /// Pages in swap.
+    /// Pages in swap. Only older recordings have it: it has no remedy, and is now a note.
     Swap,
-    /// Free heap in transparent huge pages.
+    /// Pages that ZGC maps several times. The same holds for it.
+    CountedAgain,
+    /// Unused parts of transparent huge pages.
     HugePages,
     /// Pages of files that were deleted or replaced.
     DeletedFiles,
-    /// A cgroup's working set that is near its limit.
+    /// Page tables that map few pages.
+    PageTables,
+    /// Open memfds and deleted files of a tmpfs.
+    OpenFiles,
+    /// What waits in sockets.
+    SocketBuffers,
+    /// The little room that a cgroup has left below its limit.
     NearLimit,
     /// A stack that holds steadily more.
     Growth,
@@ -72,8 +101,12 @@ pub enum FindingKind {
 }
 
 impl FindingKind {
-    const NAMES: [(Self, &str); 27] = [
-        (Self::Releasable, "releasable"),
+    /// Every kind, with its name.
+    pub const NAMES: &[(Self, &str)] = &[
+        (Self::Allocator(Allocator::Releasable), "releasable"),
+        (Self::Allocator(Allocator::Muzzy), "muzzy"),
+        (Self::Allocator(Allocator::MmapThreshold), "mmap-threshold"),
+        (Self::Allocator(Allocator::Alignment), "alignment"),
         (Self::Fragmentation, "fragmentation"),
         (Self::Rounding, "rounding"),
         (Self::Allocator(Allocator::Arenas), "arenas"),
@@ -88,7 +121,7 @@ impl FindingKind {
         ),
         (Self::Allocator(Allocator::Quarantine), "quarantine"),
         (Self::Runtime(Runtime::FreeHeap), "runtime-free"),
-        (Self::Runtime(Runtime::CountedAgain), "counted-again"),
+        (Self::CountedAgain, "counted-again"),
         (Self::DeepStacks, "deep-stacks"),
         (Self::UnjoinedThreads, "unjoined-threads"),
         (Self::LazyFree, "lazy-free"),
@@ -98,6 +131,9 @@ impl FindingKind {
         (Self::Swap, "swap"),
         (Self::HugePages, "huge-pages"),
         (Self::DeletedFiles, "deleted-files"),
+        (Self::PageTables, "page-tables"),
+        (Self::OpenFiles, "open-files"),
+        (Self::SocketBuffers, "socket-buffers"),
         (Self::NearLimit, "near-limit"),
         (Self::Growth, "growth"),
         (Self::LiveStacks, "live-stacks"),

@@ -2,7 +2,9 @@
 //!
 //! A finding takes its bytes out of rows of the ledger, and a row gives each byte once.
 
-use crate::{Entry, Explanation, Finding, FindingKind, path};
+use crate::fold::share_of;
+use crate::{Entry, Explanation, Finding, FindingKind, SiteId, StackBytes, path};
+use ptally_base::units::size;
 use std::cmp::Reverse;
 
 /// A finding is worth its line from this size, and from this share of RSS.
@@ -14,23 +16,77 @@ pub fn least(rss: u64) -> u64 {
     LEAST_BYTES.max(rss / 100 * LEAST_PERCENT)
 }
 
+/// Gives `ledger` the engine's findings. Of two that want the same bytes, the earlier gets them.
+pub(crate) fn settle(ledger: &mut Explanation, mut found: Vec<Finding>) {
+    let least = least(ledger.rss);
+    found.retain(|found| found.bytes >= least);
+    (found.iter_mut()).for_each(|found| discount_shared(found, &ledger.entries));
+    merge(ledger, found);
+}
+
 /// Adds `more` to the findings of `ledger`. Each keeps what its rows still hold after those before
 /// it, the small ones are dropped, and the rest are put in [`order`].
 ///
-/// The ledger's own come first, except that what it says of live memory yields to any stack.
+/// The ledger's own stay as they are, except that what it says of live memory yields to any other.
 pub fn merge(ledger: &mut Explanation, more: Vec<Finding>) {
     let own = std::mem::take(&mut ledger.findings).into_iter();
-    let (live, causes): (Vec<_>, Vec<_>) = own.partition(|found| found.kind == FindingKind::Live);
+    let (live, mut all): (Vec<_>, Vec<_>) = own.partition(|found| found.kind == FindingKind::Live);
     let mut left = Left::new(&ledger.entries);
+    // Those with the least choice take first, so that each finds its bytes again.
+    all.sort_by_key(|found| found.rows.len());
+    all.iter().for_each(|found| left.remove(found));
     let least = least(ledger.rss);
-    let all = causes.into_iter().chain(more).chain(live);
-    ledger.findings = all.filter_map(|found| left.take(found, least)).collect();
-    order(&mut ledger.findings);
+    let more = more.into_iter().chain(live);
+    all.extend(more.filter_map(|found| left.take(found, least)));
+    order(&mut all);
+    ledger.findings = all;
 }
 
-/// Sorts by what the remedy saves. Where that is not known, the bytes at stake stand for it.
+/// Sorts by what the remedy saves. Where that is not known, the bytes at stake stand for it: all
+/// of them if they are idle, and an eighth if they are in use.
 pub fn order(findings: &mut [Finding]) {
-    findings.sort_by_key(|found| Reverse(found.saves.unwrap_or(found.bytes)));
+    findings.sort_by_key(|found| {
+        Reverse(found.saves.unwrap_or(match found.kind {
+            FindingKind::Live | FindingKind::LiveStacks => found.bytes / 8,
+            FindingKind::NearLimit => 0,
+            _ => found.bytes,
+        }))
+    });
+}
+
+/// The sites that pin the most, each with those bytes.
+pub(crate) fn pinning(stacks: &[StackBytes]) -> Vec<(SiteId, u64)> {
+    const SITES_KEPT: usize = 256;
+    let sites = stacks.iter().map(|site| (site.stack, site.pinned));
+    let mut sites: Vec<_> = sites.filter(|&(_, bytes)| bytes > 0).collect();
+    sites.sort_by_key(|&(_, bytes)| Reverse(bytes));
+    sites.truncate(SITES_KEPT);
+    sites
+}
+
+/// A page that relatives share since a fork stays in memory when one of them gives it up.
+fn discount_shared(found: &mut Finding, entries: &[Entry]) {
+    use FindingKind::{Allocator, Fragmentation, LazyFree, Runtime};
+    let (Allocator(_) | Runtime(_) | Fragmentation | LazyFree) = found.kind else {
+        return;
+    };
+    let (mut wanted, mut shared) = (found.bytes, 0);
+    for row in &found.rows {
+        for entry in entries.iter().filter(|e| path::is_under(&e.path, row)) {
+            let taken = wanted.min(entry.resident);
+            let private = entry.private.unwrap_or(entry.resident);
+            shared += taken - share_of(taken, private, entry.resident);
+            wanted -= taken;
+        }
+    }
+    if shared > found.bytes / 10 {
+        let saves = found.saves.unwrap_or(found.bytes);
+        found.saves = Some(share_of(saves, found.bytes - shared, found.bytes));
+        found.text += &format!(
+            "; {} of it is shared since a fork, and giving that up in this process alone saves nothing",
+            size(shared)
+        );
+    }
 }
 
 /// The bytes of each row that no finding has yet.
@@ -48,9 +104,7 @@ impl<'a> Left<'a> {
             let is_its = |leaf: &str| found.rows.iter().any(|row| path::is_under(leaf, row));
             let its = self.0.iter().filter(|(leaf, _)| is_its(leaf));
             let bytes = its.map(|(_, bytes)| bytes).sum::<u64>().min(found.bytes);
-            let cut = |part: u64| {
-                (u128::from(part) * u128::from(bytes) / u128::from(found.bytes.max(1))) as u64
-            };
+            let cut = |part| share_of(part, bytes, found.bytes);
             found.saves = found.saves.map(cut);
             (found.sites.iter_mut()).for_each(|(_, part)| *part = cut(*part));
             found.bytes = bytes;
@@ -58,6 +112,11 @@ impl<'a> Left<'a> {
         if found.bytes < least {
             return None;
         }
+        self.remove(&found);
+        Some(found)
+    }
+
+    fn remove(&mut self, found: &Finding) {
         let mut wanted = found.bytes;
         for row in &found.rows {
             for (_, left) in (self.0.iter_mut()).filter(|(leaf, _)| path::is_under(leaf, row)) {
@@ -65,6 +124,5 @@ impl<'a> Left<'a> {
                 (*left, wanted) = (*left - taken, wanted - taken);
             }
         }
-        Some(found)
     }
 }

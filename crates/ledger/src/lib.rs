@@ -5,6 +5,7 @@
 //! returns an [`Explanation`] whose entries sum to RSS.
 #![forbid(unsafe_code)]
 
+mod advice;
 pub mod carry;
 pub mod cgroup;
 mod claims;
@@ -16,6 +17,7 @@ pub mod fold;
 pub mod forks;
 pub mod glossary;
 mod heap;
+mod huge_pages;
 pub mod owners;
 pub mod path;
 mod recorded;

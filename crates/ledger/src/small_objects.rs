@@ -2,18 +2,19 @@
 //!
 //! An arena goes back only when it is wholly empty, so its objects share all of its free bytes.
 
-use crate::{SampledBlock, SiteId, StackBytes};
+use crate::{Claims, SampledBlock, SiteId, StackBytes, findings, path};
 use ptally_process::Process;
-use ptally_runtimes::Arena;
 use rustc_hash::FxHashMap;
 
-/// Adds to `stacks`, which stay sorted, those of `objects`. `arenas` ascend.
+/// Adds to `stacks`, which stay sorted, those of `objects`, and blames them in the finding about
+/// the arenas.
 pub(crate) fn add_stacks(
     process: &Process,
     objects: &[SampledBlock],
-    arenas: &[Arena],
+    claims: &mut Claims,
     stacks: &mut Vec<StackBytes>,
 ) {
+    let arenas = &claims.arenas;
     let mut sums: FxHashMap<SiteId, (f64, f64)> = FxHashMap::default();
     for SampledBlock { block, weight } in objects {
         let (resident, pinned) = sums.entry(block.stack).or_default();
@@ -33,6 +34,7 @@ pub(crate) fn add_stacks(
         sums.values().map(|(_, pinned)| pinned).sum(),
     );
     let scale = (free as f64 / estimated).min(1.0);
+    let of_heap = stacks.len();
     stacks.extend(
         sums.into_iter()
             .map(|(stack, (resident, pinned))| StackBytes {
@@ -42,5 +44,9 @@ pub(crate) fn add_stacks(
                 ..StackBytes::default()
             }),
     );
+    let is_in_arenas = |row: &String| path::is_under(row, "runtime/python");
+    if let Some(found) = (claims.findings.iter_mut()).find(|f| f.rows.iter().any(is_in_arenas)) {
+        found.sites = findings::pinning(&stacks[of_heap..]);
+    }
     stacks.sort_unstable_by_key(|bytes| bytes.stack);
 }

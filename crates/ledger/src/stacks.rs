@@ -1,13 +1,14 @@
 //! Thread stacks by name, the stacks of dead threads, and the loader's own memory.
 
-use crate::{Claims, FindingKind, path};
+use crate::{Claims, Finding, FindingKind, huge_pages, path};
 use ptally_process::pthreads::{self, State};
-use ptally_process::{Address, How, Process, Thread, Tid};
+use ptally_process::{Address, How, Process, Remedy, Thread, Tid};
 use rustc_hash::FxHashMap;
 use std::ops::Range;
 
 /// A function may use this much below the stack pointer.
 const RED_ZONE: u64 = 128;
+const UNJOINED: &str = "stacks/(ended, not joined)";
 const MOST_LIBRARIES: usize = 1 << 14;
 /// More than glibc's `struct link_map` takes.
 const LINK_MAP_SIZE: u64 = 1024;
@@ -17,6 +18,7 @@ pub(crate) fn claim(process: &Process, claims: &mut Claims) {
         process,
         claims,
         below_pointer: 0,
+        unreached: 0,
     };
     let mut unplaced: FxHashMap<Tid, &Thread> =
         process.threads().iter().map(|t| (t.id, t)).collect();
@@ -33,11 +35,9 @@ pub(crate) fn claim(process: &Process, claims: &mut Claims) {
             (State::Unjoined, Some(stack)) => {
                 unjoined += 1;
                 unjoined_bytes += process.resident_bytes(stack.clone());
-                stacks.claims.counted(
-                    stack,
-                    "stacks/(ended, not joined)",
-                    "stack of an unjoined thread",
-                );
+                stacks
+                    .claims
+                    .counted(stack, UNJOINED, "stack of an unjoined thread");
             }
             (State::Cached, Some(stack)) => {
                 stacks
@@ -68,25 +68,47 @@ pub(crate) fn claim(process: &Process, claims: &mut Claims) {
     }
     stacks.claim_link_maps();
 
-    let below_pointer = stacks.below_pointer;
-    claims.finding(
-        FindingKind::DeepStacks,
-        below_pointer,
-        "of stack lies below the stack pointers: threads once went that deep, and the pages stay",
-        "move large buffers and deep recursion off the stack, or let such threads end",
-    );
-    claims.finding(
+    let (unreached, deep) = (stacks.unreached, stacks.below_pointer - stacks.unreached);
+    let mut advise = |kind, bytes, row, text: &str, remedy: Remedy| {
+        (claims.findings).push(Finding::new(
+            kind,
+            bytes,
+            &[row],
+            text,
+            remedy.saving(bytes),
+        ));
+    };
+    advise(
         FindingKind::UnjoinedThreads,
         unjoined_bytes,
-        format!("is held by {unjoined} threads that ended and were never joined"),
-        "call pthread_join or pthread_detach for each thread",
+        UNJOINED,
+        &format!("is held by {unjoined} threads that ended and were never joined"),
+        Remedy::new("call pthread_join or pthread_detach for each thread"),
+    );
+    if unreached > 0 {
+        advise(
+            FindingKind::HugePages,
+            unreached,
+            "stacks",
+            "of stack was never used, and is resident only because it lies in transparent huge pages",
+            huge_pages::remedy(process),
+        );
+    }
+    advise(
+        FindingKind::DeepStacks,
+        deep,
+        "stacks",
+        "of stack lies below the stack pointers: threads once went that deep, and the pages stay",
+        Remedy::new("move large buffers and deep recursion off the stack, or let such threads end"),
     );
 }
 
 struct Stacks<'a> {
     process: &'a Process<'a>,
     claims: &'a mut Claims,
+    /// Resident bytes below the stack pointers, and those of them that only huge pages brought.
     below_pointer: u64,
+    unreached: u64,
 }
 
 impl Stacks<'_> {
@@ -104,6 +126,9 @@ impl Stacks<'_> {
             .page_of(pointer.saturating_sub(RED_ZONE))
             .max(stack.start);
         self.below_pointer += self.process.resident_bytes(stack.start..lowest_used);
+        if self.process.wants_blocks() {
+            self.unreached += huge_pages::unreached(self.process, stack.start..lowest_used);
+        }
         self.claims.counted(
             stack.start..lowest_used,
             &format!("{row}/below-stack-pointer"),

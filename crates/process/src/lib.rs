@@ -7,6 +7,8 @@
 
 mod address;
 pub mod cgroup;
+mod descriptors;
+mod environment;
 pub mod fake;
 mod figures;
 mod ids;
@@ -15,6 +17,7 @@ mod module;
 mod process;
 pub mod pthreads;
 mod region;
+mod remedy;
 mod runs;
 mod runtime_frame;
 pub mod smaps;
@@ -22,11 +25,13 @@ mod structures;
 mod target;
 
 pub use address::{Address, AddressRange};
+pub use descriptors::{Held, MemoryFile, MemoryFileKind};
 pub use figures::{Census, CensusRow, Counter, How, Term};
 pub use ids::{Pid, Tid};
 pub use module::Module;
 pub use process::Process;
 pub use region::{Protection, Region, RegionOwner, Share};
+pub use remedy::{Options, Remedy};
 pub use runs::Runs;
 pub use runtime_frame::RuntimeFrame;
 pub use structures::WORD;

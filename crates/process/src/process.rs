@@ -257,6 +257,11 @@ impl<'a> Process<'a> {
         self.memory.fetches()
     }
 
+    /// The target, for what it tells beside its memory, which only [`Self::read`] reads safely.
+    pub fn target(&self) -> &'a dyn Target {
+        self.target
+    }
+
     /// Drops the cache, so that a torn structure can be read again.
     pub fn refresh(&self) {
         self.memory.clear();

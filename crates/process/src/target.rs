@@ -19,6 +19,21 @@ pub trait Target {
         false
     }
 
+    /// The strings of the environment that it was started with, each ended by a NUL.
+    fn initial_environment(&self) -> Vec<u8> {
+        Vec::new()
+    }
+
+    /// The memory behind its file descriptors.
+    fn held_by_descriptors(&self) -> crate::Held {
+        crate::Held::default()
+    }
+
+    /// Whether the system gives transparent huge pages to memory that did not ask for them.
+    fn has_huge_pages_by_default(&self) -> bool {
+        false
+    }
+
     /// The loaded modules, for a target whose ELF headers cannot be read from its memory.
     fn modules(&self) -> Option<Vec<Module>> {
         None
@@ -61,6 +76,8 @@ pub struct Snapshot {
     pub pages: Option<Pages>,
     /// Set if the system showed the map, but would not let the memory be read.
     pub is_memory_denied: bool,
+    /// Whether it was forked and has not called exec.
+    pub is_fork: bool,
     /// The live threads, the main one first.
     pub threads: Vec<Thread>,
     /// Where the memory that `brk` grows begins.
@@ -82,6 +99,7 @@ impl Default for Snapshot {
             regions: Vec::new(),
             pages: None,
             is_memory_denied: false,
+            is_fork: false,
             threads: Vec::new(),
             start_of_brk: None,
             peak_rss: None,

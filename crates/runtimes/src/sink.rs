@@ -1,6 +1,6 @@
 //! Who is told what a runtime's tables say.
 
-use ptally_process::{Address, Census, How};
+use ptally_process::{Address, Census, How, Remedy};
 use std::ops::Range;
 
 /// A row with its label on the map, by the number that the [`Sink`] gave it.
@@ -12,8 +12,6 @@ pub struct Owner(pub u32);
 pub enum Overhead {
     /// Resident parts of its heap hold no objects.
     FreeHeap,
-    /// It maps the same pages several times, and RSS counts each mapping.
-    CountedAgain,
 }
 
 /// Memory for small objects, which goes back to the system only when it holds none.
@@ -54,8 +52,8 @@ pub trait Sink {
     /// Takes a count of live objects, in any order.
     fn census(&mut self, census: Census);
 
-    /// Takes a finding, however small: "`bytes` `text`. `remedy`".
-    fn finding(&mut self, kind: Overhead, bytes: u64, text: &str, remedy: &str);
+    /// Takes a finding, however small: "`bytes` `text`. `remedy`". Its bytes lie in `rows`.
+    fn finding(&mut self, kind: Overhead, bytes: u64, rows: &[&str], text: &str, remedy: Remedy);
 
     /// Takes what limits the reading, such as a version that is not known.
     fn note(&mut self, text: &str);

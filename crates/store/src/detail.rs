@@ -43,6 +43,7 @@ mirror! {
         #[serde(skip_serializing_if = "Option::is_none")]
         carried_from: Option<u64>,
         page_tables: Option<u64>,
+        outside: Vec<OutsideRss>,
         #[serde(skip_serializing_if = "Vec::is_empty")]
         regions: Vec<MapRegion>,
         #[serde(skip_serializing_if = "std::ops::Not::not")]
@@ -120,6 +121,14 @@ mirror! {
         rows: Vec<String>,
         #[serde(default, skip_serializing_if = "Vec::is_empty")]
         sites: Vec<(u32, u64)>,
+    }
+
+    #[serde(default)]
+    struct OutsideRss for ledger::OutsideRss {
+        kind: String,
+        name: String,
+        count: u64,
+        bytes: u64,
     }
 
     #[serde(default)]

@@ -1,6 +1,7 @@
 //! Finds `main_arena`, the ring of arenas, their heaps, and `mp_`.
 
 use super::chunks::{ALIGNMENT, HEADER, size_of_chunk};
+use super::tuning::Tuning;
 use ptally_process::{Address, AddressRange, Process, pthreads};
 use std::ops::Range;
 
@@ -35,6 +36,7 @@ pub(super) struct Malloc {
     pub strayed: u64,
     /// With `glibc.malloc.hugetlb=1`, the huge page size. The heap then shrinks in such steps.
     pub huge_page: Option<u64>,
+    pub tuning: Option<Tuning>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -120,6 +122,7 @@ impl Malloc {
             count_at: parameters.map(|(.., at)| at),
             drifts,
             huge_page: parameters.and_then(|(.., at)| huge_page_size(process, at)),
+            tuning: parameters.and_then(|(.., at)| Tuning::read(process, at)),
             strayed,
         })
     }

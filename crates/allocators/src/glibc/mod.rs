@@ -3,22 +3,22 @@
 //! Nothing here depends on a version number or a symbol: each structure is found by its shape and
 //! checked against another.
 
+mod advice;
 mod arenas;
 mod caches;
 mod chunk_set;
 mod chunks;
 mod fastbins;
 mod mmapped;
+mod tuning;
 mod walk;
 
-use crate::{Heap, Overhead, Sink};
+use crate::{Heap, Sink};
 use arenas::Malloc;
 use caches::Caches;
 use ptally_process::{AddressRange, Counter, Process, Term};
+use tuning::Tunable;
 use walk::{Sums, Walk};
-
-/// From this many arenas on, their number is worth a finding.
-const MANY_ARENAS: usize = 4;
 
 pub(super) fn walk(process: &Process, heap: &mut Heap<impl Sink>) {
     let Some(mut malloc) = Malloc::find(process) else {
@@ -45,8 +45,9 @@ pub(super) fn walk(process: &Process, heap: &mut Heap<impl Sink>) {
 
     let caches = Caches::read(process, &malloc);
     let mut sums = Sums::default();
-    let mut free_in_main_arena = None;
+    let mut free_by_arena = Vec::new();
     for arena in &malloc.arenas {
+        let before = heap.totals().resident_free - sums.tops;
         for segment in &arena.segments {
             Walk {
                 process,
@@ -58,7 +59,7 @@ pub(super) fn walk(process: &Process, heap: &mut Heap<impl Sink>) {
             }
             .run();
         }
-        free_in_main_arena.get_or_insert(heap.totals().resident_free);
+        free_by_arena.push(heap.totals().resident_free - sums.tops - before);
     }
     let live_in_arenas = heap.totals().live;
     for chunk in &mapped {
@@ -94,38 +95,12 @@ pub(super) fn walk(process: &Process, heap: &mut Heap<impl Sink>) {
             Term::plus("gained by the counter at each mremap", drift),
         ],
     });
-    heap.predict_release(sums.trimmable);
-    heap.release_remedy("call malloc_trim(0) after a busy phase, or from a timer");
-    let free_in_others = heap.totals().resident_free - free_in_main_arena.unwrap_or(0);
-    advise(heap, &sums, malloc.arenas.len(), free_in_others);
+    advice::advise(process, heap, &malloc, &sums, free_by_arena);
+    heap.without_huge_pages(
+        (malloc.huge_page).map(|_| Tunable::set(process, &[Tunable::HUGETLB], 0)),
+    );
     if sums.skipped > 0 {
         malloc.look_for_change(process);
         heap.skipped(sums.skipped);
     }
-}
-
-fn advise(heap: &mut Heap<impl Sink>, sums: &Sums, arenas: usize, free_in_thread_arenas: u64) {
-    if arenas >= MANY_ARENAS {
-        heap.finding(
-            Overhead::Arenas,
-            free_in_thread_arenas,
-            format!(
-                "is free in {} thread arenas, and one arena cannot reuse another's",
-                arenas - 1
-            ),
-            "start the program with MALLOC_ARENA_MAX=2, at some cost in lock contention",
-        );
-    }
-    heap.finding(
-        Overhead::ArenaTops,
-        sums.untrimmable_tops,
-        "is free at the ends of thread arenas, which malloc_trim does not shrink",
-        "set MALLOC_TRIM_THRESHOLD_=131072; this also stops the threshold from growing",
-    );
-    heap.finding(
-        Overhead::Fastbins,
-        sums.fast,
-        "is in fastbins, whose chunks are not merged with their free neighbours",
-        "malloc_trim(0) merges them; GLIBC_TUNABLES=glibc.malloc.mxfast=0 turns fastbins off",
-    );
 }

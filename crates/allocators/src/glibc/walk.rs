@@ -6,6 +6,7 @@ use super::chunks::{
     ALIGNMENT, FLAGS, HEADER, PREVIOUS_IN_USE, SIZE_FIELD, SMALLEST_CHUNK, Step, impossible_bits,
     step,
 };
+use super::tuning::DEFAULT_THRESHOLD;
 use crate::{BlockState, Heap, PackedBlock, Sink};
 use ptally_process::{Address, AddressRange, Process};
 
@@ -30,10 +31,33 @@ pub(super) struct Sums {
     pub bookkeeping: u64,
     pub foreign: u64,
     pub skipped: u64,
-    /// Resident bytes that `malloc_trim(0)` would return, and those it would leave in arena tops.
+    /// Resident bytes that `malloc_trim(0)` would return.
     pub trimmable: u64,
-    pub untrimmable_tops: u64,
+    /// The resident free bytes of the top chunks.
+    pub tops: u64,
+    /// The part of those beyond the default pad. A trim shrinks only the main arena's.
+    pub main_top: u64,
+    pub thread_tops: u64,
+    /// Resident pages of the fastbin chunks that would merge with a top.
+    pub before_main_top: u64,
+    pub before_thread_tops: u64,
+    /// The free chunks that are as large as a block that is mapped by default.
+    pub holes: Vec<Range<Address>>,
+    /// Resident bytes of the free chunks that `memalign` may have left, by the next block's
+    /// alignment as a power of two.
+    pub gaps: [u64; 32],
     attempts: u64,
+}
+
+impl Sums {
+    /// The place in `gaps` of a free chunk, if the block after it is aligned to more than its size.
+    #[inline]
+    fn gap(&mut self, chunk: Address, size: u64) -> Option<&mut u64> {
+        const LEAST_ALIGNMENT_BITS: u32 = 6;
+        let bits = (chunk + size + HEADER).0.trailing_zeros().min(31);
+        let is_gap = bits >= LEAST_ALIGNMENT_BITS && size < (1 << bits) + SMALLEST_CHUNK;
+        is_gap.then(|| &mut self.gaps[bits as usize])
+    }
 }
 
 pub(super) struct Walk<'w, 'h, S> {
@@ -70,7 +94,7 @@ impl<S: Sink> Walk<'_, '_, S> {
                     merged = self.in_use(at, size);
                     merged
                 }
-                Step::Free(size) => self.free(at, size, at + size + SIZE_FIELD),
+                Step::Free(size) => self.hole(at, size),
                 Step::Top(size) => return self.top(merged, at, size),
                 Step::Fence => {
                     self.trim(merged..at);
@@ -126,6 +150,9 @@ impl<S: Sink> Walk<'_, '_, S> {
                         break;
                     }
                     free += size;
+                    if let Some(gaps) = sums.gap(at, size) {
+                        *gaps += size;
+                    }
                     BlockState::Free
                 } else if page.is_fast(at) {
                     fast += size;
@@ -180,6 +207,19 @@ impl<S: Sink> Walk<'_, '_, S> {
         at + size
     }
 
+    fn hole(&mut self, at: Address, size: u64) -> Address {
+        if size >= DEFAULT_THRESHOLD {
+            self.sums.holes.push(at..at + size);
+        } else if self.sums.gap(at, size).is_some() {
+            let pinned =
+                self.process.resident_bytes(at..at + size) - self.whole_pages(at..at + size);
+            if let Some(gaps) = self.sums.gap(at, size) {
+                *gaps += pinned;
+            }
+        }
+        self.free(at, size, at + size + SIZE_FIELD)
+    }
+
     fn free(&mut self, at: Address, size: u64, end: Address) -> Address {
         self.sums.free += size;
         // Links that fall on the next page keep it resident too.
@@ -191,7 +231,17 @@ impl<S: Sink> Walk<'_, '_, S> {
     }
 
     fn top(&mut self, merged: Address, at: Address, size: u64) {
+        let before = self.heap.totals().resident_free;
         self.free(at, size, at + size);
+        self.sums.tops += self.heap.totals().resident_free - before;
+        let spare = self.whole_pages(at + DEFAULT_THRESHOLD.min(size)..at + size);
+        let unmerged = self.whole_pages(merged..at);
+        let sums = &mut *self.sums;
+        let (top, before_top) = match self.segment.kind {
+            Kind::Brk => (&mut sums.main_top, &mut sums.before_main_top),
+            _ => (&mut sums.thread_tops, &mut sums.before_thread_tops),
+        };
+        (*top, *before_top) = (*top + spare, *before_top + unmerged);
         match (self.segment.kind, self.huge_page) {
             (Kind::Brk, None) => self.trim(merged..at + size),
             (Kind::Brk, Some(step)) => {
@@ -199,7 +249,7 @@ impl<S: Sink> Walk<'_, '_, S> {
                 let spare = (merged + LARGE_FREE_HEADER..end).size();
                 self.sums.trimmable += self.process.resident_bytes(end - spare / step * step..end);
             }
-            _ => self.sums.untrimmable_tops += self.whole_pages(merged..at + size),
+            _ => {}
         }
     }
 

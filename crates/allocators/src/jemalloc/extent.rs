@@ -119,8 +119,10 @@ pub(super) enum Contents {
     },
     /// A small block that jemalloc's profiler sampled, and so gave pages of its own.
     Promoted(Range<Address>),
-    /// Free pages that wait for their decay time: dirty or muzzy.
-    Decaying,
+    /// Free pages that wait to be purged.
+    Dirty,
+    /// Free pages that were given up with `MADV_FREE`.
+    Muzzy,
     /// Free pages that no purge changes: given back, never used, or pinned by an extent hook.
     Retained,
 }
@@ -134,6 +136,7 @@ impl Record for Extent {
 impl Extent {
     pub fn read(process: &Process, layout: Layout, record: Address) -> Option<Self> {
         const ACTIVE: u64 = 0;
+        const MUZZY: u64 = 2;
         const RETAINED: u64 = 3;
         /// From 5.4. Before, it marks an extent that is changing its state.
         const PINNED: u64 = 4;
@@ -185,7 +188,8 @@ impl Extent {
                 }
             }
             RETAINED | PINNED => Contents::Retained,
-            _ => Contents::Decaying,
+            MUZZY => Contents::Muzzy,
+            _ => Contents::Dirty,
         };
         Some(Self {
             record,

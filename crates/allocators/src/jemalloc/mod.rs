@@ -3,6 +3,7 @@
 //! Its base blocks are recognised by their headers, its radix tree by pointing into them, and the
 //! tree leads to a record for every run of pages.
 
+mod advice;
 mod base;
 mod build;
 mod caches;
@@ -10,7 +11,8 @@ mod extent;
 
 use crate::page_map::{Leaf, joined};
 use crate::slab::{Marks, Slab, Use};
-use crate::{Heap, Overhead, Sink};
+use crate::{Heap, Sink};
+use advice::{Conf, Kept};
 use base::{BaseBlock, HUGE_PAGE, Tree};
 use build::Build;
 use extent::{Contents, Extent};
@@ -93,8 +95,10 @@ fn walk_copy(
     map.walk(process, read, |leaf| walk.leaf(process, heap, &leaf));
     walk.claim_unrecorded_pages(process, heap, blocks);
     if process.wants_blocks() {
-        let unknown = "[PREFIX]MALLOC_CONF";
-        walk.conclude(heap, build.variable.as_deref().unwrap_or(unknown));
+        walk.conclude(heap);
+        let conf = Conf::read(process, module, &build);
+        advice::advise(process, heap, &conf, &walk.kept);
+        heap.without_huge_pages(conf.set(&[("thp", "never")]));
     }
     walk.tables
 }
@@ -115,9 +119,8 @@ struct Walk {
     /// The bytes of profiled small blocks, and their part of `allocated`.
     promoted: u64,
     promoted_counted: u64,
-    /// Resident bytes: of extents that a purge returns, of padding, and of torn records.
-    decaying: u64,
-    padding: u64,
+    kept: Kept,
+    /// Resident bytes of torn records.
     skipped: u64,
 }
 
@@ -197,7 +200,7 @@ impl Walk {
                 let size = pages.end - pages.start - self.extra_bytes(has_extra_page);
                 let block = start..pages.end.min(start + size);
                 for padding in [pages.start..block.start, block.end..pages.end] {
-                    self.padding += process.resident_bytes(padding.clone());
+                    self.kept.padding += process.resident_bytes(padding.clone());
                     heap.metadata(padding);
                 }
                 self.slab.begin(block.start, block.size(), 1);
@@ -215,8 +218,12 @@ impl Walk {
                 self.promoted += block.size();
                 self.promoted_counted += counted_as;
             }
-            Contents::Decaying => {
-                self.decaying += process.resident_bytes(pages.clone());
+            Contents::Dirty => {
+                self.kept.dirty += process.resident_bytes(pages.clone());
+                return heap.free(pages);
+            }
+            Contents::Muzzy => {
+                self.kept.muzzy += process.resident_bytes(pages.clone());
                 return heap.free(pages);
             }
             Contents::Retained => return heap.free(pages),
@@ -230,8 +237,7 @@ impl Walk {
         u64::from(has_extra_page.or(self.has_extra_page) == Some(true)) * self.page_size
     }
 
-    /// `variable` is the one that this build takes its options from.
-    fn conclude(&self, heap: &mut Heap<impl Sink>, variable: &str) {
+    fn conclude(&self, heap: &mut Heap<impl Sink>) {
         let cached = heap.totals().cached;
         heap.counter(Counter {
             name: "stats.allocated".to_owned(),
@@ -246,25 +252,7 @@ impl Walk {
                 ),
             ],
         });
-        heap.predict_release(self.decaying);
-        heap.release_remedy(&format!(
-            "jemalloc returns it after dirty_decay_ms (10 s), but only while the program keeps \
-             allocating; set {variable}=background_thread:true, lower dirty_decay_ms, or call \
-             mallctl(\"arena.4096.purge\")"
-        ));
-        heap.finding(Overhead::ThreadCaches, cached,
-            "is in jemalloc's thread caches, which stats.allocated counts as in use and no purge empties",
-            format!(
-                "call mallctl(\"thread.tcache.flush\") in a thread before it idles, or lower \
-                 tcache_max in {variable}"
-            ),
-        );
-        heap.finding(
-            Overhead::Padding,
-            self.padding,
-            "is the extra page that jemalloc gives each block of 16 KiB or more",
-            "build jemalloc with --disable-cache-oblivious",
-        );
+        heap.predict_release(self.kept.dirty + self.kept.muzzy);
         heap.skipped(self.skipped);
     }
 }

@@ -10,7 +10,7 @@ use crate::slab::Marks;
 use crate::{Heap, Overhead, Sink, scan};
 use arena::{Arena, PageMap};
 use page::{Page, Pages, SLICE_SIZE};
-use ptally_process::{AddressRange, Counter, Process, Runs, Term};
+use ptally_process::{AddressRange, Counter, Process, Remedy, Runs, Term};
 use rustc_hash::FxHashSet;
 use segment::{Layout, Run, SEGMENT_SIZE, Segment};
 
@@ -259,14 +259,20 @@ fn conclude(heap: &mut Heap<impl Sink>, pages: &Pages, collectable: u64) {
             cached,
         )],
     });
-    heap.predict_release(collectable);
-    heap.release_remedy(
-        "call mi_collect(true) after a busy phase, in each thread that allocated, or set \
-             MIMALLOC_PURGE_DELAY=0 (MIMALLOC_DECOMMIT_DELAY in 2.0)",
-    );
-    heap.finding(Overhead::RemoteFrees, cached,
-            "was freed by other threads than its owner, and mimalloc reuses it only when the owner allocates",
-            "call mi_collect(false) from time to time in threads that allocate and then idle",
-        );
+    // One call cures both, so the larger cause gets the finding.
+    if cached <= collectable / 2 {
+        let collect = "call `mi_collect(true)` after a busy phase, in each thread that allocated";
+        heap.releasable(collectable, Remedy::new(collect));
+    } else {
+        heap.predict_release(collectable);
+        let text = "was freed by other threads than its owner, and mimalloc reuses it only when \
+                    the owner allocates";
+        let remedy = Remedy::new("call `mi_collect(true)` in threads that allocate and then idle");
+        let remedy = match collectable >= cached / 2 {
+            true => remedy.saving(collectable),
+            false => remedy.then("; the saving is known only for the main thread"),
+        };
+        heap.finding(Overhead::RemoteFrees, cached, text, remedy);
+    }
     heap.skipped(pages.skipped);
 }

@@ -11,7 +11,7 @@ use crate::{Heap, Overhead, Sink, scan};
 use caches::Caches;
 use chunk::Chunk;
 use primary::{ClassRegion, Contents, Sums};
-use ptally_process::{Address, AddressRange, Counter, Process, Term};
+use ptally_process::{Address, AddressRange, Counter, Process, Remedy, Term};
 use std::ops::Range;
 
 /// A large block's own header: two links, then the address and size of its pages and its mapping.
@@ -108,7 +108,7 @@ pub(super) fn walk(process: &Process, heap: &mut Heap<impl Sink>) {
             ),
         ],
     });
-    advise(heap, &sums);
+    advise(process, heap, &sums);
 }
 
 /// The end of the block that holds `address`.
@@ -150,22 +150,35 @@ fn claim_guarded_samples(
     }
 }
 
-fn advise(heap: &mut Heap<impl Sink>, sums: &Sums) {
-    heap.predict_release(sums.purgeable);
-    heap.release_remedy(
-        "scudo releases pages only from within free; call mallopt(M_PURGE, 0) after a busy phase, \
-         or lower release_to_os_interval_ms in SCUDO_OPTIONS",
-    );
-    heap.finding(Overhead::SmallClassPages, sums.passed_over,
-        "is whole free pages of blocks under 256 bytes, which scudo keeps until nearly all of their class is free",
-        "allocate these objects in arrays or from a pool of their own",
-    );
+fn advise(process: &Process, heap: &mut Heap<impl Sink>, sums: &Sums) {
+    let purge = "call `mallopt(M_PURGE, 0)` after a busy phase: scudo releases pages only from \
+                 within free";
+    heap.releasable(sums.purgeable, Remedy::new(purge));
+    let text = "is whole free pages of blocks under 256 bytes, which scudo keeps until nearly all \
+                of their class is free";
+    let pool = Remedy::new("allocate these objects in arrays or from a pool of their own");
     heap.finding(
-        Overhead::Quarantine,
-        sums.quarantined,
-        "is in scudo's quarantine",
-        "lower quarantine_size_kb in SCUDO_OPTIONS",
+        Overhead::SmallClassPages,
+        sums.passed_over,
+        text,
+        pool.saving(sums.passed_over),
     );
+    if sums.quarantined > 0 {
+        let options = process.options("SCUDO_OPTIONS", ":, ", '=');
+        let off = [
+            ("quarantine_size_kb", "0"),
+            ("thread_local_quarantine_size_kb", "0"),
+        ];
+        let remedy = Remedy::setting([options.with(&off)])
+            .then(", which catches fewer uses after free")
+            .saving(sums.quarantined);
+        heap.finding(
+            Overhead::Quarantine,
+            sums.quarantined,
+            "is in scudo's quarantine",
+            remedy,
+        );
+    }
     heap.skipped(sums.skipped);
 }
 

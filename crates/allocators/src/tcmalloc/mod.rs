@@ -9,7 +9,7 @@ mod span;
 use crate::page_map::{Leaf, PageMap, joined};
 use crate::slab::{Marks, Slab, Use};
 use crate::{Heap, Overhead, Sink};
-use ptally_process::{Address, AddressRange, Counter, Module, Process, Runs};
+use ptally_process::{Address, AddressRange, Counter, Module, Process, Remedy, Runs};
 use roots::Roots;
 use span::{Contents, Span};
 use std::collections::BTreeSet;
@@ -63,7 +63,7 @@ pub(super) fn walk(process: &Process, heap: &mut Heap<impl Sink>) {
     map.walk(process, read, |leaf| walk.leaf(heap, &leaf));
     walk.claim_tables(heap, &map);
     if process.wants_blocks() {
-        walk.conclude(heap);
+        walk.conclude(process, heap);
     }
 }
 
@@ -214,24 +214,27 @@ impl Walk<'_> {
         }
     }
 
-    fn conclude(&self, heap: &mut Heap<impl Sink>) {
+    fn conclude(&self, process: &Process, heap: &mut Heap<impl Sink>) {
         // tcmalloc takes every cache, free list and span's tail off its total.
         heap.counter(Counter {
             name: "generic.current_allocated_bytes".to_owned(),
             value: Some(heap.totals().live),
             terms: Vec::new(),
         });
-        heap.predict_release(self.unreturned);
-        heap.release_remedy(
-            "call MallocExtension::instance()->ReleaseFreeMemory() after a busy phase, or raise \
-             TCMALLOC_RELEASE_RATE from 1 towards 10",
-        );
+        const DECOMMIT: &str = "TCMALLOC_AGGRESSIVE_DECOMMIT";
+        let call = "call `MallocExtension::instance()->ReleaseFreeMemory()` after a busy phase";
+        let is_on = |value: String| value.starts_with(['t', 'T', 'y', 'Y', '1']);
+        let remedy = match process.variable(DECOMMIT).is_some_and(is_on) {
+            true => Remedy::new(call),
+            false => Remedy::setting([(DECOMMIT.to_owned(), "true".to_owned())])
+                .then(&format!(", at the cost of page faults; or {call}")),
+        };
+        heap.releasable(self.unreturned, remedy);
+        let text = "is in tcmalloc's thread and transfer caches, which no release empties";
+        let remedy = "call `MallocExtension::instance()->MarkThreadIdle()` in a thread before it \
+                      idles; the saving is not known, since the transfer caches keep a part";
         let cached = heap.totals().cached;
-        heap.finding(Overhead::ThreadCaches, cached,
-            "is in tcmalloc's thread and transfer caches, which no release empties",
-            "call MallocExtension::instance()->MarkThreadIdle() in a thread before it idles, or lower \
-             TCMALLOC_MAX_TOTAL_THREAD_CACHE_BYTES",
-        );
+        heap.finding(Overhead::ThreadCaches, cached, text, Remedy::new(remedy));
         heap.skipped(self.skipped);
     }
 }

@@ -1,6 +1,6 @@
 //! What follows from the finished rows: the reconciliation and the findings.
 
-use crate::{Claims, Explanation, FindingKind, HeapSummary, findings, path};
+use crate::{Claims, Explanation, HeapSummary, findings, path};
 use ptally_process::{Census, CensusRow, Counter, Term};
 use std::cmp::Reverse;
 
@@ -13,9 +13,8 @@ pub(super) fn draw(mut claims: Claims, explanation: &mut Explanation) {
         bridge.to_live.retain(|term| term.bytes != 0);
         explanation.reconciliation = Some(bridge);
     }
-    general_findings(explanation, &mut claims);
     explanation.overlaps = claims.overlaps();
-    findings::merge(explanation, claims.findings);
+    findings::settle(explanation, claims.findings);
     explanation.notes.extend(claims.notes);
     if explanation.unexplained() >= findings::least(explanation.rss) {
         explanation.notes.extend(claims.notes_if_unexplained);
@@ -69,39 +68,6 @@ fn way_to_rss(explanation: &Explanation, live: u64) -> Vec<Term> {
     ];
     terms.retain(|term| term.bytes != 0);
     terms
-}
-
-fn general_findings(explanation: &Explanation, claims: &mut Claims) {
-    claims.finding(
-        FindingKind::LazyFree,
-        explanation.lazy_free,
-        "was given up with MADV_FREE, and counts as resident until the kernel needs it",
-        "nothing is lost; make the allocator use MADV_DONTNEED if RSS has to show it",
-    );
-    claims.finding(
-        FindingKind::Swap,
-        explanation.swapped,
-        "is in swap, where it cannot be read without bringing it back",
-        "RSS understates this process; add swap to it when sizing a limit",
-    );
-    let free = explanation.resident_under("heap/free");
-    claims.finding(
-        FindingKind::HugePages,
-        explanation.huge_in_heap.min(free),
-        "of free heap may be resident only because it lies in transparent huge pages",
-        "set /sys/kernel/mm/transparent_hugepage/enabled to madvise, or turn off the allocator's \
-         huge pages",
-    );
-    let deleted = explanation
-        .entries
-        .iter()
-        .filter(|entry| entry.path.contains(" (deleted)/"));
-    claims.finding(
-        FindingKind::DeletedFiles,
-        deleted.map(|entry| entry.resident).sum(),
-        "belongs to files that were deleted or replaced, so newer processes cannot share it",
-        "restart the process, or unmap the files",
-    );
 }
 
 fn shortened(mut census: Census) -> Census {

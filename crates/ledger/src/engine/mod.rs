@@ -74,12 +74,13 @@ pub(crate) fn run<'a>(
     explanation.entries = rows.into_entries(process.regions().iter().all(knows_private));
     explanation.private = Entry::private_of(&explanation.entries);
     let (objects, by_stack) = (recorded.small_objects, &mut explanation.stacks);
-    crate::small_objects::add_stacks(process, objects, &claims.arenas, by_stack);
+    crate::small_objects::add_stacks(process, objects, &mut claims, by_stack);
     crate::owners::add(process, &claims, recorded, &mut explanation);
     // A process that waits for us is ending, and its teardown has written all over its pages.
     if process.wants_blocks() && !recorded.is_waiting {
         (claims.findings).extend(crate::forks::findings(process, &explanation.entries));
     }
+    crate::advice::add(process, &mut claims, &mut explanation);
     conclusions::draw(claims, &mut explanation);
     explanation
 }

@@ -1,5 +1,6 @@
 //! The page tally: a sink for the allocators' blocks, and what the engine derives from it.
 
+mod advice;
 mod by_stack;
 mod census;
 mod coverage;

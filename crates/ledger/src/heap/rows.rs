@@ -1,28 +1,30 @@
 //! Turns the pages' counts into the rows under `heap`, and the figures beside them.
 
-use super::coverage::{Comparison, ROUNDING, Unmatched};
+use super::coverage::{Comparison, Unmatched};
 use super::tally::{CELL, Cell, Column, reported};
 use super::{Allocator, PagePicture, PageTally, by_stack, census};
 use crate::engine::Rows;
-use crate::{Claims, Explanation, FindingKind, HeapSummary, LiveSet, SampledBlock, path};
+use crate::{Claims, Explanation, HeapSummary, LiveSet, SampledBlock, path};
 use ptally_process::{Address, How};
 
 /// Resident bytes by what they are.
 #[derive(Clone, Default)]
-struct Split {
+pub(super) struct Split {
     columns: [u64; Column::Owned as usize + 1],
-    releasable: u64,
+    pub releasable: u64,
+    /// Cached bytes on pages that no live block pins.
+    pub cached_alone: u64,
     /// Pages on which more was reported than they hold. They count as unsplit.
     contradicted: u64,
 }
 
 impl Split {
-    fn of(&self, column: Column) -> u64 {
+    pub fn of(&self, column: Column) -> u64 {
         self.columns[column as usize]
     }
 
     fn add_page(&mut self, page: &[Cell]) {
-        let mut free = 0;
+        let (mut free, mut cached, mut live) = (0, 0, 0);
         for cell in page {
             let owned = u64::from(cell[Column::Owned as usize]);
             if reported(cell) > owned {
@@ -34,13 +36,18 @@ impl Split {
                 *sum += u64::from(bytes);
             }
             free += u64::from(cell[Column::Free as usize]);
+            cached += u64::from(cell[Column::Cached as usize]);
+            live |= cell[Column::Live as usize] | cell[Column::Requested as usize];
+        }
+        if live == 0 {
+            self.cached_alone += cached;
         }
         if free == page.len() as u64 * CELL {
             self.releasable += free;
         }
     }
 
-    fn fragmented(&self) -> u64 {
+    pub fn fragmented(&self) -> u64 {
         self.of(Column::Free) - self.releasable
     }
 
@@ -164,7 +171,7 @@ impl PageTally<'_> {
         shared.iter().for_each(|split| split.mark_shared(rows));
         if self.process.wants_blocks() && !self.finished.is_empty() {
             for (allocator, split) in self.finished.iter().zip(&splits) {
-                allocator.advise(split, &mut self.claims);
+                allocator.note_overlaps(split, &mut self.claims);
             }
             let counts = self
                 .finished
@@ -179,13 +186,15 @@ impl PageTally<'_> {
                 let coverage = self.coverage(&comparison, unseen.fold(0, u64::saturating_add));
                 (explanation.hooks, explanation.hooks_saw) = (Some(coverage), coverage.share());
             }
-            self.advise_on_rounding(explanation);
             let (resident, page_size) = (self.process.resident(), self.process.page_size());
             explanation.picture = PagePicture::draw(&self.tally.cells, resident, page_size);
         }
         let fragmented = splits.iter().map(Split::fragmented).sum();
         explanation.stacks =
             by_stack::measure(self.process, &self.tally, self.live_set, fragmented);
+        if self.process.wants_blocks() {
+            self.advise(&splits, explanation);
+        }
         self.claims
     }
 
@@ -254,23 +263,6 @@ impl PageTally<'_> {
         };
         (total > 0.0).then(|| [sums.rounding, total - sums.total()].map(|sum| sum / total))
     }
-
-    /// Some rounding is the price of any allocator, so only more than the usual is a finding.
-    fn advise_on_rounding(&mut self, explanation: &mut Explanation) {
-        const USUAL_PERCENT: u64 = 12;
-        let Some(bridge) = &explanation.reconciliation else {
-            return;
-        };
-        let rounding = bridge.to_live.iter().find(|term| term.name == ROUNDING);
-        let bytes = rounding.map_or(0, |term| term.bytes.max(0).cast_unsigned());
-        if bytes > bridge.requested.unwrap_or(0) / 100 * USUAL_PERCENT {
-            explanation.most_rounded = by_stack::most_rounded(self.live_set);
-            let text = "is rounding up to size classes, which the allocator counts as in use whether or not it is resident";
-            let remedy = "ask for sizes at or just under a size class, such as a power of two";
-            self.claims
-                .finding(FindingKind::Rounding, bytes, text, remedy);
-        }
-    }
 }
 
 impl Allocator {
@@ -294,26 +286,8 @@ impl Allocator {
         }
     }
 
-    fn advise(&self, split: &Split, claims: &mut Claims) {
+    fn note_overlaps(&self, split: &Split, claims: &mut Claims) {
         let name = &self.report.name;
-        if let Some(remedy) = &self.report.release_remedy {
-            let bytes = self.report.predicted_release.unwrap_or(split.releasable);
-            claims.finding(
-                FindingKind::Releasable,
-                bytes,
-                format!("is free in {name} and could go back to the kernel"),
-                remedy,
-            );
-        }
-        claims.finding(
-            FindingKind::Fragmentation,
-            split.fragmented(),
-            format!(
-                "is free in {name} but shares its pages with blocks in use, so no purge returns it"
-            ),
-            "the `pinned` metric of `ptally record` names the stacks that hold these pages; give \
-             their blocks a pool of their own",
-        );
         if split.contradicted > 0 {
             claims.note(format!(
                 "{name}: blocks overlapped on {} bytes of pages, which are counted as heap/unsplit",

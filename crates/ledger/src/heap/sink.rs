@@ -3,7 +3,7 @@
 use super::tally::Column;
 use super::{PageTally, live_set};
 use crate::claims::{OwnerInfo, Rank};
-use crate::{FindingKind, LiveSet, SampledBlock, path};
+use crate::{LiveSet, SampledBlock, path};
 use ptally_allocators::{BlockState, EntryPoint, PackedBlock, Report, Sink, Totals};
 use ptally_process::{Address, AddressRange, How};
 use std::ops::Range;
@@ -108,12 +108,12 @@ impl Sink for PageTally<'_> {
         }
     }
 
+    fn least_finding(&self) -> u64 {
+        crate::findings::least(self.process.resident().bytes())
+    }
+
     fn finish(&mut self, mut report: Report) {
         let claims = &mut self.claims;
-        for found in report.findings.drain(..) {
-            let kind = FindingKind::Allocator(found.kind);
-            claims.finding(kind, found.bytes, found.text, found.remedy);
-        }
         report.notes.drain(..).for_each(|note| claims.note(note));
         (claims.notes_if_unexplained).append(&mut report.notes_if_unexplained);
         let mut allocator = std::mem::take(&mut self.current);

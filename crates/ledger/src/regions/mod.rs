@@ -27,6 +27,15 @@ pub(crate) struct Context {
     pub knows_allocator: bool,
 }
 
+/// The row of the bytes of `region` that nothing claims.
+pub(crate) fn row_of(region: &Region) -> String {
+    let context = Context {
+        is_program: false,
+        knows_allocator: true,
+    };
+    fallback(region, context).owner.path
+}
+
 pub(crate) fn fallback(region: &Region, context: Context) -> Fallback {
     let plain = |path: &str, label: &str| Fallback {
         owner: RegionOwner {

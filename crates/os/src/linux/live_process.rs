@@ -51,6 +51,12 @@ fn opened(pid: Pid, result: io::Result<Option<LiveProcess>>) -> Result<LiveProce
         .ok_or_else(|| without_memory(pid))
 }
 
+/// Of a process's main thread. Every other thread has the flag.
+fn is_fork(stat: &Stat) -> bool {
+    const PF_FORKNOEXEC: u64 = 0x40;
+    stat.number(Stat::FLAGS).unwrap_or(0) & PF_FORKNOEXEC != 0
+}
+
 fn without_memory(pid: Pid) -> OpenError {
     const PF_KTHREAD: u64 = 0x0020_0000;
     match Stat::read(pid)
@@ -78,9 +84,11 @@ fn read(pid: u32) -> io::Result<Option<LiveProcess>> {
         .unwrap_or(pid);
     let stat = Stat::read(thread)?;
     let in_pid_namespace = status_field(&status, "NSpid").is_some_and(|ids| ids.contains('\t'));
+    let main = Stat::read(pid)?;
     let mut snapshot = Snapshot {
         pid: Pid(pid),
-        name: Stat::read(pid)?.name().to_owned(),
+        name: main.name().to_owned(),
+        is_fork: is_fork(&main),
         page_size: procfs::page_size(),
         threads: procfs::threads(pid, in_pid_namespace),
         regions: procfs::regions(thread)?,
@@ -208,6 +216,19 @@ impl Target for LiveProcess {
         &self.snapshot
     }
 
+    fn initial_environment(&self) -> Vec<u8> {
+        std::fs::read(format!("/proc/{}/environ", self.thread)).unwrap_or_default()
+    }
+
+    fn held_by_descriptors(&self) -> ptally_process::Held {
+        super::descriptors::held_by(self.thread)
+    }
+
+    fn has_huge_pages_by_default(&self) -> bool {
+        procfs::text("/sys/kernel/mm/transparent_hugepage/enabled")
+            .is_ok_and(|modes| modes.contains("[always]"))
+    }
+
     /// `process_vm_readv` is the faster way, but it pins pages, and pinning a page that is shared
     /// since a fork gives the target a copy of its own. The `mem` file leaves it shared.
     fn read_memory(&self, address: Address, buffer: &mut [u8]) -> bool {
@@ -220,8 +241,6 @@ impl Target for LiveProcess {
     }
 
     fn relative(&self, which: Relative) -> Option<Box<dyn Target>> {
-        const PF_FORKNOEXEC: u64 = 0x40;
-        let is_fork = |stat: &Stat| stat.number(Stat::FLAGS).unwrap_or(0) & PF_FORKNOEXEC != 0;
         let pid = self.snapshot.pid.0;
         let own = Stat::read(pid).ok().filter(is_fork)?;
         let mut other = u32::try_from(own.number(Stat::PARENT)?).ok()?;

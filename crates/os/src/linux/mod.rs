@@ -5,6 +5,7 @@
 mod access;
 #[cfg(target_os = "linux")]
 pub mod channel;
+mod descriptors;
 #[cfg(target_os = "linux")]
 pub mod job;
 mod live_process;
@@ -20,6 +21,7 @@ mod remote;
 #[cfg(target_os = "linux")]
 pub mod seccomp;
 pub mod shared_memory;
+mod socket_queues;
 #[cfg(target_os = "linux")]
 pub mod tasks;
 #[cfg(target_os = "linux")]

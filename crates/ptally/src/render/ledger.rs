@@ -117,6 +117,9 @@ fn write_side_lines(out: &mut dyn Write, ledger: &Explanation) -> io::Result<()>
         ledger.page_tables.unwrap_or(0),
         "of page tables, outside RSS",
     )?;
+    for held in &ledger.outside {
+        line(held.bytes, &format!("in {}, outside RSS", held.name))?;
+    }
     for heap in &ledger.heaps {
         let blocks = count(heap.live_blocks);
         line(

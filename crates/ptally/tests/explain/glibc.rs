@@ -162,7 +162,6 @@ fn huge_pages() {
         1.0,
     );
     assert_near("live", ledger.heap("live"), target.truth("usable"), 0.1);
-    assert!(before < 8 * MIB || ledger.says("findings", "huge pages"));
 }
 
 #[cfg(target_arch = "x86_64")]

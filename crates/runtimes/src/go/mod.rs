@@ -3,12 +3,13 @@
 //! A stripped Go program exports nothing. Its page allocator is found by its shape, and all else
 //! by agreeing with that.
 
+mod advice;
 mod heap;
 mod metadata;
 pub mod profile;
 mod spans;
 
-use crate::{Overhead, Sink};
+use crate::Sink;
 use heap::PageAllocator;
 use ptally_process::{Address, AddressRange, How, Module, Process, Region};
 use spans::Spans;
@@ -92,11 +93,7 @@ fn claim_runtime(process: &Process, sink: &mut dyn Sink, module: &Module) {
     }
     let resident = pages.heap.iter().map(|range| process.resident_bytes(range));
     let in_spans = usage.used + usage.free + usage.stacks + usage.work_buffers;
-    sink.finding(
-        Overhead::FreeHeap,
-        resident.sum::<u64>().saturating_sub(in_spans),
-        "of Go's heap is idle, and waits to be reused or slowly given back",
-        "debug.FreeOSMemory() gives it back at once; a lower GOGC or GOMEMLIMIT keeps less",
-    );
+    let idle = resident.sum::<u64>().saturating_sub(in_spans);
+    advice::advise(process, sink, idle, in_spans);
     sink.census(usage.census);
 }

@@ -6,6 +6,7 @@ use ptally_process::{Address, Runs, WORD};
 const MOST_REGIONS: u64 = 1 << 20;
 const YOUNG_SPACES: [&str; 3] = ["_eden_space", "_from_space", "_to_space"];
 const SERIAL_HEAP: &str = "SerialHeap|GenCollectedHeap";
+const G1_REGION: &str = "G1HeapRegion|HeapRegion|ContiguousSpace|Space";
 const CONTIGUOUS_SPACE: &str = "ContiguousSpace|Space";
 
 #[derive(Clone, Copy, PartialEq)]
@@ -33,11 +34,27 @@ impl Collector {
 
     /// Each space or region of `heap`, from its bottom to its top.
     pub fn filled(self, vm: &Vm, heap: Address) -> Option<Runs> {
-        let (class, spaces) = match self {
-            Self::G1 => (
-                "G1HeapRegion|HeapRegion|ContiguousSpace|Space",
-                g1_regions(vm, heap)?,
-            ),
+        let (class, spaces) = self.spaces(vm, heap)?;
+        filled_parts(vm, class, spaces)
+    }
+
+    /// The same of the spaces that new objects go to.
+    pub fn eden(self, vm: &Vm, heap: Address) -> Option<Runs> {
+        const EDEN_TAG: u32 = 2;
+        let (class, mut spaces) = self.spaces(vm, heap)?;
+        let tag = |region| vm.process.u32(vm.field(region, G1_REGION, "_type")?);
+        match self {
+            Self::G1 => spaces.retain(|&region| tag(region) == Some(EDEN_TAG)),
+            Self::Parallel | Self::Serial => spaces.truncate(1),
+            _ => return None,
+        }
+        filled_parts(vm, class, spaces)
+    }
+
+    /// The class of the spaces or regions, and each of them.
+    fn spaces(self, vm: &Vm, heap: Address) -> Option<(&'static str, Vec<Address>)> {
+        Some(match self {
+            Self::G1 => (G1_REGION, g1_regions(vm, heap)?),
             Self::Shenandoah => ("ShenandoahHeapRegion", shenandoah_regions(vm, heap)?),
             Self::Parallel => {
                 let [young, old] = parallel_generations(vm, heap)?;
@@ -57,12 +74,15 @@ impl Collector {
                 vec![vm.pointer(heap, "EpsilonHeap", "_space")?],
             ),
             Self::Z => return None,
-        };
-        spaces
-            .into_iter()
-            .map(|space| vm.range(space, class, ["_bottom", "_top"]))
-            .collect()
+        })
     }
+}
+
+fn filled_parts(vm: &Vm, class: &str, spaces: Vec<Address>) -> Option<Runs> {
+    let parts = spaces.into_iter();
+    parts
+        .map(|space| vm.range(space, class, ["_bottom", "_top"]))
+        .collect()
 }
 
 fn with_young(vm: &Vm, young: Address, class: &str, old: Option<Address>) -> Option<Vec<Address>> {

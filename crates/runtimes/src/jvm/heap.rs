@@ -1,9 +1,10 @@
 //! The Java heap. "Used" is what has been allocated and not yet collected, garbage included.
 
+use super::advice::{self, Usage};
 use super::collector::{Collector, used_by_z};
 use super::gc_tables;
 use super::structs::Vm;
-use crate::{Overhead, Sink};
+use crate::Sink;
 use ptally_process::{Address, AddressRange, How, Region, Runs, WORD};
 use std::ops::Range;
 
@@ -41,20 +42,21 @@ pub(super) fn claim(vm: &Vm, sink: &mut dyn Sink) -> Option<()> {
         sink.claim(range, owner);
     }
     sink.carve(owner, COUNTED_AGAIN, heap.counted_again, How::Counted);
-    sink.finding(
-        Overhead::CountedAgain,
-        heap.counted_again,
-        "of RSS is not real: ZGC maps its heap three times, and RSS counts each mapping",
-        "size limits by PSS or the cgroup's charge; generational ZGC (JDK 21) maps it once",
-    );
-    if let Some(used) = heap.used {
-        sink.carve(owner, USED, used, heap.how);
-        sink.finding(
-            Overhead::FreeHeap,
-            heap.resident.saturating_sub(used),
-            "of the Java heap holds no objects, and stays resident for the next ones",
-            "lower -Xms or -Xmx; G1 gives memory back when idle with -XX:G1PeriodicGCInterval",
+    if heap.counted_again > 0 {
+        sink.note(
+            "ZGC maps its heap three times, and RSS counts each mapping: size limits by PSS or the \
+             cgroup's charge",
         );
+    }
+    if let (Some(used), Some(collector)) = (heap.used, collector) {
+        sink.carve(owner, USED, used, heap.how);
+        let eden = collector.eden(vm, object).unwrap_or_default();
+        let usage = Usage {
+            resident: heap.resident,
+            used,
+            eden: eden.iter().map(|run| vm.process.resident_bytes(run)).sum(),
+        };
+        advice::advise(vm, sink, collector, object, &usage);
     } else if vm.process.wants_blocks() {
         let cause = vm.process.obstacle(match collector {
             Some(_) => "its collector's records of what is used were not found",

@@ -3,6 +3,7 @@
 //! What the JVM takes from malloc (compiler arenas, symbols, direct buffers) names no owner, and
 //! stays in the `heap` rows. Its threads are in `stacks`.
 
+mod advice;
 mod code_cache;
 mod collector;
 pub(crate) mod frames;

@@ -129,8 +129,8 @@ impl<'a> Vm<'a> {
         self.sizes.get(class).copied()
     }
 
-    /// The first of the boolean `-XX` flags `names` that is on.
-    pub fn first_flag_on(&self, names: &[&str]) -> Option<usize> {
+    /// Where each `-XX` flag keeps its name's pointer, and its value.
+    fn flags(&self) -> Option<impl Iterator<Item = (Address, Address)>> {
         const FLAG: &str = "JVMFlag|Flag";
         let first = self.static_pointer(FLAG, "flags")?;
         let size = self.size_of("JVMFlag").or(self.size_of("Flag"))?;
@@ -138,13 +138,23 @@ impl<'a> Vm<'a> {
             .word(Address::NULL, FLAG, "numFlags")?
             .min(MOST_ENTRIES);
         let (name, value) = (self.offset(FLAG, "_name")?, self.offset(FLAG, "_addr")?);
-        (0..count)
-            .map(|index| first + index * size)
-            .find_map(|flag| {
-                (self.process.u8(self.process.pointer(flag + value)?)? == 1).then_some(())?;
-                let name = self.text(flag + name)?;
-                names.iter().position(|&wanted| wanted == name)
-            })
+        let flags = (0..count).map(move |index| first + index * size);
+        Some(flags.filter_map(move |flag| Some((flag + name, self.process.pointer(flag + value)?))))
+    }
+
+    /// The address of the value of the `-XX` flag `wanted`.
+    pub fn flag(&self, wanted: &str) -> Option<Address> {
+        let is_wanted = |&(name, _): &(Address, _)| self.text(name).is_some_and(|n| n == wanted);
+        Some(self.flags()?.find(is_wanted)?.1)
+    }
+
+    /// The first of the boolean `-XX` flags `names` that is on.
+    pub fn first_flag_on(&self, names: &[&str]) -> Option<usize> {
+        self.flags()?.find_map(|(name, value)| {
+            (self.process.u8(value)? == 1).then_some(())?;
+            let name = self.text(name)?;
+            names.iter().position(|&wanted| wanted == name)
+        })
     }
 
     /// Whether `object` starts with the vtable of one of the JVM's classes.

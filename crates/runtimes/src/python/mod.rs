@@ -15,7 +15,7 @@ use crate::{Overhead, Sink};
 use arenas::Arena;
 use census::TypeCensus;
 use ptally_frames::python::{POOL_HEADER, Version};
-use ptally_process::{Address, AddressRange, How, Module, Process, Runs, WORD};
+use ptally_process::{Address, AddressRange, How, Module, Process, Remedy, Runs};
 
 /// A process, as the layouts that are shared with the agent read it.
 struct Structures<'a>(&'a Process<'a>);
@@ -72,17 +72,22 @@ pub(crate) fn claim(process: &Process, sink: &mut dyn Sink) {
         sink.carve(owner, &path, bytes, How::Counted);
     }
     sink.census(census.finish());
-    sink.finding(
-        Overhead::FreeHeap,
-        usage.free_blocks + usage.free_pools,
-        "is free but resident in CPython's arenas, which go back only when wholly empty",
-        "Python reuses it for small objects; to get it back, keep long-lived objects from being \
-         made among short-lived ones, or do the work in a child process",
-    );
+    let free = usage.free_blocks + usage.free_pools;
+    // Arenas that are mostly full are in ordinary use.
+    if free > usage.used / 4 {
+        let text = "is free but resident in CPython's arenas, which go back only when wholly empty";
+        let remedy = "do the work that makes the short-lived objects in a child process, or make \
+                      the long-lived ones before or after it";
+        let (rows, remedy) = (
+            ["runtime/python/arenas/free"],
+            Remedy::new(remedy).saving(free),
+        );
+        sink.finding(Overhead::FreeHeap, free, &rows, text, remedy);
+    }
 }
 
 fn note_no_arenas(process: &Process, sink: &mut dyn Sink, module: &Module) {
-    if allocator_setting(process).is_some_and(|name| {
+    if process.variable("PYTHONMALLOC").is_some_and(|name| {
         !matches!(&*name, "" | "default" | "debug") && !name.starts_with("pymalloc")
     }) {
         sink.note("PYTHONMALLOC turns CPython's arenas off, so its objects are in the heap rows");
@@ -94,17 +99,6 @@ fn note_no_arenas(process: &Process, sink: &mut dyn Sink, module: &Module) {
         let cause = process.obstacle("no table is laid out as in 3.8 to 3.14");
         sink.note_if_unexplained(&format!("CPython's arenas were not found: {cause}"));
     }
-}
-
-/// The value of `PYTHONMALLOC` in the process's environment.
-fn allocator_setting(process: &Process) -> Option<String> {
-    const MOST_VARIABLES: u64 = 4096;
-    const LONGEST: u64 = 64;
-    let list = process.pointer(process.symbol("environ")?.1)?;
-    (0..MOST_VARIABLES)
-        .map_while(|index| process.pointer(list + index * WORD))
-        .filter_map(|at| process.c_string(at, LONGEST))
-        .find_map(|entry| Some(entry.strip_prefix("PYTHONMALLOC=")?.to_owned()))
 }
 
 /// The resident bytes of arenas, by what they hold.

@@ -52,7 +52,7 @@ fn spans_split_the_heap_into_objects_stacks_and_idle_pages() {
     ];
     told.check_rows("runtime/go/", &rows);
     assert_eq!(told.objects, [("64 B".to_owned(), 100, 6400)]);
-    assert_eq!(told.findings, [(Overhead::FreeHeap, OWN_PAGE)]);
+    assert_eq!(told.findings, [], "less is idle than in use");
 }
 
 #[test]

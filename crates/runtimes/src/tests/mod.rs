@@ -72,7 +72,14 @@ impl Sink for Listener<'_> {
         (self.told.objects).extend(rows.map(|row| (row.name, row.count, row.bytes)));
     }
 
-    fn finding(&mut self, kind: Overhead, bytes: u64, _: &str, _: &str) {
+    fn finding(
+        &mut self,
+        kind: Overhead,
+        bytes: u64,
+        _: &[&str],
+        _: &str,
+        _: ptally_process::Remedy,
+    ) {
         self.told
             .findings
             .extend((bytes > 0).then_some((kind, bytes)));

@@ -112,12 +112,16 @@ pub(crate) fn claim(process: &Process, sink: &mut dyn Sink) {
             "the spaces of V8 {major} are not told apart: {cause}"
         ));
     }
+    let rows: Vec<_> = (names.iter().map(|name| format!("runtime/v8/{name}/free"))).collect();
     sink.finding(
         Overhead::FreeHeap,
         free_bytes,
+        &rows.iter().map(String::as_str).collect::<Vec<_>>(),
         "is free on V8's pages, between objects that survived",
-        "V8 reuses it, and compacts as the heap nears --max-old-space-size; lower that to make it \
-         compact sooner",
+        ptally_process::Remedy::new(
+            "V8 reuses it, and compacts sooner with a lower --max-old-space-size; what that saves \
+             depends on when it collects",
+        ),
     );
     if isolates.len() > 1 && process.wants_blocks() {
         sink.census(census_of(isolates.into_values().collect()));

@@ -1,0 +1,68 @@
+//! What sort of program an allocator serves, so that a remedy is given in its terms.
+
+use ptally_process::{Module, Pid, Process};
+
+/// A program whose users do not write C.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Host {
+    /// HotSpot, with the id that `jcmd` takes.
+    Jvm(Pid),
+    /// CPython.
+    Python,
+    /// CRuby.
+    Ruby,
+    /// Node.js.
+    Node,
+    /// Redis, or a fork of it.
+    Redis,
+    /// Any other.
+    Native,
+}
+
+impl Host {
+    /// The host of `process`, by a symbol of its executable or by its library.
+    pub fn of(process: &Process) -> Self {
+        let known = [
+            (
+                Self::Jvm(process.snapshot().pid),
+                "libjvm.so",
+                "JNI_CreateJavaVM",
+            ),
+            (Self::Python, "libpython", "Py_Initialize"),
+            (Self::Ruby, "libruby", "ruby_init"),
+            (Self::Node, "libnode", "node_module_register"),
+            (Self::Redis, "redis-server", "zmalloc_used_memory"),
+        ];
+        let program = process
+            .modules()
+            .iter()
+            .find(|module| module.is_executable());
+        let exports = |module: &Module, symbol| process.symbol_in(module, symbol).is_some();
+        let found = known.into_iter().find(|&(_, library, symbol)| {
+            process.module(library).is_some() || program.is_some_and(|own| exports(own, symbol))
+        });
+        found.map_or(Self::Native, |(host, ..)| host)
+    }
+
+    /// How to have glibc's `malloc_trim` called.
+    pub(crate) fn trim(self) -> String {
+        let call = match self {
+            Self::Jvm(pid) => return format!("run `jcmd {pid} System.trim_native_heap`"),
+            Self::Python => "ctypes.CDLL(None).malloc_trim(0)",
+            Self::Ruby => {
+                "require 'fiddle'; Fiddle::Function.new(Fiddle::Handle::DEFAULT['malloc_trim'], [:size_t], :int).call(0)"
+            }
+            Self::Node => return "have an add-on call `malloc_trim(0)` after a busy phase".into(),
+            Self::Redis | Self::Native => "malloc_trim(0)",
+        };
+        format!("call `{call}` after a busy phase")
+    }
+
+    /// How to have jemalloc purge all its arenas.
+    pub(crate) fn purge(self) -> &'static str {
+        match self {
+            Self::Redis => "`redis-cli MEMORY PURGE`",
+            _ => "`mallctl(\"arena.4096.purge\")`",
+        }
+    }
+}

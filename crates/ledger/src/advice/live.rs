@@ -1,0 +1,103 @@
+//! What the memory in use is, where no stack tells, and the next step towards its owner.
+
+use crate::{Claims, Entry, Explanation, Finding, FindingKind, path};
+use ptally_allocators::Host;
+use ptally_base::units::{count, size};
+use ptally_process::{Census, Process, Remedy};
+
+/// Every program has memory in use. It is worth a finding from this size and share of RSS.
+const LEAST_BYTES: u64 = 16 << 20;
+const LEAST_PERCENT: u64 = 25;
+
+pub(super) fn advise(process: &Process, claims: &mut Claims, explanation: &Explanation) {
+    let least = LEAST_BYTES.max(explanation.rss / 100 * LEAST_PERCENT);
+    if explanation.rss < least {
+        return;
+    }
+    let (pid, host) = (explanation.pid, Host::of(process));
+    let is_fork = process.snapshot().is_fork;
+    let mut add = |is_its: &dyn Fn(&str) -> bool, what: &str, next: String| {
+        let entries = || {
+            explanation
+                .entries
+                .iter()
+                .filter(|entry| is_its(&entry.path))
+        };
+        // What a worker inherited and still shares is for its parent to answer for.
+        let own = |entry: &Entry| (entry.private.filter(|_| is_fork)).unwrap_or(entry.resident);
+        let bytes: u64 = entries().map(own).sum();
+        if bytes >= least {
+            let rows: Vec<_> = entries().map(|entry| &*entry.path).collect();
+            let text = format!("is {what}{}", largest_group(&claims.censuses, bytes));
+            let found = Finding::new(FindingKind::Live, bytes, &rows, text, Remedy::new(next));
+            claims.findings.push(found);
+        }
+    };
+    // In a recording, the rows that stacks account for have other names.
+    let is_block = |row: &str| [path::LIVE, path::UNRECORDED, path::INHERITED].contains(&row);
+    let is_recorded = explanation.hooks.is_some();
+    let record = "`ptally record -- COMMAND` names the code that allocates it";
+    let next = match host {
+        Host::Jvm(_) => format!(
+            "if direct buffers hold it, -XX:MaxDirectMemorySize bounds them; with \
+             -XX:NativeMemoryTracking=summary, `jcmd {pid} VM.native_memory` names the JVM's part"
+        ),
+        Host::Redis => {
+            "`redis-cli --memkeys` lists the largest keys, and `maxmemory` bounds them".into()
+        }
+        Host::Node => {
+            "`process.memoryUsage().arrayBuffers` tells how much of it is in Buffers".into()
+        }
+        _ if is_recorded => "record the process that allocated it from its start".into(),
+        _ => record.into(),
+    };
+    match explanation.resident_under(PYTHON_OBJECTS) {
+        0 => add(&is_block, "in live blocks", next),
+        _ if is_recorded => add(&is_block, "in live blocks", next),
+        _ => add(
+            &|row| is_block(row) || row == PYTHON_OBJECTS,
+            "in Python objects and live blocks",
+            next,
+        ),
+    }
+    add(
+        &|row| row == "runtime/jvm/heap/used",
+        "in Java objects, some of which may be garbage",
+        format!("`jcmd {pid} GC.class_histogram` collects it and lists the rest by class"),
+    );
+    add(
+        &|row| row == "runtime/go/heap/used",
+        "in Go objects, some of which may be garbage",
+        "`go tool pprof -inuse_space` on a heap profile names the code that allocates them".into(),
+    );
+    add(
+        &|row| {
+            let space = row.strip_prefix("runtime/v8/").unwrap_or_default();
+            space.ends_with("/used") || space.starts_with("large")
+        },
+        "in JavaScript objects, some of which may be garbage",
+        "`v8.writeHeapSnapshot()` or `node --heapsnapshot-signal=SIGUSR2` shows what holds them"
+            .into(),
+    );
+}
+
+const PYTHON_OBJECTS: &str = "runtime/python/arenas/used";
+
+/// Names the largest group of a census, if it is a fair part of `bytes`.
+fn largest_group(censuses: &[Census], bytes: u64) -> String {
+    let groups = censuses.iter().filter_map(|census| {
+        let row = census.rows.iter().max_by_key(|row| row.bytes)?;
+        (bytes / 10..=bytes * 2)
+            .contains(&row.bytes)
+            .then_some((census, row))
+    });
+    // Of groups that are alike in size the last wins, which is a class rather than its size.
+    let Some((census, row)) = groups.max_by_key(|(_, row)| row.bytes.ilog2()) else {
+        return String::new();
+    };
+    let (name, number, bytes) = (&row.name, count(row.count), size(row.bytes));
+    format!(
+        "; {number} of {name} make up {bytes} (see \"{}\")",
+        census.title
+    )
+}
