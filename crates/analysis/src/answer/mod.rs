@@ -15,7 +15,8 @@ use crate::owners::Rules;
 use crate::stacks::{Ranking, Reader, StackRow};
 use crate::{Source, ledgers, workers};
 use anyhow::Result;
-use ptally_ledger::{Explanation, Finding};
+use ptally_base::units::size;
+use ptally_ledger::{Explanation, Finding, FindingKind};
 use ptally_store::{At, Error, Metric};
 use rustc_hash::FxHashSet;
 
@@ -193,4 +194,13 @@ pub fn notes_of(ledger: &Explanation) -> Vec<String> {
         format!("\"{first}\" and \"{second}\" both claim {start:x}-{end:x}; it is counted once")
     });
     ledger.notes.iter().cloned().chain(overlaps).collect()
+}
+
+/// What the remedy of `finding` saves, in words, if that can be predicted.
+pub fn saving(finding: &Finding) -> Option<String> {
+    Some(match finding.saves? {
+        0 => "saves no resident memory".to_owned(),
+        bytes if finding.kind == FindingKind::LiveStacks => format!("saves up to {}", size(bytes)),
+        bytes => format!("saves about {}", size(bytes)),
+    })
 }

@@ -2,10 +2,8 @@
 
 use super::stacks::Stacks;
 use super::trees::RangeTree;
-use super::{Part, ledgers, series, with_head};
+use super::{Part, answer, ledgers, series, with_head};
 use crate::diff::{Difference, ProfileChange, StackChange};
-use ptally_base::Mirror;
-use ptally_formats::json;
 use ptally_store::{Amount, LedgerId};
 use serde_json::{Value, json};
 
@@ -56,12 +54,15 @@ pub fn diff(difference: &Difference) -> Vec<Part> {
         metric["totals"] = json!(profile.totals.map(|total| total.value));
         metric
     };
+    let card = |finding| answer::card(finding, &[], None);
+    let findings: Value = difference.findings.iter().map(card).collect();
     let head = json!({
         "sides": difference.sides.each_ref().map(|side| &side.title),
         "command": "diff",
         "outcome": null,
         "warnings": difference.warnings,
-        "namelessPeakRss": null,
+        "answer": { "verdict": "", "time": null, "metric": null, "findings": findings, "leaders": [] },
+        "subject": 0,
         "started": null,
         "duration": 1,
         "interval": null,
@@ -77,13 +78,12 @@ pub fn diff(difference: &Difference) -> Vec<Part> {
             "start": 0,
             "end": null,
             "peakRss": 0,
-            "isHeapPartial": false,
+            "answer": null,
             "heapPeak": 0,
             "heapPeakTime": null,
             "ledgers": points,
         }],
         "threads": [{ "name": "", "tid": 0, "process": 0 }],
-        "findings": Vec::<json::Finding>::of(&difference.findings),
         "notes": difference.notes,
     });
     with_head(head, parts)

@@ -33,6 +33,7 @@ pub fn ledger_part(id: LedgerId, ledger: &Explanation, range: Option<&RangeTree>
         entries: Vec::new(),
         regions: Vec::new(),
         stacks: Vec::new(),
+        findings: Vec::new(),
         ..ledger.clone()
     };
     // Its leaves are in the trees.
@@ -41,6 +42,7 @@ pub fn ledger_part(id: LedgerId, ledger: &Explanation, range: Option<&RangeTree>
         .for_each(|owners| owners.rows.clear());
     let document = json!({
         "ledger": json::Ledger::of(&rest),
+        "findings": ledger.findings.iter().map(|one| super::answer::card(one, &[], None)).collect::<Value>(),
         "tree": trees::of_moment(&ledger.entries),
         "inRange": range.map(|range| range.figures(&ledger.entries)),
         "ownerTree": ledger.owners.as_ref().map(trees::of_owners),

@@ -2,6 +2,7 @@
 //!
 //! `page/web/types.d.ts` in the command line's crate describes each part.
 
+mod answer;
 mod bands;
 mod diff;
 mod ledgers;

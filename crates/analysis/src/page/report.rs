@@ -4,13 +4,12 @@ use super::part::{Part, size_of};
 use super::series::{self, Change};
 use super::stacks::{RecordedStacks, Stacks};
 use super::trees::RangeTree;
-use super::{ledgers, sources, with_head};
+use super::{answer, ledgers, sources, with_head};
+use crate::Source;
+use crate::answer::Answer;
 use crate::coverage::{self, Coverage, Gap};
 use crate::ledgers::annotated;
 use crate::owners::Rules;
-use crate::{Source, growth};
-use ptally_base::Mirror;
-use ptally_formats::json;
 use ptally_ledger::{Entry, SiteId};
 use ptally_store::{
     Amount, At, Blocks, Filter, LedgerId, LedgerInfo, Metric, Process, Reason, Recording, Upid, key,
@@ -46,14 +45,25 @@ struct Builder<'a> {
     parts: Vec<Part>,
     metrics: Vec<Metric>,
     notes: Vec<String>,
+    /// About the whole run, and about some more processes.
+    answer: Answer,
+    other_answers: FxHashMap<Upid, Answer>,
 }
 
 /// The page of a recording, `with_source` lines or without.
 pub fn report(source: &Source, with_source: bool) -> anyhow::Result<Vec<Part>> {
     let recording = source.require_recording()?;
+    let processes = recording.select(source.process.as_deref())?;
+    let stubs = stubs(&processes);
+    let mut largest: Vec<_> = (processes.iter().filter(|one| !stubs.contains(&one.upid))).collect();
+    largest.sort_by_key(|process| std::cmp::Reverse((process.peak_rss, process.heap_peak)));
+    let others = largest.iter().filter(|_| largest.len() > 1);
+    let (answer, other_answers) = answer::of_largest(source, others.map(|process| process.upid))?;
     let mut builder = Builder {
         recording,
-        processes: recording.select(source.process.as_deref())?,
+        processes,
+        answer,
+        other_answers,
         coverage: &source.coverage,
         start: recording.start()?,
         sites: FxHashMap::default(),
@@ -68,6 +78,26 @@ pub fn report(source: &Source, with_source: bool) -> anyhow::Result<Vec<Part>> {
     let steps = builder.add_series(&ledgers)?;
     let head = builder.head(threads, &ledgers, &steps)?;
     Ok(with_head(head, builder.parts))
+}
+
+/// The images that did no more than exec: a child just after its fork, `env` or `sh -c`.
+fn stubs(processes: &[Process]) -> FxHashSet<Upid> {
+    const MOST_HEAP: u64 = 1 << 20;
+    const MOST_RSS: u64 = 16 << 20;
+    let parent = |image: &Process| {
+        let found = processes.binary_search_by_key(&image.parent_upid?, |other| other.upid);
+        Some(&processes[found.ok()?])
+    };
+    let is_forked = |image: &Process| {
+        parent(image)
+            .is_some_and(|parent| parent.pid != image.pid && parent.cmdline == image.cmdline)
+    };
+    (processes.iter())
+        .filter_map(|image| parent(image).filter(|before| before.pid == image.pid))
+        .filter(|image| image.heap_peak < MOST_HEAP)
+        .filter(|image| image.peak_rss < MOST_RSS || is_forked(image))
+        .map(|image| image.upid)
+        .collect()
 }
 
 fn net(allocated: Blocks, freed: Blocks) -> Amount {
@@ -174,6 +204,30 @@ impl Builder<'_> {
             self.entries
                 .insert(ledger.id, self.recording.ledger_entries(ledger.id)?);
         }
+        // No walk was made at an answer's moment if its ledger is the end's, wound back.
+        let mut rewound = FxHashMap::default();
+        for answer in [&self.answer]
+            .into_iter()
+            .chain(self.other_answers.values())
+        {
+            if let (Some(moment), Some(ledger)) = (&answer.moment, &answer.ledger)
+                && moment.is_rewound
+            {
+                let id = LedgerId(u32::MAX - moment.process.upid.0);
+                let place = all.partition_point(|other| other.ts <= moment.info.ts);
+                let reason = Reason::Peak;
+                all.insert(
+                    place,
+                    LedgerInfo {
+                        id,
+                        reason,
+                        ..moment.info
+                    },
+                );
+                self.entries.insert(id, ledger.entries.clone());
+                rewound.insert(id, ledger.clone());
+            }
+        }
         let mut ranges = FxHashMap::default();
         // Half of what the stacks leave stays free for the changes over time.
         let budget = MOST_LEDGER_BYTES.min(MOST_BYTES.saturating_sub(size_of(&self.parts)) / 4);
@@ -193,7 +247,9 @@ impl Builder<'_> {
                     .is_some_and(|chosen| chosen.id == id)
             };
             // An owner tree takes a pass over all stacks, which is too slow for every ledger.
-            let ledger = if is_at(At::Peak) || is_at(At::End) || info.reason == Reason::Peak {
+            let ledger = if let Some(ledger) = rewound.remove(&id) {
+                ledger
+            } else if is_at(At::Peak) || is_at(At::End) || info.reason == Reason::Peak {
                 annotated(self.recording, self.coverage, &info, Some(&rules))?
             } else {
                 let mut ledger = self.recording.explanation(id)?;
@@ -326,25 +382,6 @@ impl Builder<'_> {
         }
     }
 
-    /// The images that did no more than exec: a child just after its fork, `env` or `sh -c`.
-    fn stubs(&self) -> FxHashSet<Upid> {
-        const MOST_HEAP: u64 = 1 << 20;
-        const MOST_RSS: u64 = 16 << 20;
-        let parent =
-            |process: &Process| Some(&self.processes[self.process_index(process.parent_upid?)?]);
-        let is_forked = |image: &Process| {
-            parent(image)
-                .is_some_and(|parent| parent.pid != image.pid && parent.cmdline == image.cmdline)
-        };
-        let replaced = (self.processes.iter())
-            .filter_map(|image| parent(image).filter(|before| before.pid == image.pid));
-        replaced
-            .filter(|image| image.heap_peak < MOST_HEAP)
-            .filter(|image| image.peak_rss < MOST_RSS || is_forked(image))
-            .map(|image| image.upid)
-            .collect()
-    }
-
     fn describe_processes(&self, ledgers: &[LedgerInfo]) -> Vec<Value> {
         let mut timelines = vec![Vec::new(); self.processes.len()];
         for ledger in ledgers {
@@ -354,9 +391,7 @@ impl Builder<'_> {
                 timelines[process].push(ledgers::point(ledger.id, time, reason, entries));
             }
         }
-        let shares = self.coverage.major_heap_gaps().flat_map(Gap::shares);
-        let partial: FxHashSet<_> = shares.map(|share| share.process.upid).collect();
-        let stubs = self.stubs();
+        let stubs = stubs(&self.processes);
         let describe = |(process, ledgers): (&Process, Vec<Value>)| {
             json!({
                 "pid": process.pid,
@@ -366,10 +401,11 @@ impl Builder<'_> {
                 "start": self.time(process.start_ts),
                 "end": process.end_ts.map(|ts| self.time(ts)),
                 "peakRss": process.peak_rss,
-                "isHeapPartial": partial.contains(&process.upid),
                 "heapPeak": process.heap_peak,
                 "heapPeakTime": process.heap_peak_ts.map(|ts| self.time(ts)),
                 "ledgers": ledgers,
+                "answer": (self.other_answers.get(&process.upid))
+                    .map(|own| answer::describe(own, |ts| self.time(ts))),
             })
         };
         self.processes.iter().zip(timelines).map(describe).collect()
@@ -383,7 +419,6 @@ impl Builder<'_> {
     ) -> anyhow::Result<Value> {
         let (recording, coverage) = (self.recording, self.coverage);
         let warnings = coverage.warnings().chain(coverage.major_heap_gaps());
-        let nameless = coverage.peak_rss.as_ref().filter(|p| p.process.is_none());
         let times_of = |steps: &[u64]| steps.iter().map(|&ts| self.time(ts)).collect::<Vec<_>>();
         let notes = [
             coverage::limits(recording, &self.processes, coverage)?,
@@ -396,12 +431,13 @@ impl Builder<'_> {
             .map(|ledger| ledger.ts)
             .chain(steps.snapshots.last().copied());
         let end = times.chain(recording.number(key::END)?).max();
-        let findings = growth::findings(recording, &self.processes, coverage, 0..=u64::MAX)?;
+        let subject = (self.answer.moment.as_ref()).map(|moment| moment.process.upid);
         Ok(json!({
             "command": recording.text(key::COMMAND)?,
             "outcome": recording.text(key::OUTCOME)?,
             "warnings": warnings.map(Gap::to_string).collect::<Vec<_>>(),
-            "namelessPeakRss": nameless.map(|peak| peak.bytes),
+            "answer": answer::describe(&self.answer, |ts| self.time(ts)),
+            "subject": subject.and_then(|upid| self.process_index(upid)),
             "started": recording.number(key::START_UNIX)?.map(|ns| ns / 1_000_000),
             "duration": self.time(end.unwrap_or(0)),
             "interval": recording.number(key::INTERVAL)?,
@@ -411,7 +447,6 @@ impl Builder<'_> {
             "metrics": metrics.map(series::describe).collect::<Vec<_>>(),
             "processes": self.describe_processes(ledgers),
             "threads": threads,
-            "findings": Vec::<json::Finding>::of(&findings),
             "notes": notes,
         }))
     }

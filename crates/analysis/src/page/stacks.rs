@@ -1,7 +1,8 @@
 //! The page's call stacks: one tree of source locations, with inlined calls as nodes of their own.
 
 use super::part::{Column, Part};
-use ptally_store::{CallsiteId, Frame, FrameKind, MappingId, Recording, StackTable, Symbol};
+use crate::stacks::is_machinery;
+use ptally_store::{CallsiteId, Frame, MappingId, Recording, StackTable, Symbol};
 use rustc_hash::FxHashMap;
 use serde_json::json;
 use std::collections::{BTreeMap, BTreeSet};
@@ -24,6 +25,15 @@ impl Names {
         self.list.push(name.to_owned());
         self.list.len() as u32 - 1
     }
+}
+
+/// What a function is to a stack that has source frames.
+#[derive(Clone, Copy)]
+enum Level {
+    Native,
+    /// The page hides it there, unless all frames are asked for.
+    Machinery,
+    Source,
 }
 
 /// A line of a function. Line 0 and the file without a name mean that it is unknown.
@@ -58,7 +68,10 @@ impl RecordedStacks {
 /// The tree, and its sites: the pairs of a node and a thread that figures belong to.
 #[derive(Default)]
 pub struct Stacks {
-    functions: Names,
+    functions: Vec<String>,
+    /// By name and, for a source frame, by file: every script has a `main`.
+    function_ids: Names,
+    function_levels: Column,
     modules: Names,
     files: Names,
     function_modules: Column,
@@ -85,7 +98,7 @@ impl Stacks {
     /// The page's number for a stack of which only the names are known, root first.
     pub fn site_of_names(&mut self, names: &[&str]) -> u32 {
         let node = names.iter().fold(ROOT, |node, name| {
-            let location = self.location(name, "", FrameKind::Native, None);
+            let location = self.location(name, "", &Frame::default(), None);
             self.child(node, location)
         });
         self.site_at(node, 0)
@@ -139,7 +152,7 @@ impl Stacks {
     /// The locations of a frame, outermost first.
     fn locate(&mut self, frame: &Frame, module: &str) -> Vec<u32> {
         let mut symbols = frame.symbols.iter().rev();
-        let locate = |name| self.location(name, module, frame.kind, symbols.next());
+        let locate = |name| self.location(name, module, frame, symbols.next());
         frame.names().map(locate).collect()
     }
 
@@ -147,16 +160,25 @@ impl Stacks {
         &mut self,
         name: &str,
         module: &str,
-        kind: FrameKind,
+        frame: &Frame,
         symbol: Option<&Symbol>,
     ) -> u32 {
-        let known = self.functions.list.len();
-        let function = self.functions.id(name);
-        if function as usize == known {
-            self.function_modules.push(self.modules.id(module));
-            self.function_kinds.push(kind as u8);
-        }
         let file = symbol.and_then(|symbol| symbol.file.as_deref());
+        let is_source = symbol.is_some_and(|symbol| symbol.provenance.is_some());
+        let (function, module) = match file.filter(|_| is_source) {
+            Some(file) => (self.function_ids.id(&format!("{name}\0{file}")), file),
+            None => (self.function_ids.id(name), module),
+        };
+        if function as usize == self.functions.len() {
+            self.functions.push(name.to_owned());
+            self.function_modules.push(self.modules.id(module));
+            self.function_kinds.push(frame.kind as u8);
+            self.function_levels.push(match is_source {
+                true => Level::Source,
+                false if is_machinery(frame, symbol, module) => Level::Machinery,
+                false => Level::Native,
+            } as u8);
+        }
         let location = Location {
             function,
             file: self.files.id(file.unwrap_or_default()),
@@ -189,7 +211,7 @@ impl Stacks {
             lines.push(location.line);
         }
         let names = json!({
-            "functions": self.functions.list,
+            "functions": self.functions,
             "modules": self.modules.list,
             "files": self.files.list,
         });
@@ -203,6 +225,7 @@ impl Stacks {
             &self.node_locations,
             &self.site_node_steps,
             &self.site_threads,
+            &self.function_levels,
         ];
         Part::new("stacks", names, &columns)
     }

@@ -151,6 +151,17 @@ fn role_of(frame: &Frame, symbol: &Symbol, module: &str) -> Role {
     }
 }
 
+/// Whether `frame` is native code that only runs source frames: an interpreter's, or what starts it.
+pub(crate) fn is_machinery(frame: &Frame, symbol: Option<&Symbol>, module: &str) -> bool {
+    let nameless = Symbol::default();
+    let symbol = symbol.unwrap_or(&nameless);
+    symbol.provenance.is_none()
+        && matches!(
+            role_of(frame, symbol, module),
+            Role::Interpreter | Role::Standard
+        )
+}
+
 /// A module's name without its folder, version and suffix: `libpython` of `libpython3.11.so.1`.
 fn stem(module: &str) -> &str {
     let name = module.rsplit('/').next().unwrap_or_default();

@@ -13,7 +13,7 @@ mod wrappers;
 
 pub use blame::{Blamed, blame};
 pub use line::Line;
-pub(crate) use line::is_interpreter;
+pub(crate) use line::{is_interpreter, is_machinery};
 pub use ranking::{FunctionRow, Ranking, StackRow};
 pub use reader::Reader;
 pub use stack::{Stack, lines};

@@ -33,8 +33,8 @@ const SCRIPTS: &[&str] = &[
     include_str!("web/pages-panel.js"),
     include_str!("web/map-panel.js"),
     include_str!("web/chart.js"),
-    include_str!("web/timeline.js"),
     include_str!("web/answer.js"),
+    include_str!("web/timeline.js"),
     include_str!("web/main.js"),
 ];
 

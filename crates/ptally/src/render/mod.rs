@@ -12,7 +12,7 @@ pub mod tree;
 use ptally_analysis::coverage::{Coverage, Gap};
 use ptally_base::printable;
 use ptally_base::units::size;
-use ptally_ledger::{Finding, FindingKind};
+use ptally_ledger::Finding;
 use std::io::{self, Write};
 
 pub fn write_warnings<'a>(
@@ -39,14 +39,8 @@ pub fn write_finding(
     let (text, remedy) = (printable(&finding.text), printable(&finding.remedy));
     writeln!(out, "{:>width$}  {text}", size(finding.bytes))?;
     (stacks.iter()).try_for_each(|stack| writeln!(out, "{:width$}  {stack}", ""))?;
-    let saves = match finding.saves {
-        None => String::new(),
-        Some(0) => " (saves no resident memory)".to_owned(),
-        Some(bytes) if finding.kind == FindingKind::LiveStacks => {
-            format!(" (saves up to {})", size(bytes))
-        }
-        Some(bytes) => format!(" (saves about {})", size(bytes)),
-    };
+    let saves = ptally_analysis::answer::saving(finding);
+    let saves = saves.map_or(String::new(), |words| format!(" ({words})"));
     writeln!(out, "{:width$}  remedy: {remedy}{saves}", "")
 }
 

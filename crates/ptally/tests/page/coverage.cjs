@@ -12,8 +12,8 @@ onPage(PAGE, "it says first that it is unfinished, and why", async (report) => {
 });
 
 onPage(PAGE, "the peak is the kernel's", async (report) => {
-  assert.equal(await report.text("h1"), "server peaked at 416.0 MiB of RSS");
-  assert.match(await report.text("#summary"), /The largest has 90.0 MiB/);
+  assert.equal(await report.text("h1"), "server (pid 100) peaked at 416.0 MiB or more");
+  assert.match(await report.text("#summary"), /^At 2.00 s .* held 90.0 MiB/);
   assert.match((await (await report.find("#chart")).textContent()) ?? "", /Peak RSS 416.0\sMiB/);
   assert.equal(await report.text("#selection"), "Largest ledger, at 2.00 s");
 });

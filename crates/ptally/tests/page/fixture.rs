@@ -1,10 +1,12 @@
 //! Recordings whose every figure is known by construction.
 
+use ptally_base::{Language, Origin, Provenance};
 use ptally_ledger::{Entry, Explanation, Finding, MapRegion, PagePicture, SiteId, StackBytes};
 use ptally_process::{Address, How, Pid, Protection, Region, Tid};
 use ptally_store::{
-    Batch, Blocks, Callsite, CallsiteId, Frame, FrameId, HeapChange, Ledger, Metric, MetricChange,
-    Note, PerfSample, Process, Reason, Site, Symbol, Thread, Upid, Utid, Value, Writer, key,
+    Batch, Blocks, Callsite, CallsiteId, Frame, FrameId, HeapChange, Ledger, Mapping, MappingId,
+    Metric, MetricChange, Note, PerfSample, Process, Reason, Site, Symbol, Thread, Upid, Utid,
+    Value, Writer, key,
 };
 use std::collections::HashMap;
 use std::path::Path;
@@ -309,6 +311,51 @@ pub fn cut_short(source: &Path) -> Fixture {
         };
         batch.perf_samples.extend(std::iter::repeat_n(sample, 50));
     }
+    fixture
+}
+
+/// A Python script that has 10 MiB, ± 2, from `load` in each of two files, and `drift` more in one.
+/// It has reserved 64 GiB, and its interpreter has 1 MiB of its own.
+pub fn script(drift: i64) -> Fixture {
+    let mut fixture = Fixture::new(1, 1);
+    fixture.batch.metadata[1].1 = Value::Number(32 << 10);
+    fixture.batch.mappings.push(Mapping {
+        name: "/usr/bin/python3.11".into(),
+        ..Mapping::default()
+    });
+    for name in ["Py_Main", "eval"] {
+        let frame = fixture.frame(name);
+        fixture.batch.frames[frame as usize].mapping = Some(MappingId(0));
+    }
+    for (frame, function) in [("job", "<module>"), ("users", "load"), ("orders", "load")] {
+        fixture.symbolize(frame, &format!("/srv/{frame}.py"), &[(function, 3)]);
+        let frame = fixture.batch.frames.last_mut().unwrap();
+        frame.symbols[0].provenance = Some(Provenance {
+            language: Language::Python,
+            origin: Origin::Client,
+        });
+    }
+    for (file, mib) in [("users", 10 + drift), ("orders", 10)] {
+        let site = fixture.site(1, &["Py_Main", "eval", "job", "eval", file]);
+        fixture.heap(1, site, mib * MIB).allocated.variance = (2 * MIB).pow(2) as f64;
+    }
+    let own = fixture.site(1, &["Py_Main", "eval"]);
+    fixture.heap(1, own, MIB);
+    let reserve = fixture.site(1, &["Py_Main", "reserve"]);
+    fixture.batch.metric_changes.push(MetricChange {
+        ts: SECOND,
+        site: SiteId(reserve),
+        metric: Metric::Mapped,
+        value: 64 << 30,
+    });
+    let holds = |change: &HeapChange| StackBytes {
+        stack: change.site,
+        resident: change.allocated.size.cast_unsigned(),
+        ..StackBytes::default()
+    };
+    let stacks = fixture.batch.heap_changes.iter().map(holds).collect();
+    let ledger = fixture.ledger(1, 1, &[("heap/live", 21, How::Counted)]);
+    ledger.stacks = stacks;
     fixture
 }
 

@@ -1,17 +1,24 @@
 // The page of `server` in fixture.rs, whose table gives the figures expected here.
 
 const assert = require("node:assert/strict");
+const { readFileSync } = require("node:fs");
 const { MIB, onPage } = require("./browser.cjs");
 
 const PAGE = "server.html";
 const HOSTILE = String.raw`</script><img src=x onerror="document.title='run'"><!--\x1b[2J\u{202e}&amp;`;
 
 onPage(PAGE, "opens on the answer, at the peak", async (report) => {
-  assert.equal(await report.text("h1"), "server peaked at 90.0 MiB of RSS");
+  assert.equal(await report.text("h1"), "server (pid 100) peaked at 90.0 MiB or more");
   // The guess counts as unexplained: (5 + 1) / 90.
-  assert.equal(await report.text("#summary"), "75.6% of that is heap in use. 6.7% is unexplained.");
-  assert.match(await report.text("#findings"), /2.0 MiB is free but pinned. Use a pool./);
-  assert.match(await report.text("#findings"), /40.0 MiB .* allocated by load. Called from main/);
+  assert.match(await report.text("#facts li"), /^6.7% unexplained$/m);
+  // The terminal's verdict and findings, in its order.
+  const printed = readFileSync("server.txt", "utf8");
+  assert.ok(printed.includes(`${await report.text("h1")}: ${await report.text("#summary")}\n`));
+  const cards = await report.texts("#findings li:has(.caption) > :first-child");
+  const findings = [...printed.matchAll(/^ +([\d.]+ MiB) {2}((?:is|kept) .*)$/gm)];
+  assert.ok(findings.length > 1, printed);
+  for (const [index, [, bytes, text]] of findings.entries())
+    assert.equal(cards[index], `${bytes} ${text}.`);
   assert.equal(await report.text("#selection"), "Peak, at 2.00 s");
   assert.equal(await report.total(), 68 * MIB);
   assert.deepEqual(await report.sections(), [

@@ -50,6 +50,8 @@ fn interactions_show_the_figures_that_were_written() {
     let scratch = Scratch::new();
     fixture::server(&source_file(&scratch, "server.c"), 1).write(&scratch.path("server.ptally"));
     make_page(&scratch, "server", &["--source"]);
+    let printed = stdout_of(&mut scratch.ptally(&["report", "server.ptally"]));
+    fs::write(scratch.path("server.txt"), printed).unwrap();
     browse(&scratch, "interactions.cjs");
 }
 
@@ -92,6 +94,17 @@ fn what_fell_between_snapshots_or_after_the_last_is_told() {
     fixture::cut_short(Path::new("server.c")).write(&scratch.path("cut-short.ptally"));
     make_page(&scratch, "cut-short", &[]);
     browse(&scratch, "coverage.cjs");
+}
+
+#[test]
+fn source_frames_lead_and_noise_gets_no_card() {
+    let scratch = Scratch::new();
+    for (name, drift) in [("a", 0), ("b", 1)] {
+        fixture::script(drift).write(&scratch.path(&format!("{name}.ptally")));
+    }
+    make_page(&scratch, "a", &[]);
+    stdout_of(&mut scratch.ptally(&["diff", "a.ptally", "b.ptally", "--html", "noise.html"]));
+    browse(&scratch, "script.cjs");
 }
 
 #[test]

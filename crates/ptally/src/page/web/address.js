@@ -41,6 +41,7 @@ const READERS = {
     numberIn(text) === ALL_PROCESSES ? ALL_PROCESSES : indexIn(text, head.processes),
   threads: (text) => (text === "" ? null : new Set(idsIn(text))),
   isInverted: (text) => text === "true",
+  showsAllFrames: (text) => text === "true",
   zoom: idsIn,
   search: (text) => text,
   function: (text) => idsIn(text).at(0) ?? null,

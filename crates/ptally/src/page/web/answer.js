@@ -20,10 +20,13 @@ import {
   state,
 } from "./state.js";
 
+/** Every finding has a card. Other cards only fill up to this number. */
+const MOST_CARDS = 4;
 const CALLERS_NAMED = 2;
 const LONGEST_NAME = 80;
-/** A function is named from this share of RSS, or of its metric if that is not memory. */
+/** A change is named from this share of all change, and from this many standard errors. */
 const LEAST_SHARE = 0.05;
+const LEAST_ERRORS = 2;
 /** What a band's bytes are, to follow "is". */
 const BAND_PHRASES = new Map([
   ["files", "code and other mapped files"],
@@ -47,29 +50,70 @@ function card(figure, text, ...rest) {
   return html("li", {}, html("p", {}, html("strong", {}, figure), ...text), ...rest);
 }
 
+/** @param {number} process */
+function answerOf(process) {
+  return process === (head.subject ?? process) ? head.answer : head.processes[process].answer;
+}
+
+/**
+ * The moment that the answer about a process is of.
+ * @param {number} process
+ */
+export function openingTime(process) {
+  return answerOf(process)?.time ?? peakTime(head.processes.at(process));
+}
+
+/** @param {string | null} metric */
+function stacksLink(metric) {
+  if (metric === null || !findMetric(metric)) return null;
+  return linkButton("Show the stacks →", () =>
+    showStacks({ metric, from: null, to: openingTime(state.process) }),
+  );
+}
+
 /** @param {Finding} finding */
-function findingCard({ bytes, text, remedy }) {
+function findingCard({ bytes, text, remedy, saving, stacks, metric }) {
   return card(
     size(bytes),
     prose(` ${text}.`),
+    ...stacks.map((stack) =>
+      html(
+        "p",
+        { class: "culprit", title: stack.text },
+        stacks.length > 1 && html("span", { class: "quiet" }, `${size(stack.bytes)} `),
+        html("code", {}, stack.text),
+      ),
+    ),
     html("p", { class: "caption" }, ...sentence(remedy)),
+    saving && html("p", { class: "saving" }, ...sentence(saving)),
+    stacksLink(metric),
+  );
+}
+
+/** @param {Answer["leaders"][number]} leader */
+function leaderCard({ title, line, value, total, metric }) {
+  const unit = findMetric(metric)?.unit ?? "bytes";
+  const whole = unit === "bytes" ? size(total) : `${amount(total, unit)} ${unit}`;
+  return card(
+    percent(value, total),
+    [` of ${whole} is in `, html("code", {}, line), "."],
+    unit === "bytes" && html("p", { class: "caption" }, `${title}.`),
+    stacksLink(metric),
   );
 }
 
 /**
- * Names the function in which most of a metric's stacks end, and its usual callers.
+ * Names the function in which the stacks of a diff grew most, and its usual callers.
  * @param {string} name The metric.
  * @param {string} phrase What leads from the figure to the function.
- * @param {{from: number | null, to: number}} span
- * @param {number} [rss] What the figure is large or small against; by default the metric's total.
  */
-async function leaderCard(name, phrase, span, rss) {
+async function growthCard(name, phrase) {
   const metric = findMetric(name);
   if (!metric) return null;
-  const selection = { ...span, stacksProcess: state.process, threads: null };
-  const profile = await profileOf(metric, selection);
+  const profile = await profileOf(metric, { from: 0, to: 1, stacksProcess: 0, threads: null });
   const leader = highest(rootBox(profile, true).children, ({ value }) => value);
-  if (!leader || leader.value <= LEAST_SHARE * (rss ?? profile.total.weight)) return null;
+  if (!leader || leader.value <= LEAST_SHARE * profile.total.weight) return null;
+  if (leader.value <= LEAST_ERRORS * Math.sqrt(leader.variance)) return null;
   const nameOf = (/** @type {{fn: number}} */ { fn }) => {
     const whole = profile.stacks.names[fn];
     return html(
@@ -90,18 +134,9 @@ async function leaderCard(name, phrase, span, rss) {
   const mostly = callers.some(({ weight }) => weight < leader.weight) ? "Mostly called" : "Called";
   const { unit } = metric;
   const error = html("span", { class: "quiet" }, standardError(leader.variance, unit));
-  // Samples give a far better share than a total of what a ledger has counted exactly.
-  const isShare = !profile.isChange && (unit === "samples" || metric.kind === "held");
   return card(
-    isShare
-      ? percent(leader.value, profile.total.value)
-      : amount(leader.value, unit, profile.isChange),
-    [
-      !isShare && error,
-      ` ${phrase.replace("#", count(profile.total.value))} `,
-      nameOf(leader),
-      ".",
-    ],
+    amount(leader.value, unit, true),
+    [error, ` ${phrase} `, nameOf(leader), "."],
     callers.length > 0 &&
       html(
         "p",
@@ -110,9 +145,7 @@ async function leaderCard(name, phrase, span, rss) {
         ...callers.flatMap((box, i) => [i > 0 && " ← ", nameOf(box)]),
         ".",
       ),
-    linkButton("Show the stacks →", () =>
-      showStacks({ ...selection, metric: name, function: leader.fn }),
-    ),
+    linkButton("Show the stacks →", () => showStacks({ metric: name, function: leader.fn })),
   );
 }
 
@@ -125,41 +158,19 @@ function largestBand(sizes) {
   return { bytes: sizes[band], phrase: BAND_PHRASES.get(head.bands[band].name) };
 }
 
-/** @param {LedgerPoint} point */
-function unexplainedShare({ bands, rss }) {
-  return `${percent(bands[head.bands.findIndex(({ name }) => name === "unexplained")], rss)} is unexplained.`;
-}
-
 /**
  * @param {Process | undefined} process
  * @returns {string[]} The headline, and the line below it.
  */
 function reportInWords(process) {
-  const peak = peakLedger(process);
   if (!process) return ["Nothing was recorded"];
-  const rss = peakRss(process);
-  const headline =
-    rss > 0
-      ? `${process.name} peaked at ${size(rss)} of RSS`
-      : process.heapPeak > 0 && !process.isHeapPartial
-        ? `The heap of ${process.name} peaked at ${size(process.heapPeak)}`
-        : `${process.name} ran for ${duration((process.end ?? head.duration) - process.start)}`;
-  if (head.namelessPeakRss !== null)
-    return [
-      `A process peaked at ${size(head.namelessPeakRss)} of RSS`,
-      `It ended between two polls, so the kernel's figure has no name. ${headline}, as far as was seen.`,
-    ];
-  if (!peak) return [headline, "No ledger of its RSS was taken."];
-  const { bytes, phrase } = largestBand(peak.bands);
-  const rest = phrase === "unexplained" ? "" : ` ${unexplainedShare(peak)}`;
-  const shares = `${percent(bytes, peak.rss)} of that is ${phrase}.${rest}`;
-  if (!hasPeakLedger(process))
-    return [
-      headline,
-      `No ledger is of that moment. The largest has ${size(peak.rss)}, and ${shares}`,
-    ];
-  const how = peak.reason === "peak" ? " The shares are estimated from the recorded events." : "";
-  return [headline, shares + how];
+  const verdict = answerOf(state.process)?.verdict;
+  if (!verdict) {
+    const rss = peakRss(process);
+    return [rss ? `${process.name} peaked at ${size(rss)}` : `${process.name} was not measured`];
+  }
+  const [, headline, rest] = /^(.*? peaked at [^:;]*|.* held [^:]*)[:;] (.*)$/s.exec(verdict) ?? [];
+  return headline ? [headline, rest] : [verdict.replace(/\.$/, "")];
 }
 
 /** @param {Process} process */
@@ -179,39 +190,21 @@ function diffInWords({ ledgers: [before, after] }) {
 
 /** @param {Process | undefined} process */
 async function reportCards(process) {
-  const moment = { from: null, to: peakTime(process) };
-  const point = nearestLedger(process, moment.to, "ledger");
-  const findings = [...head.findings, ...(point ? (await readLedger(point)).ledger.findings : [])];
-  const cards = findings.sort((a, b) => b.bytes - a.bytes).map(findingCard);
-  const holder = await leaderCard(
-    "peak",
-    process?.isHeapPartial
-      ? "of what the hooks saw at its peak was allocated by"
-      : "of the heap at its peak was allocated by",
-    moment,
-    point?.rss,
-  );
-  const estimated = head.interval ? " (estimated)" : "";
-  const pinner = await leaderCard(
-    "pinned",
-    `of pinned free heap${estimated} shares its pages with blocks from`,
-    moment,
-    point?.rss,
-  );
-  const mapper = await leaderCard("mapped", "was mapped directly by", moment, point?.rss);
-  const all = [...cards, pinner, holder, mapper];
-  return all.filter(Boolean).length > 2
-    ? all
-    : [...all, await leaderCard("cpu", "of # CPU samples are in", moment)];
+  const answer = answerOf(state.process);
+  if (answer) {
+    const leaders = answer.leaders.slice(0, Math.max(0, MOST_CARDS - answer.findings.length));
+    return [...answer.findings.map(findingCard), ...leaders.map(leaderCard)];
+  }
+  const point = nearestLedger(process, peakTime(process), "ledger");
+  return point ? (await readLedger(point)).findings.map(findingCard) : [];
 }
 
 async function diffCards() {
-  const span = { from: 0, to: 1 };
   return [
-    ...head.findings.map(findingCard),
-    await leaderCard("live", "of live heap is the largest growth, in blocks from", span),
-    await leaderCard("peak", "at the heap's peak is the largest growth, in blocks from", span),
-    await leaderCard("cpu", "CPU samples are the largest growth, in", span),
+    ...head.answer.findings.map(findingCard),
+    await growthCard("live", "of live heap is the largest growth, in blocks from"),
+    await growthCard("peak", "at the heap's peak is the largest growth, in blocks from"),
+    await growthCard("cpu", "CPU samples are the largest growth, in"),
   ];
 }
 
@@ -219,10 +212,12 @@ async function diffCards() {
 function factsOf(process) {
   if (head.sides) return [`Before: ${head.sides[0]}`, `After: ${head.sides[1]}`];
   const peak = peakLedger(process);
+  const unexplained = head.bands.findIndex(({ name }) => name === "unexplained");
   const hasHeap = findMetric("allocated") !== undefined;
   return [
     peak &&
       `${hasPeakLedger(process) ? "Peak" : "Largest ledger"} ${at(peak.time)} of ${duration(head.duration)}`,
+    peak && `${percent(peak.bands[unexplained], peak.rss)} unexplained`,
     head.outcome,
     head.processes.length > 1 && `${count(head.processes.length)} processes`,
     hasHeap &&
@@ -236,8 +231,8 @@ async function drawAnswer() {
   const process = head.processes[state.process];
   const [headline, summary] = head.sides ? diffInWords(process) : reportInWords(process);
   document.title = `${headline} · ptally`;
-  fill(byId("headline"), [headline]);
-  fill(byId("summary"), [summary]);
+  fill(byId("headline"), [headline.replace(/(?<=\d) (?=[KMGT]iB)/g, "\u00a0")]);
+  fill(byId("summary"), [summary?.replace(/^[a-z]/, (letter) => letter.toUpperCase())]);
   fill(
     byId("facts"),
     factsOf(process).map((fact) => fact && html("li", {}, fact)),

@@ -1,7 +1,7 @@
 // Starts the panels, and chooses what the page opens on.
 
 import { startAddress } from "./address.js";
-import { startAnswer } from "./answer.js";
+import { openingTime, startAnswer } from "./answer.js";
 import { byId, fill, html, isDark, sentence } from "./dom.js";
 import { startLedger } from "./ledger-panel.js";
 import { startMap } from "./map-panel.js";
@@ -9,40 +9,19 @@ import { startOwners } from "./owners-panel.js";
 import { startPages } from "./pages-panel.js";
 import { listedProcesses } from "./processes.js";
 import { startStacks } from "./stacks-panel.js";
-import { findMetric, follow, head, highest, peakLedger, peakTime, state, update } from "./state.js";
+import { findMetric, follow, head, state, update } from "./state.js";
 import { startTimeline } from "./timeline.js";
 
-/** The metric whose stacks explain a band. Of equal bands, the last wins. */
-const METRIC_OF_BAND = [
-  ["mmap", "mapped"],
-  ["pinned", "pinned"],
-  ["live", "peak"],
-];
-
-/**
- * The metric that explains the most bytes of the peak.
- * @param {LedgerPoint | undefined} peak
- */
-function openingMetric(peak) {
-  const offered = METRIC_OF_BAND.filter(([, metric]) => findMetric(metric));
-  const [, best = "cpu"] =
-    highest(
-      offered,
-      ([name]) => peak?.bands[head.bands.findIndex((band) => band.name === name)] ?? 0,
-    ) ?? [];
-  return (findMetric(head.sides ? "live" : best) ?? head.metrics.at(0))?.name ?? "";
-}
-
-/** The largest process at its peak, or both sides of a diff. */
+/** The answer's process at its moment, with the stacks of its large row; or both sides of a diff. */
 function openingState() {
-  const process = listedProcesses.at(0) ?? 0;
-  const largest = head.processes.at(process);
+  const process = head.subject ?? listedProcesses.at(0) ?? 0;
+  const wanted = head.sides ? ["live"] : [head.answer.metric ?? "", "peak", "cpu"];
   return {
     ...state,
     process,
     stacksProcess: process,
-    metric: openingMetric(peakLedger(largest)),
-    ...(head.sides ? { from: 0, to: 1 } : { to: peakTime(largest) }),
+    metric: (wanted.map(findMetric).find(Boolean) ?? head.metrics.at(0))?.name ?? "",
+    ...(head.sides ? { from: 0, to: 1 } : { to: openingTime(process) }),
   };
 }
 

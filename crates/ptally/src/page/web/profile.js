@@ -2,7 +2,7 @@
 
 import { figuresOf } from "./figures.js";
 import { readStacks } from "./stacks.js";
-import { ALL_PROCESSES, head } from "./state.js";
+import { ALL_PROCESSES, head, state } from "./state.js";
 
 /** A sum over stacks. `weight` adds up their magnitudes, so growth and shrinkage do not cancel. */
 export class Sum {
@@ -33,7 +33,7 @@ export class Leaf extends Sum {
  */
 export async function profileOf(metric, selection) {
   const { stacksProcess, threads } = selection;
-  const stacks = await readStacks();
+  const stacks = await readStacks(state.showsAllFrames);
   const { figures, when, isChange = false } = await figuresOf(metric, selection);
   const isShown = head.threads.map(
     ({ process }, thread) =>

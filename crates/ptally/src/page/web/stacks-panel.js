@@ -6,6 +6,7 @@ import { amount, count, percent, plural, standardError } from "./format.js";
 import { drawFunctions, drawSource } from "./functions.js";
 import { offerProcesses } from "./processes.js";
 import { profileOf, sumOfMatches } from "./profile.js";
+import { readStacks } from "./stacks.js";
 import { ALL_PROCESSES, findMetric, follow, head, state, update } from "./state.js";
 
 /** Beyond this many, threads are offered only by name. */
@@ -93,7 +94,12 @@ function connectControls() {
       onKey(event, { "/": () => search.focus() });
   });
   byId("invert").onclick = () => update({ isInverted: !state.isInverted });
+  byId("all-frames").onclick = () => update({ showsAllFrames: !state.showsAllFrames, zoom: [] });
 
+  follow(["showsAllFrames"], async () => {
+    byId("all-frames").ariaPressed = String(state.showsAllFrames);
+    byId("all-frames").hidden = (await readStacks(false)) === (await readStacks(true));
+  });
   follow(["stacksProcess", "threads"], drawThreadChoices);
   follow(["search"], () => {
     if (search.value.trim() !== state.search) search.value = state.search;
@@ -121,7 +127,7 @@ export function startStacks() {
   /** @type {number | undefined} */
   let topFunction;
   /** @type {import("./state.js").StateKey[]} */
-  const selection = ["from", "to", "metric", "stacksProcess", "threads"];
+  const selection = ["from", "to", "metric", "stacksProcess", "threads", "showsAllFrames"];
 
   follow(selection, async () => {
     profile = await profileOf(findMetric(state.metric) ?? head.metrics[0], { ...state });

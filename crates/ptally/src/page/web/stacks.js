@@ -5,12 +5,15 @@ import { readPart } from "./parts.js";
 /** `FrameKind` of the store crate, by number. */
 const FRAME_KINDS = ["native", "jit", "interpreted", "kernel", "truncated"];
 
+/** `Level` of stacks.rs. */
+const [MACHINERY, SOURCE] = [1, 2];
+
 /** @typedef {Awaited<ReturnType<typeof buildStacks>>} Stacks */
 
 async function buildStacks() {
   const { document: names, columns } = await readPart("stacks");
   const [modules, kinds, locationFunction, locationFile, locationLine] = columns;
-  const [distances, locations, siteSteps, siteThread] = columns.slice(5);
+  const [distances, locations, siteSteps, siteThread, levels] = columns.slice(5);
   const nodes = distances.length + 1;
   const [parent, location, fn] = Array.from({ length: 3 }, () => new Int32Array(nodes));
   for (let node = 1; node < nodes; node++) {
@@ -39,13 +42,50 @@ async function buildStacks() {
     fn,
     siteNode,
     siteThread,
+    levels,
+  };
+}
+
+/**
+ * The same stacks, but without the interpreter's own frames in those that have source frames.
+ * Their shorter paths are further nodes of the one tree. If none is shorter, it is `stacks` itself.
+ * @param {Stacks} stacks
+ * @returns {Stacks}
+ */
+function withoutMachinery(stacks) {
+  const { levels, locationLine } = stacks;
+  if (!levels.includes(SOURCE) || !levels.includes(MACHINERY)) return stacks;
+  const [parent, location, fn] = [[...stacks.parent], [...stacks.location], [...stacks.fn]];
+  const shorter = new Int32Array(parent.length);
+  const hasSource = new Uint8Array(parent.length);
+  /** @type {Map<number, number>} By parent and location. */
+  const added = new Map();
+  for (let node = 1; node < shorter.length; node++) {
+    const [above, level] = [shorter[parent[node]], levels[fn[node]]];
+    hasSource[node] = hasSource[parent[node]] || Number(level === SOURCE);
+    const key = above * locationLine.length + location[node];
+    if (level !== MACHINERY && !added.has(key)) {
+      added.set(key, parent.push(above) - 1);
+      location.push(location[node]);
+      fn.push(fn[node]);
+    }
+    shorter[node] = added.get(key) ?? above;
+  }
+  return {
+    ...stacks,
+    parent: Int32Array.from(parent),
+    location: Int32Array.from(location),
+    fn: Int32Array.from(fn),
+    siteNode: stacks.siteNode.map((node) => (hasSource[node] ? shorter[node] : node)),
   };
 }
 
 /** @type {Promise<Stacks> | undefined} */
 let builtStacks;
+/** @type {Promise<Stacks> | undefined} */
+let shorterStacks;
 
-export function readStacks() {
+export function readStacks(showsAllFrames = true) {
   builtStacks ??= buildStacks();
-  return builtStacks;
+  return showsAllFrames ? builtStacks : (shorterStacks ??= builtStacks.then(withoutMachinery));
 }

@@ -29,6 +29,8 @@ export const state = {
   /** The threads whose stacks are shown; null for all. */
   threads: /** @type {Set<number> | null} */ (null),
   isInverted: false,
+  /** Whether stacks that have source frames keep their interpreter's. */
+  showsAllFrames: false,
   /** The functions from the flame graph's root to the box that fills it. */
   zoom: /** @type {number[]} */ ([]),
   search: "",

@@ -1,5 +1,6 @@
 // The timeline and the bar below it, where a moment or a range is selected.
 
+import { openingTime } from "./answer.js";
 import { Chart } from "./chart.js";
 import { byId, changeOf, fill, html, onKey, onResize, set, swatch, typed } from "./dom.js";
 import { changesByStep, stepsUntil } from "./figures.js";
@@ -214,7 +215,7 @@ function connectBar() {
       stacksProcess: process,
       threads: null,
       from: null,
-      to: peakTime(head.processes[process]),
+      to: openingTime(process),
     });
   };
 }

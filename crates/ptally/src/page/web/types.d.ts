@@ -8,8 +8,10 @@ interface Head {
   outcome: string | null;
   /** What must be known before any figure is read. */
   warnings: string[];
-  /** The highest RSS, if the kernel did not tell which process reached it. */
-  namelessPeakRss: number | null;
+  /** About the whole run. Of a diff, it has only findings. */
+  answer: Answer;
+  /** The process that it is about, if any has a ledger. */
+  subject: number | null;
   /** Milliseconds since 1970. */
   started: number | null;
   duration: number;
@@ -25,7 +27,6 @@ interface Head {
   metrics: Metric[];
   processes: Process[];
   threads: { name: string; tid: number; process: number }[];
-  findings: Finding[];
   notes: string[];
   bands: { name: string; title: string; row: string }[];
   glossary: { meaning: string; remedy: string }[];
@@ -52,8 +53,8 @@ interface Process {
   end: number | null;
   /** The kernel's high-water mark; 0 if it is unknown. */
   peakRss: number;
-  /** Whether the hooks missed much of its heap. */
-  isHeapPartial: boolean;
+  /** Only the largest few have one, and the subject's is the head's. */
+  answer: Answer | null;
   heapPeak: number;
   heapPeakTime: number | null;
   ledgers: LedgerPoint[];
@@ -71,6 +72,7 @@ interface LedgerPoint {
 /** The part `ledger-ID`. */
 interface LedgerPart {
   ledger: Ledger;
+  findings: Finding[];
   tree: Row;
   /** Its figures for the rows of the part `range-PROCESS`, by their ids. */
   inRange: Record<number, RowFigures>;
@@ -137,7 +139,6 @@ interface Ledger {
   censuses: { title: string; rows: { name: string; count: number; bytes: number }[] }[];
   unexplained_ranges: { start: number; end: number; resident: number }[];
   overlaps: { labels: [string, string] }[];
-  findings: Finding[];
   notes: string[];
 }
 
@@ -182,6 +183,20 @@ interface Finding {
   bytes: number;
   text: string;
   remedy: string;
+  saving: string | null;
+  stacks: { bytes: number; text: string }[];
+  /** The metric that has those stacks. */
+  metric: string | null;
+}
+
+interface Answer {
+  verdict: string;
+  time: number | null;
+  /** The metric that has the stacks of the largest row. */
+  metric: string | null;
+  findings: Finding[];
+  /** The functions that lead the profiles of which no finding speaks. */
+  leaders: { title: string; line: string; value: number; total: number; metric: string }[];
 }
 
 /** An element of the part `map-ID`. */
