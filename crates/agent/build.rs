@@ -1,4 +1,5 @@
-//! Compiles this crate a second time, as the shared object that is preloaded.
+//! Compiles this crate twice more: as the shared object that is preloaded, and as the one that
+//! ptally places itself.
 //!
 //! The library that cargo builds embeds that object. Calling rustc directly keeps the image
 //! optimised and free of the standard library in every profile, and works from a packaged crate.
@@ -15,14 +16,17 @@ fn variable(name: &str) -> String {
 
 fn main() {
     println!("cargo::rerun-if-changed=src");
-    println!("cargo::rustc-check-cfg=cfg(image)");
+    println!("cargo::rustc-check-cfg=cfg(image, placed)");
     if variable("CARGO_CFG_TARGET_OS") != "linux" {
         return;
     }
     let folder = PathBuf::from(variable("OUT_DIR"));
     let image = folder.join("image.so");
     let libraries = ["wire", "frames"].map(|name| compile_library(name, &folder));
-    compile_image(&libraries, &image);
+    std::thread::scope(|scope| {
+        scope.spawn(|| compile_placed(&libraries, &folder.join("placed.so")));
+        compile_image(&libraries, &image);
+    });
     let image = fs::read(image).expect("cannot read the agent's image");
     for flavour in FLAVOURS {
         fs::write(folder.join(flavour), head_for(&image, flavour))
@@ -64,16 +68,32 @@ fn compile_library(name: &str, folder: &Path) -> String {
     format!("--extern={name}={}", output.display())
 }
 
-fn compile_image(libraries: &[String], output: &Path) {
-    let mut rustc = rustc("src/lib.rs".as_ref(), "ptally_agent", "cdylib");
+/// The command for this crate as a shared object, with `--cfg` `kind`.
+fn shared_object(kind: &str, libraries: &[String]) -> Command {
+    let mut rustc = rustc("src/lib.rs".as_ref(), &format!("ptally_{kind}"), "cdylib");
     rustc.args(libraries);
-    rustc.args(["--cfg=image", "-Clto", "-Cstrip=symbols"]);
+    rustc.args(["--cfg", kind, "-Clto", "-Cstrip=symbols"]);
     // Lazy binding would run the loader's resolver, which needs kilobytes of stack, in a hook.
     rustc.args([
         "-Clink-arg=-Wl,-z,now,-z,nodelete,-z,defs,-Bsymbolic",
         "-Clink-arg=-nostartfiles",
     ]);
     rustc.args(env::var("RUSTC_LINKER").map(|linker| format!("-Clinker={linker}")));
+    rustc
+}
+
+fn compile_image(libraries: &[String], output: &Path) {
+    run(shared_object("image", libraries), output);
+}
+
+/// It links to nothing, so a call of the C library that its hooks can reach is an error here.
+fn compile_placed(libraries: &[String], output: &Path) {
+    let mut rustc = shared_object("placed", libraries);
+    // Most of the crate is the preload's, and is dead code here.
+    rustc.args([
+        "-Awarnings",
+        "-Clink-arg=-Wl,-z,norelro,-z,max-page-size=65536,-e,ptally_entries",
+    ]);
     run(rustc, output);
 }
 

@@ -70,6 +70,10 @@ fn soft_for(shown: usize, hard: usize) -> usize {
 
 /// Counts `bytes` as the agent's, and raises the limit by as much if it can.
 pub fn cover(bytes: usize) {
+    // No hook would hide the change from the program.
+    if cfg!(placed) {
+        return;
+    }
     let mut covered = MAPPED.fetch_add(bytes, SeqCst);
     while covered != MAPPED.load(SeqCst) && !RAISING.swap(true, SeqCst) {
         covered = MAPPED.load(SeqCst);
@@ -87,7 +91,8 @@ pub fn cover(bytes: usize) {
 /// The program's limit, if `bytes` more of the agent's would count against it.
 pub fn binding(bytes: usize) -> Option<usize> {
     let real = sys::limits(RLIMIT_AS).unwrap_or(REAL.get());
-    let can_raise = seccomp::allows(&[Syscall::GetLimit, Syscall::SetAddressLimit]);
+    let can_raise =
+        !cfg!(placed) && seccomp::allows(&[Syscall::GetLimit, Syscall::SetAddressLimit]);
     let (soft, most) = (shown(real)[0], real[usize::from(can_raise)]);
     (soft.saturating_add(MAPPED.load(SeqCst) + bytes) > most).then_some(soft)
 }

@@ -13,6 +13,9 @@ pub static LOADER: Extent = Extent::new();
 /// Empty for libc: its allocator calls no hook, and its other functions' calls count.
 pub static ALLOCATOR: Extent = Extent::new();
 
+/// Set only where libc's code is patched, so that its own calls reach the hooks too.
+pub static LIBC: Extent = Extent::new();
+
 impl Extent {
     pub const fn new() -> Self {
         Self([const { AtomicUsize::new(0) }; 2])

@@ -151,7 +151,8 @@ impl Writer {
         true
     }
 
-    fn rest(&self) {
+    /// Sends through the ring for a while.
+    pub fn rest(&self) {
         self.turn.set(0);
         self.waited.set(0);
     }

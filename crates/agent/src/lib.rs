@@ -3,8 +3,8 @@
 //! This code runs inside other people's `malloc`. It therefore allocates nothing, takes no lock,
 //! never changes `errno`, keeps no file descriptor and uses little stack.
 //!
-//! The crate is built twice. With `--cfg image` it is the shared object, and exports its hooks
-//! under libc's names. Without, it is an ordinary library for the recorder, which gets
+//! The crate is built three times. With `--cfg image` it is the shared object, and exports its
+//! hooks under libc's names. With `--cfg placed` it is the one that is [`placed`]. Otherwise it is an ordinary library for the recorder, which gets
 //! the image and the [`launch`] checks.
 #![cfg_attr(not(test), no_std)]
 
@@ -40,6 +40,8 @@ mod next;
 mod own_stack;
 #[cfg(target_os = "linux")]
 mod pause;
+#[cfg(target_os = "linux")]
+pub mod placed;
 #[cfg(target_os = "linux")]
 mod purge;
 #[cfg(target_os = "linux")]
@@ -91,7 +93,7 @@ pub enum Flavour {
 }
 
 /// The shared objects to preload, by [`Flavour`]. Each is a start of its own and a common rest.
-#[cfg(all(target_os = "linux", not(image)))]
+#[cfg(all(target_os = "linux", not(any(image, placed))))]
 pub fn images() -> [[&'static [u8]; 2]; 4] {
     static IMAGE: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/image.so"));
     let heads: [&[u8]; 4] = [
@@ -113,9 +115,21 @@ fn panic(_: &core::panic::PanicInfo) -> ! {
     abort()
 }
 
+#[cfg(placed)]
+#[panic_handler]
+fn panic(_: &core::panic::PanicInfo) -> ! {
+    // SAFETY: the instruction traps.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        core::arch::asm!("ud2", options(noreturn));
+        #[cfg(target_arch = "aarch64")]
+        core::arch::asm!("udf 0", options(noreturn));
+    }
+}
+
 // The precompiled `core` names this routine in its unwind tables. Nothing here has a landing
 // pad, so it is never called.
-#[cfg(image)]
+#[cfg(any(image, placed))]
 core::arch::global_asm!(
     ".globl rust_eh_personality",
     ".hidden rust_eh_personality",

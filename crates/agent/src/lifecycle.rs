@@ -6,7 +6,8 @@ use crate::session::{self, Mode, Session};
 use crate::stacks::Stacks;
 use crate::thread::{self, Local};
 use crate::{
-    cpu_timer, generation, hooks, loader_list, own_stack, purge, sampled, seccomp, status, sys,
+    cpu_timer, generation, hooks, loader_list, own_stack, placed, purge, sampled, seccomp, status,
+    sys,
 };
 use core::ffi::{c_char, c_int};
 use core::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -44,13 +45,17 @@ pub fn current() -> Option<Session> {
 #[cold]
 fn start() -> bool {
     session::mode() == Mode::Unstarted
-        && environment::is_ready()
+        && (cfg!(placed) || environment::is_ready())
         && session::claim_start()
         && own_stack::run(open)
 }
 
 fn open() -> bool {
-    let Some(ring) = environment::adopt().and_then(session::connect) else {
+    let ring = match cfg!(placed) {
+        true => Ring::mapped().filter(Ring::is_open),
+        false => environment::adopt().and_then(session::connect),
+    };
+    let Some(ring) = ring else {
         session::switch_off();
         return false;
     };
@@ -67,7 +72,7 @@ fn open() -> bool {
         .first_pid
         .compare_exchange(0, pid, Relaxed, Relaxed);
     let session = session::announce_image(ring, pid, Local::get().fork.take());
-    sampled::mappings().for_each(|(address, bytes)| session.send_own(address, bytes));
+    send_own_mappings(session);
     let _ = ring
         .header
         .launching
@@ -75,8 +80,13 @@ fn open() -> bool {
     session::begin_recording();
     purge::skip_requests(session);
     loader_list::announce_all(session);
-    seccomp::scan::inspect_all(session);
-    crate::runtimes::look(session);
+    // A program that runs has installed its filters, and would be held up by the search.
+    if !cfg!(placed) || placed::orders().is_new != 0 {
+        seccomp::scan::inspect_all(session);
+    }
+    if !cfg!(placed) {
+        crate::runtimes::look(session);
+    }
     ring.wake_recorder();
     true
 }
@@ -96,10 +106,14 @@ fn start_child(ring: Ring, pid: u32) -> Session {
     let session = session::announce_image(ring, pid, Local::get().fork.take());
     generation::advance();
     thread::restart_in_child();
+    send_own_mappings(session);
+    session
+}
+
+fn send_own_mappings(session: Session) {
     sampled::mappings()
         .chain(thread::mappings())
         .for_each(|(address, bytes)| session.send_own(address, bytes));
-    session
 }
 
 /// Takes leave of the recorder. With `may_purge`, the allocator is in a state to be called.
@@ -151,7 +165,7 @@ extern "C" fn in_forked_child() {
 }
 
 /// Notes the bounds of the first thread's stack, on which `arguments` lie.
-fn note_first_stack(arguments: usize) {
+pub fn note_first_stack(arguments: usize) {
     const RLIMIT_STACK: usize = 3;
     const USUAL: usize = 8 << 20;
     let limit = sys::limits(RLIMIT_STACK).map_or(USUAL, |[soft, _]| soft.min(USUAL));
@@ -160,6 +174,7 @@ fn note_first_stack(arguments: usize) {
     Stacks::get().set_native(arguments, bytes);
 }
 
+#[cfg(not(placed))]
 #[used]
 #[cfg_attr(image, unsafe(link_section = ".init_array"))]
 static CONSTRUCTOR: extern "C" fn(c_int, *mut *const c_char) = {

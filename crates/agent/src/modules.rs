@@ -3,11 +3,12 @@
 
 use crate::arch::SIGNAL_RETURN;
 use crate::elf::{Loaded, find::module_at};
+use crate::machine_code::Call;
 use crate::runtimes::copier;
 use crate::session::Session;
 use crate::unwind::rule::{Base, Rule};
 use crate::unwind::{dwarf, guess};
-use crate::{extents, generation, sys};
+use crate::{extents, generation, placed, sys};
 use core::sync::atomic::AtomicU64;
 use core::sync::atomic::Ordering::{Acquire, Release};
 use ptally_wire::{Event, LoadedModule, Span};
@@ -25,12 +26,21 @@ pub fn rule_at(session: Session, pc: usize) -> Rule {
     };
     announce(session, &module);
     match dwarf::rule_at(&module, pc) {
-        // The loader's entry point, which runs constructors, has no table.
-        rule if rule.base == Base::Unknown && extents::LOADER.contains(pc) => {
+        rule if rule.base == Base::Unknown && is_root_without_table(&module, pc) => {
             Rule::plain(Base::Root)
         }
         rule => guess::complete(&module, pc, rule),
     }
+}
+
+/// The loader's entry point, which runs constructors, has no table. musl has none at all, and calls
+/// `main` and each thread's function through a pointer.
+fn is_root_without_table(module: &Loaded, pc: usize) -> bool {
+    if cfg!(placed) && placed::orders().is_glibc == 0 {
+        return extents::LIBC.contains(pc)
+            && guess::call_before(module, pc) == Some(Call::Indirect);
+    }
+    extents::LOADER.contains(pc)
 }
 
 /// Whether a walk must start from the caller of the code that was interrupted at `pc`, as with

@@ -36,8 +36,7 @@ impl Next {
 
     /// The defining module and the address there.
     pub fn find(&self) -> Option<(&'static Link, usize)> {
-        let after_agent = elf::links().skip_while(|link| !link.is_agent()).skip(1);
-        after_agent
+        after_agent(elf::links())
             .filter_map(|link| Some((link, link.symbol(self.name)?)))
             .next()
     }
@@ -75,10 +74,13 @@ impl Next {
 
 /// The first definition of `name` after the agent, among the modules that are never unloaded.
 pub fn lasting(name: &CStr) -> Option<(&'static Link, usize)> {
-    let mut after_agent = elf::first_links()
-        .skip_while(|link| !link.is_agent())
-        .skip(1);
-    after_agent.find_map(|link| Some((link, link.symbol(name)?)))
+    after_agent(elf::first_links()).find_map(|link| Some((link, link.symbol(name)?)))
+}
+
+/// The loader does not know of a placed agent, which so comes before all.
+fn after_agent(links: impl Iterator<Item = &'static Link>) -> impl Iterator<Item = &'static Link> {
+    let from_agent = links.skip_while(|link| !cfg!(placed) && !link.is_agent());
+    from_agent.skip(usize::from(!cfg!(placed)))
 }
 
 /// Calls the C function at `address`.

@@ -77,7 +77,7 @@ pub fn run<T>(work: impl FnOnce() -> T) -> T {
 #[cold]
 #[inline(never)]
 fn take_spare() -> bool {
-    const NAPS: usize = 10;
+    const NAPS: usize = if cfg!(placed) { 2 } else { 10 };
     // These come too often to sleep for it, and have the shared state's stack for deep work.
     if Stacks::get().is_guest.get() {
         return !SPARE_IS_TAKEN.swap(true, SeqCst);

@@ -2,7 +2,7 @@
 
 use crate::ring::DROPPED;
 use crate::session::{self, Session};
-use crate::{own_stack, sampled};
+use crate::{own_stack, placed, sampled};
 use core::sync::atomic::Ordering::Relaxed;
 use ptally_wire::{Event, PauseReason};
 
@@ -31,7 +31,10 @@ impl Session {
     pub fn pause_at_end(self, peak: Option<u64>) -> bool {
         sampled::catch_up();
         let is_first = self.ring.header.first_pid.load(Relaxed) == session::pid();
-        let worth_it = is_first || peak.is_none_or(|bytes| bytes >= LEDGER_THRESHOLD_BYTES);
+        // A program that ptally has attached to is never held up for a ledger.
+        let may_wait = !cfg!(placed) || placed::orders().is_new != 0;
+        let worth_it =
+            may_wait && (is_first || peak.is_none_or(|bytes| bytes >= LEDGER_THRESHOLD_BYTES));
         if worth_it {
             self.pause(PauseReason::End);
         }

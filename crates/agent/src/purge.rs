@@ -36,6 +36,9 @@ pub fn skip_requests(session: Session) {
 #[cold]
 pub fn purge(session: Session) {
     const SCUDO_PURGE: usize = -101_isize as usize;
+    if cfg!(placed) {
+        return;
+    }
     let jemalloc_purge = c"arena.4096.purge".as_ptr() as usize;
     // A symbol that marks the allocator, the function to call, and its first argument.
     let purges: [(&CStr, &CStr, usize); 5] = [

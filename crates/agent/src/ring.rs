@@ -95,8 +95,11 @@ impl Ring {
 
     /// Whether the recorder is still there to read.
     pub fn is_open(&self) -> bool {
-        self.header.state.load(Relaxed) == state::RECORDING
-            && self.header.recorder_lock.0[0].load(Relaxed) & wire::OWNER_DIED == 0
+        self.header.state.load(Relaxed) == state::RECORDING && !self.has_recorder_died()
+    }
+
+    pub fn has_recorder_died(&self) -> bool {
+        self.header.recorder_lock.0[0].load(Relaxed) & wire::OWNER_DIED != 0
     }
 
     /// Whether a few more messages could make their writer wait.

@@ -68,8 +68,11 @@ static SAMPLED: Tables = Tables([const { AtomicUsize::new(0) }; 24]);
 static UNREPORTED: Tables = Tables([const { AtomicUsize::new(0) }; 24]);
 static HAS_UNREPORTED: AtomicBool = AtomicBool::new(false);
 
-/// Maps the filter. It runs before the process has a second thread.
+/// Maps the filter, once. It runs while no other thread can be in a hook.
 pub fn prepare() {
+    if CELL_MASK.load(Relaxed) != 0 {
+        return;
+    }
     // Under a limit, four pages of it share a cell.
     let pages = address_limit::binding(MOST_CELLS).map_or(MOST_CELLS, |limit| limit >> 14);
     let cells = pages.clamp(4096, MOST_CELLS).next_power_of_two();
@@ -77,6 +80,12 @@ pub fn prepare() {
         FILTER.store(address as *mut AtomicU8, Relaxed);
         CELL_MASK.store((cells - 1) << 12, core::sync::atomic::Ordering::Release);
     }
+}
+
+/// Forgets all samples, and gives their memory back.
+pub fn clear() {
+    // SAFETY: all are atomics, for which zero is empty.
+    mappings().for_each(|(address, bytes)| unsafe { sys::discard(address, bytes) });
 }
 
 /// Maps tables for a heap of a gigabyte or so, while that is still allowed.

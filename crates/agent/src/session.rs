@@ -78,6 +78,13 @@ pub fn note_built_in_allocator() {
     HAS_BUILT_IN_ALLOCATOR.store(true, Relaxed);
 }
 
+/// Has the next hook start a new image, whatever was recorded before.
+pub fn expect_start() {
+    LAST_IMAGE.store(0, Relaxed);
+    FOREIGN_PIDS.store(false, Relaxed);
+    MODE.store(Mode::Unstarted as u8, Release);
+}
+
 pub fn switch_off() {
     MODE.store(Mode::Off as u8, Relaxed);
 }
@@ -156,9 +163,21 @@ pub fn connect(path: &CStr) -> Option<Ring> {
     address_limit::cover(extents::own_module().len());
     let address = file.map_shared(bytes)?;
     // SAFETY: the mapping is never removed, and has that many slots.
-    let ring = unsafe { Ring::at(address, capacity as u64) };
+    unsafe { join(address, bytes, capacity as u64) }
+}
+
+/// Makes the mapping of `bytes` at `address` the process's ring, if its header agrees.
+///
+/// # Safety
+/// The mapping must stay, and have room for a header and `capacity` slots, a power of two.
+pub unsafe fn join(address: usize, bytes: usize, capacity: u64) -> Option<Ring> {
+    // SAFETY: as the caller promises.
+    let ring = unsafe { Ring::at(address, capacity) };
     let interval = ring.header.interval.load(Relaxed);
-    if interval.min(1) != sampled || ring.header.magic.load(Relaxed) != wire::MAGIC {
+    // A placed agent's mapping has room for any ring.
+    let needed = wire::shared_bytes(capacity as usize, interval);
+    let fits = needed == bytes || cfg!(placed) && needed < bytes;
+    if !fits || ring.header.magic.load(Relaxed) != wire::MAGIC {
         return None;
     }
     if !ring.is_open() {
@@ -168,7 +187,10 @@ pub fn connect(path: &CStr) -> Option<Ring> {
             .fetch_update(SeqCst, SeqCst, |count| count.checked_sub(1));
         return None;
     }
-    let page = sys::map_private(PAGE)?;
+    let page = match IMAGE_PAGE.load(Relaxed) {
+        0 => sys::map_private(PAGE)?,
+        page => page,
+    };
     // SAFETY: zero means that the image has no id yet.
     unsafe { sys::wipe_on_fork(page, PAGE) };
     RING_BYTES.store(bytes, Relaxed);

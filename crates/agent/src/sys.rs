@@ -49,14 +49,24 @@ pub fn tid() -> u32 {
     query(Syscall::Tid).unwrap_or_else(libc_tid)
 }
 
-unsafe extern "C" {
-    pub safe fn pthread_self() -> usize;
+/// The address of the thread's descriptor, or in a placed agent one beside it.
+pub fn pthread_self() -> usize {
+    unsafe extern "C" {
+        safe fn pthread_self() -> usize;
+    }
+    match cfg!(placed) {
+        true => arch::thread_pointer(),
+        false => pthread_self(),
+    }
 }
 
 /// The thread's id as glibc remembers it, or 0. A fork that was not glibc's leaves it stale.
 #[cold]
 pub fn libc_tid() -> u32 {
     static CLOCK_OF: Next = Next::new(c"pthread_getcpuclockid");
+    if cfg!(placed) {
+        return crate::placed::areas::libc_tid();
+    }
     let mut clock = -1_i32;
     if CLOCK_OF.address() != 0 {
         // SAFETY: the function writes one clock id, which it computes from the thread's id.
@@ -229,6 +239,20 @@ pub fn map_private(bytes: usize) -> Option<usize> {
 pub unsafe fn unmap(address: usize, bytes: usize) {
     // SAFETY: the caller gives the range up.
     unsafe { invoke(Syscall::Unmap, [address, bytes]) };
+}
+
+/// Gives back the whole pages of a range. Private ones then read as zeroes.
+///
+/// # Safety
+/// Any part of the range must be allowed to become zeroes at any time.
+pub unsafe fn discard(address: usize, bytes: usize) {
+    let page = (crate::placed::orders().page_size as usize).max(4096);
+    let (start, end) = (
+        address.next_multiple_of(page),
+        (address + bytes) / page * page,
+    );
+    // SAFETY: the caller accepts the wiping.
+    unsafe { invoke(Syscall::Discard, [start, end.saturating_sub(start)]) };
 }
 
 /// Makes the range read as zeroes in a forked child, from Linux 4.14.

@@ -6,6 +6,7 @@
 //! mapped take turns with one shared state.
 
 use crate::arch::Registers;
+use crate::placed::areas;
 use crate::ring::DROPPED;
 use crate::runtimes::{self, Merger, copier::Copier};
 use crate::session::{self, Session};
@@ -145,6 +146,15 @@ pub fn restart_in_child() {
     }
 }
 
+/// Gives back the memory of the threads' memos, which may be in use.
+pub fn discard_memos() {
+    for state in states_from(STATES.load(Acquire)) {
+        let tables = state.address() + size_of::<State>();
+        // SAFETY: a zeroed entry is out of date, and a zeroed proof fails or has no checks.
+        unsafe { sys::discard(tables, state.stack_top() - own_stack::BYTES - tables) };
+    }
+}
+
 /// Maps what threads will need once nothing more can be mapped.
 pub fn prepare_shared_state(session: Session) {
     Local::get().state();
@@ -171,11 +181,15 @@ impl State {
     fn take_over(&self, tid: u32, has_ended: impl Fn(u32) -> bool) -> bool {
         let owner = self.owner.load(Acquire);
         let successor = pair(tid, ((owner >> 32) as u32).wrapping_add(1));
-        has_ended(owner as u32)
+        let is_taken = has_ended(owner as u32)
             && self
                 .owner
                 .compare_exchange(owner, successor, AcqRel, Relaxed)
-                .is_ok()
+                .is_ok();
+        if cfg!(placed) && is_taken {
+            areas::release(self.local.load(Relaxed), owner as u32);
+        }
+        is_taken
     }
 
     fn reuse(local: usize, tid: u32) -> Option<&'static Self> {
@@ -243,6 +257,19 @@ impl Local {
     pub fn get() -> &'static Self {
         // SAFETY: the area is this type's, for which all zeroes is a new thread.
         unsafe { tls::area::<Self, { tls::THREAD }>() }
+    }
+
+    /// As [`Self::get`] in a placed agent, if that needs no search.
+    #[inline(always)]
+    pub fn at_hand() -> Option<&'static Self> {
+        // SAFETY: as for `get`.
+        areas::at_hand().map(|block| unsafe { &*((block + tls::THREAD) as *const Self) })
+    }
+
+    /// Drops what held for an earlier recording.
+    pub fn begin_recording(&self) {
+        self.gap.set(0);
+        self.blocks.rest();
     }
 
     /// Calls the real allocator, marked so that hooks it calls in turn know it.

@@ -7,7 +7,7 @@ pub const THREAD: usize = 0;
 pub const STACKS: usize = 160;
 pub const SIGNAL_STACKS: usize = 192;
 pub const SPINNING: usize = 240;
-const END: usize = 248;
+pub const END: usize = 248;
 
 // Initial-exec TLS, which Rust offers only through assembly. Other models may call malloc.
 core::arch::global_asm!(
@@ -36,6 +36,10 @@ pub unsafe fn area<T, const START: usize>() -> &'static T {
         };
         assert!(START + size_of::<T>() <= end && align_of::<T>() <= 8);
     }
-    // SAFETY: the loader zeroes the block for each thread, and `T` fits its area.
-    unsafe { &*((arch::thread_local() + START) as *const T) }
+    let block = match cfg!(placed) {
+        true => crate::placed::areas::get(),
+        false => arch::thread_local(),
+    };
+    // SAFETY: the block is zeroed for each thread, and `T` fits its area.
+    unsafe { &*((block + START) as *const T) }
 }

@@ -4,10 +4,11 @@ use ptally_ledger::{Entry, path};
 use std::collections::{BTreeMap, BTreeSet};
 
 /// The rows whose names are the ledger's own.
-pub(crate) const FIXED_ROWS: [&str; 12] = [
+pub(crate) const FIXED_ROWS: [&str; 13] = [
     path::REQUESTED,
     path::ROUNDING,
     path::INHERITED,
+    path::EARLIER,
     path::UNRECORDED,
     path::RELEASABLE,
     path::FRAGMENTED,

@@ -8,6 +8,8 @@ pub const REQUESTED: &str = "heap/live/requested";
 pub const ROUNDING: &str = "heap/live/rounding";
 /// Live blocks that a parent allocated before `fork`.
 pub const INHERITED: &str = "heap/live/inherited";
+/// Live blocks from before ptally attached.
+pub const EARLIER: &str = "heap/live/earlier";
 /// Live blocks that the recorder's hooks did not see being allocated.
 pub const UNRECORDED: &str = "heap/live/unrecorded";
 /// Wholly free pages, which a purge could return.

@@ -18,6 +18,9 @@ pub struct Recorded<'a> {
     /// Whether the process is a forked child. Live blocks that its hooks did not see are then
     /// its parent's.
     pub forked: bool,
+    /// Whether the hooks came when it, or its parent, ran already. Blocks that they did not see are
+    /// then from before.
+    pub attached: bool,
     /// The most usable bytes that it can have inherited, where samples could suggest more.
     pub most_inherited: Option<u64>,
     /// The mean number of bytes between samples, if `live` is a sample.
@@ -32,6 +35,15 @@ pub struct Recorded<'a> {
     pub mappings: Vec<OwnedMapping>,
     /// What the program has said about its own memory.
     pub declared: Option<&'a crate::owners::Declared>,
+}
+
+impl Recorded<'_> {
+    pub(crate) fn row_of_older_blocks(&self) -> Option<&'static str> {
+        match self.attached {
+            true => Some(crate::path::EARLIER),
+            false => self.forked.then_some(crate::path::INHERITED),
+        }
+    }
 }
 
 /// The live blocks that the hooks saw.

@@ -11,6 +11,7 @@ const SYMBOL_SIZE: u64 = 24;
 const PT_LOAD: u64 = 1;
 const PT_DYNAMIC: u64 = 2;
 const PT_TLS: u64 = 7;
+const PF_X: u64 = 1;
 const PF_W: u64 = 2;
 const DT_HASH: u64 = 4;
 const DT_STRTAB: u64 = 5;
@@ -30,6 +31,8 @@ pub struct Module {
     pub bias: u64,
     /// From its first segment to the end of its last.
     pub range: Range<Address>,
+    /// Its executable segments.
+    pub code: Vec<Range<Address>>,
     /// Its writable segments, bss included.
     pub data: Vec<Range<Address>>,
     /// The zero-filled ends of its writable segments.
@@ -155,6 +158,9 @@ impl Module {
                         .filter(is_ours)
                         .and(process.region_at(end - 1))?;
                     module.range.end = module.range.end.max(end);
+                    module
+                        .code
+                        .extend((segment.flags & PF_X != 0).then_some(start..end));
                     if segment.flags & PF_W != 0 {
                         module.data.push(start..end);
                         module.bss.extend(

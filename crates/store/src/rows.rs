@@ -25,6 +25,8 @@ pub mod key {
     pub const OUTCOME: &str = "outcome";
     /// Mean bytes between heap samples; 0 if every block was recorded.
     pub const INTERVAL: &str = "heap_interval";
+    /// When ptally attached to a running process. Its stacks are of what it allocated since.
+    pub const ATTACHED: &str = "heap_attached_ts";
     /// When the heaps of all processes together were largest.
     pub const HEAP_PEAK: &str = "heap_peak_ts";
     /// How many page faults each sampled one stands for.

@@ -81,6 +81,8 @@ pub struct Header {
     /// By build id: a hash of it, and in the lowest bit whether that module can install a seccomp
     /// filter unseen.
     pub verdicts: [AtomicU64; 512],
+    /// A futex that tells how far an agent has come that ptally places itself.
+    pub placing: AtomicU32,
 }
 
 const _: () = assert!(size_of::<Header>() <= HEADER_BYTES);

@@ -45,6 +45,8 @@ pub mod call {
     pub const MUNLOCK: usize = 229;
     pub const MLOCKALL: usize = 230;
     pub const MLOCK2: usize = 284;
+    pub const MPROTECT: usize = 226;
+    pub const MEMFD_CREATE: usize = 279;
     pub const PRLIMIT: usize = 261;
     pub const SECCOMP: usize = 277;
     pub const SIGALTSTACK: usize = 132;
@@ -153,6 +155,28 @@ pub unsafe extern "C" fn call_on_stack(argument: usize, function: usize, top: us
     )
 }
 
+/// The thread pointer, which the C library sets.
+#[inline(always)]
+pub fn thread_pointer() -> usize {
+    let address;
+    // SAFETY: reads a register.
+    unsafe {
+        asm!("mrs {}, tpidr_el0", out(reg) address, options(pure, nomem, nostack, preserves_flags))
+    };
+    address
+}
+
+/// Replaces eight bytes of code with one store.
+///
+/// # Safety
+/// They must be writable, and the new ones fit to run.
+pub unsafe fn store_code(address: usize, word: u64) {
+    // SAFETY: as the caller promises.
+    unsafe {
+        asm!("str {1}, [{0}]", "dc cvau, {0}", "dsb ish", "ic ivau, {0}", "dsb ish", "isb", in(reg) address, in(reg) word, options(nostack, preserves_flags))
+    };
+}
+
 /// The address of this thread's `ptally_thread_local`.
 #[inline(always)]
 pub fn thread_local() -> usize {
@@ -182,31 +206,24 @@ macro_rules! pass_caller {
 }
 pub(crate) use pass_caller;
 
-/// Defines the exported function `$name`, which hands a [`Call`] to `$inner` and follows the
-/// [`super::Outcome`]. It serves variadic functions, and those that must see their real caller.
-macro_rules! spilling_entry {
-    ($name:expr, $inner:path) => {
-        const _: () = {
-            #[unsafe(naked)]
-            #[cfg_attr(image, unsafe(export_name = $name))]
-            extern "C" fn entry() {
+/// The body of a naked function that hands a [`Call`] and `x17` to `$inner`, and follows the
+/// [`super::Outcome`].
+macro_rules! spill_and_call {
+    ($inner:path) => {
         core::arch::naked_asm!(".cfi_startproc", "sub sp, sp, 80", ".cfi_def_cfa_offset 80",
-                    "stp x0, x1, [sp]", "stp x2, x3, [sp, 16]", "stp x4, x5, [sp, 32]",
-                    "stp x6, x7, [sp, 48]", "stp x29, x30, [sp, 64]",
-                    ".cfi_offset x29, -16", ".cfi_offset x30, -8",
-                    "mov x0, sp", "bl {}", "mov x16, x1", "cbz x16, 2f", "ldr x0, [sp]",
-                    "2: ldp x1, x2, [sp, 8]", "ldp x3, x4, [sp, 24]", "ldp x5, x6, [sp, 40]", "ldr x7, [sp, 56]",
-                    "ldp x29, x30, [sp, 64]", "add sp, sp, 80",
-                    ".cfi_def_cfa_offset 0", ".cfi_restore x29", ".cfi_restore x30",
-                    "cbz x16, 3f", "br x16", "3: ret", ".cfi_endproc", sym $inner)
-            }
-            let _ = entry;
-        };
+            "stp x0, x1, [sp]", "stp x2, x3, [sp, 16]", "stp x4, x5, [sp, 32]",
+            "stp x6, x7, [sp, 48]", "stp x29, x30, [sp, 64]",
+            ".cfi_offset x29, -16", ".cfi_offset x30, -8",
+            "mov x0, sp", "mov x1, x17", "bl {}", "mov x16, x1", "cbz x16, 2f", "ldr x0, [sp]",
+            "2: ldp x1, x2, [sp, 8]", "ldp x3, x4, [sp, 24]", "ldp x5, x6, [sp, 40]", "ldr x7, [sp, 56]",
+            "ldp x29, x30, [sp, 64]", "add sp, sp, 80",
+            ".cfi_def_cfa_offset 0", ".cfi_restore x29", ".cfi_restore x30",
+            "cbz x16, 3f", "br x16", "3: ret", ".cfi_endproc", sym $inner)
     };
 }
-pub(crate) use spilling_entry;
+pub(crate) use spill_and_call;
 
-/// What a [`spilling_entry`] saved. The caller's stack arguments follow it.
+/// What [`spill_and_call`] saved. The caller's stack arguments follow it.
 #[repr(C)]
 pub struct Call {
     pub arguments: [usize; 8],

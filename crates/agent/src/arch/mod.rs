@@ -51,6 +51,22 @@ macro_rules! entry {
 }
 pub(crate) use entry;
 
+/// Defines the exported function `$name`, which hands a [`Call`] to `$inner` and follows the
+/// [`Outcome`]. It serves variadic functions, and those that must see their real caller.
+macro_rules! spilling_entry {
+    ($name:expr, $inner:path) => {
+        const _: () = {
+            #[unsafe(naked)]
+            #[cfg_attr(image, unsafe(export_name = $name))]
+            extern "C" fn entry() {
+                crate::arch::spill_and_call!($inner)
+            }
+            let _ = entry;
+        };
+    };
+}
+pub(crate) use spilling_entry;
+
 /// The registers that unwinding starts from and recovers for each frame.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Registers {

@@ -46,6 +46,8 @@ pub mod call {
     pub const MUNLOCK: usize = 150;
     pub const MLOCKALL: usize = 151;
     pub const MLOCK2: usize = 325;
+    pub const MPROTECT: usize = 10;
+    pub const MEMFD_CREATE: usize = 319;
     pub const PRLIMIT: usize = 302;
     pub const SECCOMP: usize = 317;
     pub const SIGALTSTACK: usize = 131;
@@ -167,6 +169,28 @@ pub unsafe extern "C" fn call_on_stack(argument: usize, function: usize, top: us
     )
 }
 
+/// The thread pointer, which the C library sets.
+#[inline(always)]
+pub fn thread_pointer() -> usize {
+    let address;
+    // SAFETY: the descriptor starts with its own address.
+    unsafe {
+        asm!("mov {}, qword ptr fs:0", out(reg) address, options(pure, nomem, nostack, preserves_flags))
+    };
+    address
+}
+
+/// Replaces eight bytes of code with one store.
+///
+/// # Safety
+/// They must be writable, and the new ones fit to run.
+pub unsafe fn store_code(address: usize, word: u64) {
+    // SAFETY: as the caller promises.
+    unsafe {
+        asm!("mov [{0}], {1}", in(reg) address, in(reg) word, options(nostack, preserves_flags))
+    };
+}
+
 /// The address of this thread's `ptally_thread_local`.
 #[inline(always)]
 pub fn thread_local() -> usize {
@@ -194,30 +218,23 @@ macro_rules! pass_caller {
 }
 pub(crate) use pass_caller;
 
-/// Defines the exported function `$name`, which hands a [`Call`] to `$inner` and follows the
-/// [`super::Outcome`]. It serves variadic functions, and those that must see their real caller.
-macro_rules! spilling_entry {
-    ($name:expr, $inner:path) => {
-        const _: () = {
-            #[unsafe(naked)]
-            #[cfg_attr(image, unsafe(export_name = $name))]
-            extern "C" fn entry() {
-                core::arch::naked_asm!(".cfi_startproc", "sub rsp, 56", ".cfi_adjust_cfa_offset 56",
-                    "mov [rsp], rdi", "mov [rsp + 8], rsi", "mov [rsp + 16], rdx",
-                    "mov [rsp + 24], rcx", "mov [rsp + 32], r8", "mov [rsp + 40], r9",
-                    "mov [rsp + 48], rbp", "mov rdi, rsp", "call {}", "mov r11, rdx",
-                    "mov rdi, [rsp]", "mov rsi, [rsp + 8]", "mov rdx, [rsp + 16]",
-                    "mov rcx, [rsp + 24]", "mov r8, [rsp + 32]", "mov r9, [rsp + 40]",
-                    "add rsp, 56", ".cfi_adjust_cfa_offset -56",
-                    "test r11, r11", "jz 2f", "jmp r11", "2: ret", ".cfi_endproc", sym $inner)
-            }
-            let _ = entry;
-        };
+/// The body of a naked function that hands a [`Call`] and `r11` to `$inner`, and follows the
+/// [`super::Outcome`].
+macro_rules! spill_and_call {
+    ($inner:path) => {
+        core::arch::naked_asm!(".cfi_startproc", "sub rsp, 56", ".cfi_adjust_cfa_offset 56",
+            "mov [rsp], rdi", "mov [rsp + 8], rsi", "mov [rsp + 16], rdx",
+            "mov [rsp + 24], rcx", "mov [rsp + 32], r8", "mov [rsp + 40], r9",
+            "mov [rsp + 48], rbp", "mov rdi, rsp", "mov rsi, r11", "call {}", "mov r11, rdx",
+            "mov rdi, [rsp]", "mov rsi, [rsp + 8]", "mov rdx, [rsp + 16]",
+            "mov rcx, [rsp + 24]", "mov r8, [rsp + 32]", "mov r9, [rsp + 40]",
+            "add rsp, 56", ".cfi_adjust_cfa_offset -56",
+            "test r11, r11", "jz 2f", "jmp r11", "2: ret", ".cfi_endproc", sym $inner)
     };
 }
-pub(crate) use spilling_entry;
+pub(crate) use spill_and_call;
 
-/// What a [`spilling_entry`] saved. The caller's stack arguments follow it.
+/// What [`spill_and_call`] saved. The caller's stack arguments follow it.
 #[repr(C)]
 pub struct Call {
     pub arguments: [usize; 6],

@@ -1,6 +1,6 @@
 //! Finds the module that holds an address, without the loader's lock where glibc allows that.
 
-use super::{Link, Loaded, each_loaded};
+use super::{Link, Loaded, each_loaded, unlocked};
 use crate::next::Next;
 
 /// From glibc 2.35. It takes no lock, unlike `dl_iterate_phdr`.
@@ -23,6 +23,12 @@ pub fn prepare() {
 
 /// The module whose code is at `address`, which this thread is running or will return to.
 pub fn module_at(address: usize) -> Option<Loaded> {
+    if cfg!(placed) {
+        let known = unlocked::given().find(|module| module.code().contains(&address));
+        if known.is_some() || FIND_OBJECT.known_address() == 0 {
+            return known.or_else(|| unlocked::search(address));
+        }
+    }
     if FIND_OBJECT.known_address() != 0 {
         let mut found = Found {
             flags: 0,
@@ -39,7 +45,7 @@ pub fn module_at(address: usize) -> Option<Loaded> {
         // SAFETY: the module has a frame on this thread's stack, so it stays loaded.
         let module = found
             .link
-            .and_then(|link| unsafe { Loaded::at(found.start, link) });
+            .and_then(|link| unsafe { Loaded::at(found.start, link.bias, link.name) });
         if module.is_some_and(|module| module.code().contains(&address)) {
             return module;
         }

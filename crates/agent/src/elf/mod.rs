@@ -2,6 +2,7 @@
 
 pub mod find;
 mod symbols;
+mod unlocked;
 
 pub use symbols::Symbol;
 
@@ -66,7 +67,8 @@ unsafe extern "C" {
     ) -> c_int;
 }
 
-/// Shows each module to `visit`, under the loader's lock, until it returns false.
+/// Shows each module to `visit`, under the loader's lock, until it returns false. A placed agent
+/// takes no lock, and shows only those that are never unloaded.
 pub fn each_loaded<F: FnMut(&Loaded) -> bool>(mut visit: F) {
     extern "C" fn call<F: FnMut(&Loaded) -> bool>(
         module: &Loaded,
@@ -76,6 +78,10 @@ pub fn each_loaded<F: FnMut(&Loaded) -> bool>(mut visit: F) {
         // SAFETY: `visit` is the closure below, which outlives the iteration.
         c_int::from(!unsafe { (*visit.cast::<F>())(module) })
     }
+    if cfg!(placed) {
+        unlocked::lasting().all(|module| visit(&module));
+        return;
+    }
     // SAFETY: the callback matches the data.
     unsafe { dl_iterate_phdr(call::<F>, (&raw mut visit).cast()) };
 }
@@ -84,8 +90,8 @@ impl Loaded {
     /// Describes a module from the address where its mapping starts.
     ///
     /// # Safety
-    /// `start` must be the lowest address of the loaded module `link`.
-    pub unsafe fn at(start: usize, link: &Link) -> Option<Self> {
+    /// `start` must be the lowest address of the loaded module with that `bias` and `name`.
+    unsafe fn at(start: usize, bias: usize, name: *const c_char) -> Option<Self> {
         const PAGE: usize = 4096;
         // SAFETY: a module's first page is readable, and the checks keep the headers within it.
         unsafe {
@@ -97,8 +103,8 @@ impl Loaded {
             let end = offset.checked_add(usize::from(header_count) * size_of::<ProgramHeader>())?;
             let headers = (start + offset) as *const ProgramHeader;
             (end <= PAGE).then_some(Self {
-                bias: link.bias,
-                name: link.name,
+                bias,
+                name,
                 headers,
                 header_count,
                 loads: 0,
@@ -181,11 +187,13 @@ impl Loaded {
             })
     }
 
-    /// The address of `.eh_frame_hdr`.
-    pub fn unwind_index(&self) -> Option<usize> {
-        self.headers(PT_GNU_EH_FRAME)
-            .next()
-            .map(|header| self.span(header).start)
+    /// The bytes from the start of `.eh_frame_hdr`.
+    pub fn unwind_index(&self) -> Option<&[u8]> {
+        match self.headers(PT_GNU_EH_FRAME).next() {
+            Some(header) => self.bytes_from(self.span(header).start),
+            None if cfg!(placed) => unlocked::given_unwind_index(self),
+            None => None,
+        }
     }
 
     pub fn build_id(&self) -> Option<&[u8]> {
@@ -209,10 +217,15 @@ impl Loaded {
     }
 }
 
-/// The modules in the order in which the loader searches them for a symbol.
+/// The modules in the order in which the loader searches them for a symbol. A placed agent sees
+/// only those that are never unloaded.
 pub fn links() -> impl Iterator<Item = &'static Link> {
-    // SAFETY: the loader sets the list up before any module's code runs.
-    core::iter::successors(unsafe { _r_debug.first }, |link| link.next)
+    let (first, count) = match cfg!(placed) {
+        true => unlocked::lasting_links(),
+        // SAFETY: the loader sets the list up before any module's code runs.
+        false => (unsafe { _r_debug.first }, usize::MAX),
+    };
+    core::iter::successors(first, |link| link.next).take(count)
 }
 
 /// The modules that the process started with, which are never unloaded. The first call counts them.
@@ -277,7 +290,7 @@ mod tests {
             let bytes = real.bytes_from(real.span(segment).start).unwrap();
             whole[segment.address..][..bytes.len()].copy_from_slice(bytes);
         }
-        let tables = real.unwind_index().unwrap();
+        let tables = real.unwind_index().unwrap().as_ptr().addr();
         let tables =
             tables - real.bias..tables - real.bias + real.bytes_from(tables).unwrap().len();
         let notes = real.headers(PT_NOTE).next().unwrap();

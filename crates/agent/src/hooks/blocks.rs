@@ -4,7 +4,7 @@ use super::{AGENT, ALLOCATOR, LOADER, rounding};
 use crate::arch::Registers;
 use crate::session::{self, Mode, Session};
 use crate::thread::Local;
-use crate::{lifecycle, loader_list, own_stack, purge, sampled};
+use crate::{lifecycle, loader_list, own_stack, placed, purge, sampled};
 use ptally_wire::lane::Entry;
 use ptally_wire::{Allocation, BlockEvent, Event, IN_ALLOCATOR, SMALL_OBJECT, Sender};
 
@@ -33,6 +33,22 @@ pub fn allocate(size: usize, caller: Registers, real: impl FnOnce() -> usize) ->
             // SAFETY: the allocator has just returned the block.
             let added = unsafe { rounding::added(local, block, size) };
             record_routine(block, size, added, caller.pc, caller.sp, caller.fp)
+        }
+    }
+}
+
+/// As [`allocate`], where the size is known only afterwards.
+///
+/// # Safety
+/// `real` must return a string, or 0.
+#[inline(always)]
+pub unsafe fn duplicate(caller: Registers, real: impl FnOnce() -> usize) -> usize {
+    match Local::get().call_allocator(real) {
+        0 => 0,
+        block => {
+            // SAFETY: as the caller promises.
+            let text = unsafe { core::ffi::CStr::from_ptr(block as *const _) };
+            allocate(text.count_bytes() + 1, caller, || block)
         }
     }
 }
@@ -138,14 +154,20 @@ pub fn is_nested(local: &Local, caller: usize) -> bool {
 /// Whether this allocation is to be recorded.
 #[inline(always)]
 pub fn due(local: &Local, size: usize, caller: usize) -> bool {
-    let Some(session) = lifecycle::current() else {
+    /// A placed agent that is off still looks now and then, to learn that ptally has died.
+    const OFF_GAP: usize = if cfg!(placed) { 1 << 16 } else { usize::MAX };
+    let is_open = |session: &Session| !cfg!(placed) || session.ring.is_open();
+    let Some(session) = lifecycle::current().filter(is_open) else {
+        if cfg!(placed) {
+            placed::leave_if_over();
+        }
         if session::mode() == Mode::Off {
-            local.gap.set(usize::MAX);
+            local.gap.set(OFF_GAP);
         }
         return false;
     };
     let due = session::interval() == 0 || local.is_sampled(session, size);
-    if local.loading.get() {
+    if !cfg!(placed) && local.loading.get() {
         follow_loader(local, session, caller);
     }
     if local.owner.get() == IN_ALLOCATOR {

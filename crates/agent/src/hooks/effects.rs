@@ -8,7 +8,6 @@ use crate::arch::{Call, Outcome};
 use crate::elf;
 use crate::next::{self, Next};
 use crate::thread::Local;
-use core::ffi::{CStr, c_char};
 use core::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 /// What a call does. Unless said otherwise, it returns the block, or 0 if it failed.
@@ -113,14 +112,8 @@ impl Target {
                 blocks::allocate(size, caller, || real_into(place));
                 error as usize
             }
-            Effect::Duplicate => match local.call_allocator(real) {
-                0 => 0,
-                block => {
-                    // SAFETY: the function has returned a string.
-                    let text = unsafe { CStr::from_ptr(block as *const c_char) };
-                    blocks::allocate(text.count_bytes() + 1, caller, || block)
-                }
-            },
+            // SAFETY: such a function returns a string.
+            Effect::Duplicate => unsafe { blocks::duplicate(caller, real) },
             Effect::Reallocate(block, size) => blocks::reallocate(block, size, caller, real),
             Effect::ReallocateAt(place, size) => {
                 blocks::reallocate(stored_at(place), size, caller, || real_into(place));

@@ -69,20 +69,40 @@ unsafe fn before_prctl(option: usize, mode: usize, program: usize) {
     }
 }
 
+/// Whether a `prctl` with `option` can be a step toward a filter.
+pub fn confines(option: usize) -> bool {
+    [PR_SET_SECCOMP, PR_SET_NO_NEW_PRIVS].contains(&(option as u32))
+}
+
+/// The same for a call of `syscall`.
+pub fn may_confine(call: &Call) -> bool {
+    [call::PRCTL, call::SECCOMP].contains(&(call.arguments[0] as u32 as usize))
+}
+
+/// # Safety
+/// `call` must be a `prctl` that is about to be made.
+#[inline(always)]
+pub unsafe fn before_prctl_call(call: &Call) {
+    let [option, mode, program, ..] = call.arguments;
+    // SAFETY: as the caller promises.
+    unsafe { before_prctl(option, mode, program) };
+}
+
 unsafe extern "C" fn prctl(call: &Call) -> Outcome {
     static NEXT: Next = Next::new(c"prctl");
-    let [option, mode, program, ..] = call.arguments;
     // SAFETY: the program's own arguments.
-    unsafe { before_prctl(option, mode, program) };
+    unsafe { before_prctl_call(call) };
     Outcome::jump(NEXT.address())
 }
 spilling_entry!("prctl", prctl);
 
-unsafe extern "C" fn syscall(call: &Call) -> Outcome {
-    static NEXT: Next = Next::new(c"syscall");
+/// # Safety
+/// `call` must be a `syscall` that is about to be made.
+#[inline(always)]
+pub unsafe fn before_syscall(call: &Call) {
     const TSYNC: usize = 1;
     let [number, a, b, c, ..] = call.arguments;
-    // SAFETY: the program's own arguments.
+    // SAFETY: as the caller promises.
     unsafe {
         match (number as u32 as usize, a as u32) {
             (call::PRCTL, _) => before_prctl(a, b, c),
@@ -92,6 +112,12 @@ unsafe extern "C" fn syscall(call: &Call) -> Outcome {
             _ => {}
         }
     }
+}
+
+unsafe extern "C" fn syscall(call: &Call) -> Outcome {
+    static NEXT: Next = Next::new(c"syscall");
+    // SAFETY: the program's own arguments.
+    unsafe { before_syscall(call) };
     Outcome::jump(NEXT.address())
 }
 spilling_entry!("syscall", syscall);

@@ -2,7 +2,8 @@
 
 use super::ALLOCATOR;
 use crate::arch::{Call, Outcome, spilling_entry};
-use crate::next::Next;
+use crate::extents::LIBC;
+use crate::next::{self, Next};
 use crate::session::Session;
 use crate::thread::Local;
 use crate::{lifecycle, own_stack, runtimes};
@@ -10,19 +11,19 @@ use ptally_wire::{Event, Span};
 
 const FAILED: usize = usize::MAX;
 
-/// The session, unless the allocator is the caller.
+/// The session, unless the allocator or libc is the caller.
 fn session_for(call: &Call) -> Option<Session> {
     let from_allocator = Local::get().in_allocator.get() || ALLOCATOR.contains(call.pc);
-    if from_allocator {
+    if from_allocator || cfg!(placed) && LIBC.contains(call.pc) {
         None
     } else {
         lifecycle::current()
     }
 }
 
-fn forward(next: &Next, call: &Call) -> usize {
+fn forward(real: usize, call: &Call) -> usize {
     // SAFETY: the program's own arguments go to the function it meant to call.
-    unsafe { next.call::<6>(core::array::from_fn(|index| call.arguments[index])) }
+    unsafe { next::call::<6>(real, core::array::from_fn(|index| call.arguments[index])) }
 }
 
 /// Sends the event that `event` makes of the thread and the stack of `call`.
@@ -34,11 +35,11 @@ fn send_with_stack(session: Session, call: &Call, event: impl FnOnce(u32, u32) -
     });
 }
 
-extern "C" fn mmap(call: &Call) -> Outcome {
+#[inline(always)]
+pub fn map(call: &Call, real: usize) -> Outcome {
     const MAP_ANONYMOUS: usize = 0x20;
-    static NEXT: Next = Next::new(c"mmap");
     let [_, bytes, _, flags, ..] = call.arguments;
-    let address = forward(&NEXT, call);
+    let address = forward(real, call);
     if address != FAILED
         && let Some(session) = session_for(call)
     {
@@ -51,11 +52,16 @@ extern "C" fn mmap(call: &Call) -> Outcome {
     }
     Outcome::value(address)
 }
+
+extern "C" fn mmap(call: &Call) -> Outcome {
+    static NEXT: Next = Next::new(c"mmap");
+    map(call, NEXT.address())
+}
 spilling_entry!("mmap", mmap);
 spilling_entry!("mmap64", mmap);
 
-extern "C" fn munmap(call: &Call) -> Outcome {
-    static NEXT: Next = Next::new(c"munmap");
+#[inline(always)]
+pub fn unmap(call: &Call, real: usize) -> Outcome {
     let [address, bytes, ..] = call.arguments;
     runtimes::note_unmapping();
     if let Some(session) = session_for(call) {
@@ -64,13 +70,18 @@ extern "C" fn munmap(call: &Call) -> Outcome {
             span: Span::new(address, bytes),
         });
     }
-    Outcome::value(forward(&NEXT, call))
+    Outcome::value(forward(real, call))
+}
+
+extern "C" fn munmap(call: &Call) -> Outcome {
+    static NEXT: Next = Next::new(c"munmap");
+    unmap(call, NEXT.address())
 }
 spilling_entry!("munmap", munmap);
 
-extern "C" fn mremap(call: &Call) -> Outcome {
+#[inline(always)]
+pub fn remap(call: &Call, real: usize) -> Outcome {
     const MREMAP_DONTUNMAP: usize = 4;
-    static NEXT: Next = Next::new(c"mremap");
     let [old, old_bytes, bytes, flags, ..] = call.arguments;
     runtimes::note_unmapping();
     let thread = session_for(call)
@@ -81,7 +92,7 @@ extern "C" fn mremap(call: &Call) -> Outcome {
             span: Span::new(old, old_bytes),
         });
     }
-    let address = forward(&NEXT, call);
+    let address = forward(real, call);
     if let Some((session, _)) = thread {
         let span = match address {
             FAILED => Span::default(),
@@ -95,5 +106,10 @@ extern "C" fn mremap(call: &Call) -> Outcome {
         });
     }
     Outcome::value(address)
+}
+
+extern "C" fn mremap(call: &Call) -> Outcome {
+    static NEXT: Next = Next::new(c"mremap");
+    remap(call, NEXT.address())
 }
 spilling_entry!("mremap", mremap);

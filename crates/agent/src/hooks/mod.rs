@@ -12,6 +12,7 @@ mod locking;
 mod malloc;
 mod mapping;
 mod owners;
+mod patched;
 mod process;
 pub(crate) mod pymalloc;
 mod rebinding;
@@ -45,6 +46,9 @@ pub(crate) fn prepare() {
     {
         LOADER.set(in_loader);
     }
+    if cfg!(placed) {
+        return patched::prepare();
+    }
     if let Some((allocator, address)) = malloc::MALLOC.find() {
         let is_glibc = allocator.is_glibc();
         CALLS_NO_HOOK.store(is_glibc || allocator.symbol(c"mallctl").is_some(), Relaxed);
@@ -60,7 +64,7 @@ pub(crate) fn prepare() {
 
 /// Whether the executable defines `malloc` itself, so that its calls never reach the agent.
 pub(crate) fn has_built_in_allocator() -> bool {
-    overriding(c"malloc").is_some()
+    !cfg!(placed) && overriding(c"malloc").is_some()
 }
 
 /// The executable's own `realloc`, if it has one.

@@ -15,6 +15,9 @@ const HERE: Option<usize> = is(CURRENT_DIRECTORY);
 const READ_WRITE: Option<usize> = is(3);
 const CLOEXEC_NONBLOCK: usize = 0o2004000;
 const PRIVATE_ANONYMOUS_NORESERVE: usize = 0x4022;
+const PRIVATE: usize = 2;
+const FIXED: usize = 0x10;
+const FIXED_NOREPLACE: usize = 0x10_0000;
 const RLIMIT_AS: usize = 9;
 
 macro_rules! syscalls {
@@ -60,6 +63,13 @@ syscalls! {
     Clock = CLOCK_GETTIME(ANY, ANY);
     MapPrivate = MMAP(is(0), ANY, READ_WRITE, is(PRIVATE_ANONYMOUS_NORESERVE), is(usize::MAX));
     MapShared = MMAP(is(0), ANY, READ_WRITE, is(1), ANY);
+    MemoryFile = MEMFD_CREATE(ANY, is(3));
+    MapCode = MMAP(ANY, ANY, is(5), is(PRIVATE | FIXED_NOREPLACE), ANY, ANY);
+    MapData = MMAP(ANY, ANY, READ_WRITE, is(PRIVATE | FIXED), ANY, ANY);
+    MapZeroes = MMAP(ANY, ANY, READ_WRITE, is(PRIVATE_ANONYMOUS_NORESERVE | FIXED), is(usize::MAX));
+    MapRing = MMAP(ANY, ANY, READ_WRITE, is(1 | FIXED), ANY, ANY);
+    Protect = MPROTECT(ANY, ANY, ANY);
+    Discard = MADVISE(ANY, ANY, is(4));
     Unmap = MUNMAP(ANY, ANY);
     AvoidHugePages = MADVISE(ANY, ANY, is(15));
     WipeOnFork = MADVISE(ANY, ANY, is(18));

@@ -13,6 +13,17 @@ pub struct Instruction {
     constant: u32,
 }
 
+impl From<[u8; 8]> for Instruction {
+    fn from([a, b, if_true, if_false, constant @ ..]: [u8; 8]) -> Self {
+        Self {
+            code: u16::from_ne_bytes([a, b]),
+            if_true,
+            if_false,
+            constant: u32::from_ne_bytes(constant),
+        }
+    }
+}
+
 /// A word, or `None` where it differs from call to call.
 type Value = Option<u32>;
 
@@ -174,10 +185,10 @@ mod tests {
 
     #[test]
     fn fixed_arguments_are_told_apart_and_others_may_be_anything() {
-        use Syscall::{AvoidHugePages, ThreadName, WipeOnFork};
+        use Syscall::{AvoidHugePages, Discard, ThreadName, WipeOnFork};
         assert_eq!(killing(call::PRCTL, 16, 16), Syscalls::of(&[ThreadName]));
-        assert_eq!(killing(call::MADVISE, 32, 4), Syscalls::default());
-        let advice = Syscalls::of(&[AvoidHugePages, WipeOnFork]);
+        assert_eq!(killing(call::MADVISE, 32, 8), Syscalls::default());
+        let advice = Syscalls::of(&[AvoidHugePages, Discard, WipeOnFork]);
         assert_eq!(killing(call::MADVISE, 24, 4096), advice);
         assert_eq!(killing(call::MADVISE, 8, 0), advice);
     }

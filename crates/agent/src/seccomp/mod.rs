@@ -13,7 +13,7 @@
 
 mod calls;
 pub(crate) mod confine;
-pub(crate) mod filter;
+pub mod filter;
 pub(crate) mod scan;
 
 pub use calls::{Syscall, Syscalls};
@@ -26,7 +26,8 @@ static HAS_OWN_FILTER: AtomicBool = AtomicBool::new(false);
 /// How many threads have been allowed a call that they may not have made yet.
 static IN_FLIGHT: AtomicU32 = AtomicU32::new(0);
 
-pub(crate) fn forbidden() -> Syscalls {
+/// The calls that this process may not make, as far as is known.
+pub fn forbidden() -> Syscalls {
     Syscalls(FORBIDDEN.load(SeqCst))
 }
 

@@ -77,7 +77,13 @@ pub fn inspect(session: Session, module: &Loaded) {
 /// The C library's calls are behind the hooks, and the others install no filter.
 fn is_system(path: &[u8]) -> bool {
     let name = path.rsplit(|&byte| byte == b'/').next().unwrap_or(path);
-    let starts: [&[u8]; 4] = [b"libc.so.", b"libc-2.", b"ld-linux", b"linux-vdso"];
+    let starts: [&[u8]; 5] = [
+        b"libc.so.",
+        b"libc-2.",
+        b"ld-linux",
+        b"ld-musl",
+        b"linux-vdso",
+    ];
     starts.iter().any(|start| name.starts_with(start))
 }
 

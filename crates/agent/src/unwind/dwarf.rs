@@ -56,8 +56,8 @@ fn search(module: &Loaded, pc: usize) -> Option<Rule> {
 /// Searches the sorted table in `.eh_frame_hdr`.
 fn find_entry(module: &Loaded, pc: usize) -> Option<usize> {
     const OFFSETS_FROM_INDEX: u8 = 0x3b;
-    let index = module.unwind_index()?;
-    let mut reader = Reader(module.bytes_from(index)?);
+    let mut reader = Reader(module.unwind_index()?);
+    let index = reader.0.as_ptr().addr();
     let [1, frames_encoding, count_encoding, OFFSETS_FROM_INDEX] = reader.take()? else {
         return None;
     };

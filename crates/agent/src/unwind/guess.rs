@@ -29,7 +29,8 @@ fn code_before(module: &Loaded, address: usize, length: usize) -> &[u8] {
     code.get(..address.wrapping_sub(start)).unwrap_or_default()
 }
 
-fn call_before(module: &Loaded, pc: usize) -> Option<Call> {
+/// The call that returns to `pc`.
+pub fn call_before(module: &Loaded, pc: usize) -> Option<Call> {
     machine_code::call_ending(code_before(module, pc, LONGEST_CALL))
 }
 

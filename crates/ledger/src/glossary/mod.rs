@@ -74,6 +74,11 @@ const ROWS: &[RowHelp] = &[
         "Look at the parent's stacks. Use PSS for totals, or fork before the parent grows.",
     ),
     row(
+        path::EARLIER,
+        "Live blocks that were allocated before ptally attached, so they have no stacks.",
+        "What keeps growing shows in the stacks since. For the rest, record the program from its start.",
+    ),
+    row(
         path::UNRECORDED,
         "Live blocks whose allocation the hooks did not see: made before they started, through an entry point of the allocator's own, or while this ledger was taken.",
         "If it is large at the end too, the program calls an allocator directly, and stacks cover only the rest.",

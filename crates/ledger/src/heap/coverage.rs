@@ -99,7 +99,7 @@ impl PageTally<'_> {
             to_replace -= unmatched.replaced;
             rest -= unmatched.replaced;
             match activity {
-                _ if self.forked => unmatched.inherited = rest.min(self.most_inherited),
+                _ if self.older.is_some() => unmatched.inherited = rest.min(self.most_inherited),
                 _ if rest <= self.sampling_error(allocator) => {}
                 Activity::Running => unmatched.grown = rest,
                 _ => unmatched.unseen = rest,
@@ -147,9 +147,13 @@ impl PageTally<'_> {
             }
         };
         bridge.requested = Some(requested);
+        let older = match self.older {
+            Some(crate::path::EARLIER) => "allocated before attaching",
+            _ => "inherited through fork",
+        };
         bridge.to_live = vec![
             Term::plus(ROUNDING, rounding),
-            Term::plus("inherited through fork", comparison.sum(|h| h.inherited)),
+            Term::plus(older, comparison.sum(|h| h.inherited)),
             Term::plus("blocks the hooks did not see", comparison.sum(|h| h.unseen)),
             Term::minus("frees the hooks did not see", comparison.missed),
             Term::minus("recorded, but gone by the walk", gone - comparison.missed),

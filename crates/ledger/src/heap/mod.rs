@@ -30,7 +30,8 @@ pub(crate) struct PageTally<'a> {
     tally: Tally<'a>,
     live_set: LiveSet<'a>,
     interval: u64,
-    forked: bool,
+    /// The row of the blocks that were there before the hooks, if any were.
+    older: Option<&'static str>,
     most_inherited: u64,
     is_waiting: bool,
     /// The recorded blocks that no allocator has.
@@ -109,7 +110,7 @@ impl<'a> PageTally<'a> {
             tally: Tally::new(process.resident(), earlier),
             live_set,
             interval: recorded.interval,
-            forked: recorded.forked,
+            older: recorded.row_of_older_blocks(),
             most_inherited: recorded.most_inherited.unwrap_or(u64::MAX),
             is_waiting: recorded.is_waiting,
             gone: Amount::default(),

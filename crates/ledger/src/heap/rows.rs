@@ -216,10 +216,7 @@ impl PageTally<'_> {
                     0 => How::Counted,
                     _ => How::Estimated,
                 };
-                let rest = match self.forked {
-                    true => path::INHERITED,
-                    false => path::UNRECORDED,
-                };
+                let rest = self.older.unwrap_or(path::UNRECORDED);
                 let requested = split.of(Column::Requested) + replaced - rounding;
                 add(path::REQUESTED, requested, how);
                 add(path::ROUNDING, split.of(Column::Rounding) + rounding, how);
@@ -242,7 +239,11 @@ impl PageTally<'_> {
                 let rounding = part_of(live, rounding).min(live - inherited);
                 add(path::REQUESTED, live - rounding - inherited, How::Estimated);
                 add(path::ROUNDING, rounding, How::Estimated);
-                add(path::INHERITED, inherited, How::Estimated);
+                add(
+                    self.older.unwrap_or(path::INHERITED),
+                    inherited,
+                    How::Estimated,
+                );
                 add(path::UNRECORDED, unrecorded, How::Estimated);
             }
         }
@@ -255,7 +256,7 @@ impl PageTally<'_> {
             return None;
         };
         let sums = SampleSums::new(blocks, |range| self.process.resident_bytes(range));
-        let total = match self.forked {
+        let total = match self.older.is_some() {
             true => {
                 sums.total() + (live as f64 - sums.total()).clamp(0.0, self.most_inherited as f64)
             }

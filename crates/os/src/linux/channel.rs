@@ -73,6 +73,24 @@ impl Channel {
     pub fn create(capacity: usize, interval: u64) -> io::Result<Self> {
         let bytes = wire::shared_bytes(capacity, interval);
         let file = SealedFile::create(wire::RING_NAME, 0, |file| file.set_len(bytes as u64))?;
+        Self::map(file, 0, capacity, interval)
+    }
+
+    /// The same at `offset` in a memory file that a program has made, and that is large enough.
+    pub fn within(file: File, offset: u64, capacity: usize, interval: u64) -> io::Result<Self> {
+        let seals = libc::F_SEAL_SHRINK | libc::F_SEAL_GROW | libc::F_SEAL_SEAL;
+        // SAFETY: the call takes only numbers.
+        if unsafe { libc::fcntl(file.as_raw_fd(), libc::F_ADD_SEALS, seals) } != 0 {
+            return Err(io::Error::last_os_error());
+        }
+        if file.metadata()?.len() < offset + wire::shared_bytes(capacity, interval) as u64 {
+            return Err(io::ErrorKind::UnexpectedEof.into());
+        }
+        Self::map(SealedFile(file), offset, capacity, interval)
+    }
+
+    fn map(file: SealedFile, offset: u64, capacity: usize, interval: u64) -> io::Result<Self> {
+        let bytes = wire::shared_bytes(capacity, interval);
         let access = libc::PROT_READ | libc::PROT_WRITE;
         // SAFETY: a new mapping overlaps nothing, and the seals keep the file from shrinking under it.
         let address = unsafe {
@@ -82,7 +100,7 @@ impl Channel {
                 access,
                 libc::MAP_SHARED,
                 file.0.as_raw_fd(),
-                0,
+                offset as libc::off_t,
             )
         };
         if address == libc::MAP_FAILED {
@@ -113,6 +131,21 @@ impl Channel {
             libc::pthread_mutex_init(mutex, &attributes);
             libc::pthread_mutex_lock(mutex);
         }
+    }
+
+    /// Frees all pages after the header, in every process. They read as zeroes.
+    pub fn release(&self) {
+        let page = super::procfs::page_size() as usize;
+        let start = (self.address + wire::HEADER_BYTES).next_multiple_of(page);
+        let end = self.cells().as_ptr_range().end.addr();
+        // SAFETY: the range is ours, and holds only atomics.
+        unsafe {
+            libc::madvise(
+                start as *mut _,
+                end.saturating_sub(start),
+                libc::MADV_REMOVE,
+            )
+        };
     }
 
     /// The path by which agents open it.

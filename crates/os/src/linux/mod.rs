@@ -7,6 +7,8 @@ mod access;
 pub mod channel;
 mod descriptors;
 #[cfg(target_os = "linux")]
+pub mod injection;
+#[cfg(target_os = "linux")]
 pub mod job;
 mod live_process;
 mod pagemap;

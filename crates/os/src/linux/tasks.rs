@@ -41,6 +41,16 @@ pub fn inner_pid(pid: Pid) -> Option<Pid> {
     last_status_number(pid.main_thread(), "NStgid").map(Pid)
 }
 
+/// The same for a thread.
+pub fn inner_tid(tid: Tid) -> Option<Tid> {
+    last_status_number(tid, "NSpid").map(Tid)
+}
+
+/// The parent of the process `pid`.
+pub fn parent(pid: Pid) -> Option<Pid> {
+    last_status_number(pid.main_thread(), "PPid").map(Pid)
+}
+
 fn last_status_number(tid: Tid, key: &str) -> Option<u32> {
     let status = text(format!("/proc/{tid}/status")).ok()?;
     status_field(&status, key)?

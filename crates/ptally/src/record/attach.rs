@@ -1,16 +1,18 @@
 //! Records a process that is no child of ours, until it ends or we are told to stop.
 
+use super::Event;
 use super::launch::ENDING_SIGNALS;
 use super::plan::Plan;
 use super::sources::Subject;
 use crate::failure::OWN_FAILURE;
 use anyhow::{Context, Result};
+use ptally_base::Diagnostic;
 use ptally_os::linux::tasks;
 use ptally_os::linux::vitals::{self, Vitals};
 use ptally_os::linux::wrapper::{self, Relay, Relayed};
 use ptally_process::{Pid, Tid};
 use ptally_recorder::Session;
-use ptally_recorder::heap::Link;
+use ptally_recorder::heap::{Link, Placer};
 use std::process::ExitCode;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
@@ -25,12 +27,24 @@ pub fn record(plan: &Plan, pid: Pid) -> Result<ExitCode> {
     let pid = tasks::process_of(Tid(pid.0)).unwrap_or(pid);
     let relay = Relay::start(false);
     let start = || {
-        let (mut session, mut monitor) = plan.start(pid)?;
+        let (mut session, mut monitor, view) = plan.start(pid)?;
         let upid = session.follow(pid, &vitals::command_line(pid), None);
         wrapper::take_all_descriptors();
         plan.add_sources(&mut session, pid, Subject::Running)?;
         monitor.take_ledger(session.model(), upid);
         session.add_source(Box::new(monitor));
+        if plan.records(Event::Heap) {
+            let placer = Placer::attach(&view, pid, session.waker(), session.model());
+            let explain = |why: Diagnostic| {
+                why.context(format!("cannot attach to pid {pid}"))
+                    .help(format!(
+                        "`ptally record -p {pid}` follows its ledger from outside, without stacks"
+                    ))
+            };
+            if let Some(placer) = placer.map_err(explain)? {
+                session.add_source(Box::new(placer));
+            }
+        }
         Ok(session)
     };
     let session = start().map_err(|error| plan.abandon(error))?;

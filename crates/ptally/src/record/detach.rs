@@ -32,7 +32,7 @@ fn become_recorder(plan: &Plan, pid: Pid, mut go_ahead: PipeWriter) -> Result<Ex
     let relay = Relay::start(false);
     let started = plan
         .inject()
-        .and_then(|injection| Ok((plan.start_for_command(&injection, pid)?, injection)));
+        .and_then(|injection| Ok((plan.start_for_command(&injection, pid)?.0, injection)));
     let (session, injection) = match started {
         Ok(started) => started,
         Err(error) => {

@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use ptally_os::linux::ptrace::{Exec, HeldChild, send_signal};
 use ptally_os::linux::wrapper::{self, Reaped, Relay, Relayed};
 use ptally_process::Pid;
-use ptally_recorder::heap::Link;
+use ptally_recorder::heap::{Link, Placer};
 use ptally_recorder::{Session, Waker};
 use std::process::{ExitCode, ExitStatus};
 use std::sync::Arc;
@@ -54,11 +54,22 @@ fn start(plan: &Plan) -> Result<(Session, HeldChild, Ending)> {
         wrapper::adopt_orphans();
     }
     let relay = Relay::start(true);
-    let session = plan.start_for_command(&injection, child.pid)?;
+    let (mut session, view) = plan.start_for_command(&injection, child.pid)?;
 
-    let ending = stand_between(relay, child.pid, session.waker(), plan)?;
+    let (pid, places_agent) = (child.pid, plan.places_agent(&injection));
     // If the child is gone already, its status says why.
-    let _ = child.release();
+    let mut release = || _ = child.release();
+    if places_agent
+        && let Some(placer) =
+            Placer::launch(&view, pid, &mut release, session.waker(), session.model())
+    {
+        session.add_source(Box::new(placer));
+    }
+    // Not before, since it would collect the stop at the exec.
+    let ending = stand_between(relay, pid, session.waker(), plan)?;
+    if !places_agent {
+        release();
+    }
     Ok((session, child, ending))
 }
 

@@ -36,7 +36,8 @@ Examples:
   ptally record --exact -e heap -- make -j8    every block of every process
   ptally record --purge -- ./job               what would the allocator give back?
   ptally record -e syscalls -- ./job           which stacks make which system calls
-  ptally record -p 4182 --duration 1m          CPU and ledgers over time, from outside")]
+  ptally record -p 4182 --duration 1m          CPU and ledgers over time, from outside
+  ptally record -e heap -p 4182 --duration 1m  who makes a running process grow?")]
 pub struct Args {
     #[command(flatten)]
     file: file::Args,
@@ -99,7 +100,7 @@ pub struct Args {
     #[arg(short, long)]
     quiet: bool,
 
-    /// Follow a running process, injecting nothing, until it ends or Ctrl-C
+    /// Follow a running process until it ends or Ctrl-C; only with -e heap is anything injected
     #[arg(short, long, conflicts_with = "command")]
     #[arg(value_parser = clap::value_parser!(u32).range(1..=i64::from(i32::MAX)).map(Pid))]
     pid: Option<Pid>,

@@ -9,7 +9,7 @@ use ptally_base::{Diagnostic, printable};
 use ptally_formats::heapprofd::Config;
 use ptally_os::secrets::Masker;
 use ptally_process::Pid;
-use ptally_recorder::heap::{self, Agent, Link};
+use ptally_recorder::heap::{self, Agent, HeapView, Link, Placer};
 use ptally_recorder::model::Model;
 use ptally_recorder::monitor::{self, Monitor, Relation};
 use ptally_recorder::syscalls::Reaper;
@@ -29,7 +29,7 @@ pub struct Plan<'a> {
     pub options: Options,
     /// How to record the heap, if at all.
     heap: Option<heap::Options>,
-    /// Made in the process that records, and only if the command is to be given the agent.
+    /// Made in the process that records, and only if there is to be an agent.
     pub link: OnceLock<Link>,
     pub output: Output,
     masker: Masker,
@@ -56,7 +56,6 @@ impl<'a> Plan<'a> {
             );
         }
         let events = match (&args.events[..], args.pid) {
-            (events, Some(pid)) if events.contains(&Event::Heap) => bail!(Diagnostic::new("the heap of a running process cannot be recorded, since -p injects nothing").help(format!("`ptally explain {pid}` shows its heap now; for stacks, start it with `ptally record -- COMMAND`"))),
             ([], Some(_)) => vec![Event::Cpu],
             ([], None) => vec![Event::Heap, Event::Cpu],
             (events, _) => events.to_vec(),
@@ -131,20 +130,36 @@ impl<'a> Plan<'a> {
         let Some(options) = self.heap.clone().or_else(timers) else {
             return Ok(None);
         };
-        let link = Link::create(&options).context(
-            Diagnostic::new("cannot make the memory that is shared with the program")
-                .help("check `ulimit -f`, `-n` and `-v`"),
-        )?;
         Ok(Some(
-            self.link
-                .get_or_init(|| link)
-                .environment_for(&self.program),
+            self.make_link(&options)?.environment_for(&self.program),
         ))
     }
 
+    fn make_link(&self, options: &heap::Options) -> Result<&Link> {
+        let link = Link::create(options).context(
+            Diagnostic::new("cannot make the memory that is shared with the program")
+                .help("check `ulimit -f`, `-n` and `-v`"),
+        )?;
+        Ok(self.link.get_or_init(|| link))
+    }
+
+    /// Whether ptally places the agent itself in the command, which no loader can give it to.
+    pub fn places_agent(&self, injection: &Injection) -> bool {
+        let has_tracer =
+            self.records(Event::Syscalls) || self.args.cpu_engine == Some(CpuEngine::Ptrace);
+        let suits = |obstacle| Placer::suits(&self.program, obstacle);
+        self.heap.is_some()
+            && !has_tracer
+            && matches!(injection, &Some(Err(obstacle)) if suits(obstacle))
+    }
+
     /// Starts recording the process `pid`, which is about to exec the command.
-    pub fn start_for_command(&self, injection: &Injection, pid: Pid) -> Result<Session> {
-        let (mut session, monitor) = self.start(pid)?;
+    pub fn start_for_command(
+        &self,
+        injection: &Injection,
+        pid: Pid,
+    ) -> Result<(Session, HeapView)> {
+        let (mut session, monitor, view) = self.start(pid)?;
         session.add_source(Box::new(monitor));
         let subject = match injection {
             Some(Ok(_)) => Subject::WithAgent,
@@ -160,15 +175,18 @@ impl<'a> Plan<'a> {
             );
         }
         self.add_sources(&mut session, pid, subject)?;
-        Ok(session)
+        Ok((session, view))
     }
 
     /// A session with the agent's source, if there is one, and the monitor that is to be added next.
-    pub fn start(&self, pid: Pid) -> Result<(Session, Monitor)> {
+    pub fn start(&self, pid: Pid) -> Result<(Session, Monitor, HeapView)> {
         const NO_THREADS: &str = "cannot start the recorder's threads";
         let mut model = Model::default();
         model.processes.masker = self.masker.clone();
-        let link = self.link.get();
+        let link = match (self.link.get(), &self.heap) {
+            (None, Some(options)) => Some(self.make_link(options)?),
+            (link, _) => link,
+        };
         let agent = link.map(|link| Agent::new(link.clone(), self.heap.clone(), &mut model));
         let waker = link.map_or_else(Waker::default, Link::waker);
         let mut session = Session::start(self.options.clone(), model, waker).context(NO_THREADS)?;
@@ -183,13 +201,13 @@ impl<'a> Plan<'a> {
             },
         };
         let view = agent.as_ref().map(Agent::view).unwrap_or_default();
-        let monitor = Monitor::start(options, view, session.waker()).context(NO_THREADS)?;
+        let monitor = Monitor::start(options, view.clone(), session.waker()).context(NO_THREADS)?;
         if let Some(agent) = agent {
             session.add_source(Box::new(agent));
         } else if is_running && self.args.events.is_empty() {
             session.add_source(Box::<heap::GoHeap>::default());
         }
-        Ok((session, monitor))
+        Ok((session, monitor, view))
     }
 
     /// The link through which SIGUSR2 asks for a purge, if it does.

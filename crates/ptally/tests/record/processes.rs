@@ -95,7 +95,7 @@ fn a_server_that_drops_privileges_is_followed_until_it_execs() {
 #[test]
 fn a_heap_that_the_hooks_cannot_see_is_never_shown_as_empty() {
     let scratch = with_program("own_malloc");
-    scratch.compile("record/processes.c", "static", &["-static"]);
+    scratch.compile("record/processes.c", "static", &["-static", "-s"]);
     for (command, why) in [
         (&["./static", "started"][..], "statically linked"),
         (&["./own_malloc"], "allocator built in"),

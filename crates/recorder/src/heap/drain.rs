@@ -12,8 +12,12 @@ impl Heap {
     /// Handles the messages that are there. Returns whether so many more have come that the
     /// caller should not sleep.
     pub fn drain(&mut self, model: &mut Model) -> bool {
-        self.drain_to(self.reader.head(), false, model)
-            && self.reader.head() - self.reader.tail() >= self.reader.stride()
+        let mut has_backlog = false;
+        self.each_ring(|heap| {
+            has_backlog |= heap.drain_to(heap.reader.head(), false, model)
+                && heap.reader.head() - heap.reader.tail() >= heap.reader.stride();
+        });
+        has_backlog
     }
 
     /// Returns whether it got to `head`.

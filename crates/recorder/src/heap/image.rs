@@ -27,6 +27,9 @@ const HEAP_NAME: &str = "libc.malloc";
 pub(super) struct Image {
     pub upid: Upid,
     pub forked: bool,
+    /// Its ring, and its address space, if its agent was placed.
+    pub placed: Option<super::rings::Placed>,
+    pub memory: Option<ptally_os::linux::injection::Injectee>,
     /// The program's allocator is out of the hooks' sight, so the blocks here are not its heap.
     pub partial: bool,
     /// The ring's head when the image was seen to be over. Nothing of it comes after that.

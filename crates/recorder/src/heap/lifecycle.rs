@@ -46,6 +46,7 @@ pub(super) fn fits(pattern: &str, name: &str) -> bool {
 
 impl Heap {
     pub(super) fn begin_image(&mut self, new: NewImage, model: &mut Model) {
+        let new = self.with_our_pids(new, model);
         let NewImage {
             pid,
             parent_pid,
@@ -66,15 +67,20 @@ impl Heap {
         for id in replaced.collect::<Vec<_>>() {
             self.retire(id, true, model);
         }
-        let upid = model.processes.begin(ImageStart {
-            pid: Pid(pid),
-            parent_pid: Pid(parent_pid),
-            origin,
-            seen_by: SeenBy::Agent,
-            ts: self.now,
+        let followed = (model.processes.latest(Pid(pid))).filter(|_| self.was_placed_in(&new));
+        let upid = followed.unwrap_or_else(|| {
+            let upid = model.processes.begin(ImageStart {
+                pid: Pid(pid),
+                parent_pid: Pid(parent_pid),
+                origin,
+                seen_by: SeenBy::Agent,
+                ts: self.now,
+            });
+            model.processes.name(upid, new.arguments);
+            upid
         });
-        model.processes.name(upid, new.arguments);
         let mut image = Image::new(upid, origin == Origin::Fork);
+        image.write_to(self.placed, Pid(pid));
         if self.interval == 0 {
             image.blocks = LiveBlocks::dense();
         }
@@ -115,6 +121,7 @@ impl Heap {
         model: &mut Model,
     ) -> Option<()> {
         let upid = self.images.get(&image)?.upid;
+        let tid = self.our_tid(model.processes.get(upid).row.pid, tid);
         let utid = model.processes.thread(
             upid,
             tid,
@@ -130,7 +137,7 @@ impl Heap {
         let (image, path) = (self.images.get_mut(&loaded.image)?, loaded.path.concat());
         let path = Path::new(OsStr::from_bytes(until_nul(&path)));
         let (range, pid) = (loaded.code.range(), model.processes.get(image.upid).row.pid);
-        if self.link.is_image(path) {
+        if self.link.is_image(path) || modules::names_agent(path) {
             image.set_agent(range);
             return Some(());
         }
@@ -274,7 +281,7 @@ impl Heap {
                 .is_some_and(|thread| thread.image == id)
         };
         if ended {
-            self.lanes.release(is_its);
+            (self.readers()).for_each(|(_, _, lanes)| lanes.release(is_its));
         }
         self.threads.retain(|_, thread| thread.image != id);
         if image.missed_frees > 0 && self.dropped() == 0 {
@@ -298,10 +305,17 @@ impl Heap {
         for image in self.images.values_mut() {
             image.inheritance.expire_forks(now);
         }
+        self.notice_execs(model, now);
+        self.each_ring(|heap| heap.retire_ended(model));
+    }
+
+    /// Retires the images of the ring at hand that have ended, once all of theirs has been read.
+    fn retire_ended(&mut self, model: &mut Model) {
         let (head, tail) = (self.reader.head(), self.reader.tail());
         let ended = self
             .images
             .iter_mut()
+            .filter(|(_, image)| image.placed == self.placed)
             .filter(|(_, image)| !model.processes.running().contains(&image.upid));
         let all_read = ended.filter_map(|(&id, image)| {
             // Not at once: its last blocks may lie in a lane, until the next drain.

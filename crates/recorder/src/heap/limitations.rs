@@ -64,9 +64,9 @@ impl Heap {
 
     /// The longest that the ring may go unread, where an agent cannot say that it is filling.
     pub fn longest_sleep(&mut self) -> Duration {
+        let now_received = self.received();
         let Limitations { mute, received, .. } = &mut self.limitations;
         mute.retain(|image| self.images.contains_key(image));
-        let now_received = self.reader.received + self.lanes.received();
         match (
             mute.is_empty(),
             std::mem::replace(received, now_received) == now_received,

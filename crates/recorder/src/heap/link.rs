@@ -15,6 +15,7 @@ use std::hash::{BuildHasher, RandomState};
 use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
+use std::sync::OnceLock;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::{Duration, Instant};
@@ -28,6 +29,8 @@ const EXACT_RING_BYTES: u64 = 2 << 20;
 /// For programs that would feel the others under their limit on address space.
 const FRUGAL_RING_BYTES: u64 = 64 << 10;
 const SAMPLED_MAX_WAIT: Duration = Duration::from_millis(50);
+/// One step of an agent's wait.
+const ATTACHED_MAX_WAIT: Duration = Duration::from_millis(9);
 const EXACT_MAX_WAIT: Duration = Duration::from_secs(3);
 
 /// The files behind a recording's agents. They stay open until ptally exits, since a program
@@ -74,22 +77,57 @@ impl Link {
             descriptor.store(file.descriptor(), Relaxed);
             link.images.push(file.path());
         }
-        header.interval.store(options.interval, Relaxed);
-        let max_wait = options.max_wait.unwrap_or(match options.interval {
-            0 => EXACT_MAX_WAIT,
-            _ => SAMPLED_MAX_WAIT,
-        });
-        let max_wait = max_wait.as_millis().try_into().unwrap_or(u32::MAX);
-        header.max_wait_millis.store(max_wait, Relaxed);
-        header.spins_per_milli.store(spins_per_milli(), Relaxed);
-        header.purge_at_end.store(options.purge.into(), Relaxed);
-        header.seed.store(RandomState::new().hash_one(()), Relaxed);
         header
             .capabilities
             .store(launch::capabilities_after_exec(), Relaxed);
+        link.open(options, SAMPLED_MAX_WAIT);
+        Ok(link)
+    }
+
+    /// The link to an agent that is placed in a program, which `is_new` or else runs already.
+    pub(super) fn placed(channel: Channel, options: &Options, is_new: bool) -> Self {
+        static RINGS: AtomicU32 = AtomicU32::new(1);
+        let link = Self {
+            channel: Box::leak(Box::new(channel)),
+            images: Vec::new(),
+        };
+        // Ids must differ between rings, so each starts halfway between two others. They should
+        // also differ from those that the agent has from an earlier recording.
+        let first_id = RINGS.fetch_add(1, Relaxed).reverse_bits();
+        let offset = RandomState::new().hash_one(()) as u16;
+        (link.header().last_id).store(first_id.wrapping_add(offset.into()), Relaxed);
+        let max_wait = if is_new {
+            SAMPLED_MAX_WAIT
+        } else {
+            ATTACHED_MAX_WAIT
+        };
+        link.open(options, max_wait);
+        link
+    }
+
+    /// Fills in the header, and lets agents record.
+    fn open(&self, options: &Options, sampled_max_wait: Duration) {
+        static SPINS: OnceLock<u32> = OnceLock::new();
+        let header = self.header();
+        header.interval.store(options.interval, Relaxed);
+        let max_wait = options.max_wait.unwrap_or(match options.interval {
+            0 => EXACT_MAX_WAIT,
+            _ => sampled_max_wait,
+        });
+        let max_wait = max_wait.as_millis().try_into().unwrap_or(u32::MAX);
+        header.max_wait_millis.store(max_wait, Relaxed);
+        header
+            .spins_per_milli
+            .store(*SPINS.get_or_init(spins_per_milli), Relaxed);
+        header.purge_at_end.store(options.purge.into(), Relaxed);
+        header.seed.store(RandomState::new().hash_one(()), Relaxed);
         header.magic.store(wire::MAGIC, Relaxed);
         header.state.store(state::RECORDING, Relaxed);
-        Ok(link)
+    }
+
+    /// Frees the ring's memory, once it is closed and read.
+    pub(super) fn release(&self) {
+        self.channel.release();
     }
 
     /// For the session, so that agents can wake it too.

@@ -16,6 +16,7 @@ pub(crate) struct LiveHeap {
     live: Option<Blocks>,
     interval: u64,
     forked: bool,
+    attached: bool,
     most_inherited: Option<u64>,
     declared: Declared,
     blocks: Vec<LiveBlock>,
@@ -58,11 +59,14 @@ impl LiveHeap {
                 let caller = MappingCaller::of(mapped.place.callsite, model);
                 (mapped.range.clone(), caller)
             });
+        let attached = image.placed.is_some_and(|placed| placed.is_attached);
         Self {
             live: (!image.partial).then(|| image.tally.live()),
             interval,
             forked: image.forked,
-            most_inherited: (interval > 0).then(|| image.inheritance.most_usable(interval)),
+            attached,
+            most_inherited: (interval > 0 && !attached)
+                .then(|| image.inheritance.most_usable(interval)),
             declared,
             blocks,
             small_objects,
@@ -102,6 +106,7 @@ impl LiveHeap {
             interval: self.interval,
             is_waiting: false,
             forked: self.forked,
+            attached: self.attached,
             most_inherited: self.most_inherited,
             declared: Some(&self.declared),
             profiler_ranges: self.own_ranges.iter().cloned().map(Range::of).collect(),

@@ -16,8 +16,10 @@ mod live_heap;
 mod mappings;
 mod owners;
 mod peak;
+mod placing;
 mod reader;
 mod reporters;
+mod rings;
 mod source;
 mod tally;
 mod ticket;
@@ -28,6 +30,7 @@ pub(crate) use holdings::{Holdings, When};
 use link::why_unseen;
 pub use link::{Link, why_blocked};
 pub(crate) use live_heap::LiveHeap;
+pub use placing::Placer;
 use ptally_store::{Reason, Upid, Value, key};
 pub use ptally_wire::Obstacle;
 pub use source::Agent;
@@ -94,6 +97,9 @@ struct Heap {
     interval: u64,
     reader: Reader,
     lanes: Lanes,
+    /// Whose these three are, unless they are the preloaded agents'.
+    placed: Option<rings::Placed>,
+    rings: Vec<rings::Ring>,
     copies: copies::Copies,
     /// By their ids on the wire.
     images: FxHashMap<u32, Box<Image>>,
@@ -133,6 +139,8 @@ impl Heap {
             interval: options.as_ref().map_or(0, |options| options.interval),
             link,
             options,
+            placed: None,
+            rings: Vec::new(),
             images: FxHashMap::default(),
             threads: FxHashMap::default(),
             retired: Vec::new(),
@@ -200,10 +208,7 @@ impl Heap {
         }
         if self.options.is_some() {
             let counts = [
-                (
-                    key::HEAP_EVENTS,
-                    self.reader.received + self.lanes.received(),
-                ),
+                (key::HEAP_EVENTS, self.received()),
                 (key::HEAP_DROPPED, self.dropped()),
             ];
             model
@@ -213,12 +218,20 @@ impl Heap {
         }
     }
 
-    fn dropped(&self) -> u64 {
-        self.reader.lost + self.lanes.lost() + self.header().dropped.load(Relaxed)
+    fn received(&self) -> u64 {
+        (self.readers())
+            .map(|(_, reader, lanes)| reader.received + lanes.received())
+            .sum()
     }
 
-    /// Switches the agents off and reads what they had sent.
-    fn close(&mut self, model: &mut Model) {
+    fn dropped(&self) -> u64 {
+        let each = |(link, reader, lanes): (&Link, &Reader, &Lanes)| {
+            (reader.lost + lanes.lost()).saturating_add(link.header().dropped.load(Relaxed))
+        };
+        self.readers().map(each).fold(0, u64::saturating_add)
+    }
+
+    fn close_ring(&mut self, model: &mut Model) {
         /// Time for a thread that still runs to fill the place it has taken.
         const GRACE: Duration = Duration::from_millis(20);
         let head = self.reader.head();
@@ -228,6 +241,14 @@ impl Heap {
             self.drain_to(head, true, model);
         }
         self.lanes.give_up(self.reader.head());
+        if self.placed.is_some() {
+            self.link.release();
+        }
+    }
+
+    /// Switches the agents off and reads what they had sent.
+    fn close(&mut self, model: &mut Model) {
+        self.each_ring(|heap| heap.close_ring(model));
         self.go.close(&mut self.tree, model);
         self.retire_all(model);
         if self.dropped() > 0 {

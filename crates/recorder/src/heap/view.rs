@@ -9,7 +9,7 @@ use std::cell::RefCell;
 use std::rc::Rc;
 
 /// A view of an [`super::Agent`]. The default is for a recording without one, and knows nothing.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct HeapView(pub(super) Option<Rc<RefCell<Heap>>>);
 
 impl HeapView {

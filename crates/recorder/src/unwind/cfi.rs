@@ -33,6 +33,25 @@ enum Index {
     Built(Vec<(u64, usize)>),
 }
 
+/// If `module` has no `.eh_frame_hdr`, what that would hold: each function's address and that of
+/// its entry in `.eh_frame`, in order.
+#[cfg(target_os = "linux")]
+pub(crate) fn function_entries(module: &Module) -> Vec<(u64, u64)> {
+    if module.file().section(".eh_frame_hdr").is_some() {
+        return Vec::new();
+    }
+    let start = module
+        .file()
+        .section(".eh_frame")
+        .map_or(0, |section| section.address);
+    match CallFrames::eh_frame(module).map(|frames| frames.index) {
+        Some(Index::Built(functions)) => (functions.into_iter())
+            .map(|(function, offset)| (function, start.wrapping_add(offset as u64)))
+            .collect(),
+        _ => Vec::new(),
+    }
+}
+
 impl CallFrames {
     pub fn eh_frame(module: &Module) -> Option<Self> {
         let section = module

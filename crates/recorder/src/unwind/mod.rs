@@ -18,6 +18,9 @@ mod rule;
 mod runtimes;
 mod tables;
 
+#[cfg(target_os = "linux")]
+pub(crate) use cfi::function_entries;
+
 pub use mapped::note_mapping;
 pub use memory::{CopiedStack, LiveStack, Memory};
 pub use rule::saved_registers;

@@ -4,6 +4,7 @@
 //! kill them with us: when the tracing thread ends, for whatever reason, they run on. Every
 //! request must come from the thread that seized.
 
+mod at_exec;
 mod exec;
 mod held;
 mod release;
@@ -12,6 +13,7 @@ mod suspend;
 mod ticker;
 mod wait;
 
+pub use at_exec::at_exec;
 pub use exec::Exec;
 pub use held::HeldChild;
 pub use release::stop_between_calls;
@@ -234,6 +236,33 @@ impl Tracee {
         }
         #[cfg(not(target_arch = "x86_64"))]
         let _ = just_began;
+    }
+
+    /// The programs of the stopped thread's seccomp filters.
+    pub fn seccomp_filters(self) -> io::Result<Vec<Vec<[u8; 8]>>> {
+        const PTRACE_SECCOMP_GET_FILTER: libc::c_long = 0x420c;
+        const MOST_INSTRUCTIONS: usize = 4096;
+        let mut filters = Vec::new();
+        loop {
+            let mut program = vec![[0_u8; 8]; MOST_INSTRUCTIONS];
+            let (get, tid) = (PTRACE_SECCOMP_GET_FILTER, self.0.0 as usize);
+            // SAFETY: the kernel writes one filter, and has accepted none that is longer.
+            let length = unsafe {
+                libc::syscall(
+                    libc::SYS_ptrace,
+                    get,
+                    tid,
+                    filters.len(),
+                    program.as_mut_ptr(),
+                )
+            };
+            match (usize::try_from(length), io::Error::last_os_error()) {
+                (Ok(length), _) => program.truncate(length),
+                (_, error) if error.kind() == io::ErrorKind::NotFound => return Ok(filters),
+                (_, error) => return Err(error),
+            }
+            filters.push(program);
+        }
     }
 
     /// Whether this thread belongs to the process `pid`.

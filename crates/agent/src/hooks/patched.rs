@@ -1,0 +1,182 @@
+//! The hooks that patched code leads to. Each is handed the original function, which is the
+//! instructions that the patch replaced and a jump to the rest.
+
+use super::{blocks, filters, mapping, rounding};
+use crate::arch::{self, Call, Outcome, Registers};
+use crate::extents::{ALLOCATOR, LIBC};
+use crate::placed::layout::{Effect, Hook};
+use crate::placed::{self, areas};
+use crate::thread::Local;
+use crate::{generation, lifecycle, next, own_stack, shared, sys};
+
+/// Finds out which modules the hooks stand between.
+pub(super) fn prepare() {
+    let orders = placed::orders();
+    ALLOCATOR.set(orders.allocator as usize);
+    LIBC.set(orders.libc as usize);
+    match orders.has_glibc_chunks {
+        0 => rounding::measure_with(Some(orders.usable_size as usize)),
+        _ => rounding::measure_as_glibc(),
+    }
+    // They may have been installed before.
+    own_stack::note_handler();
+}
+
+type Function = unsafe extern "C" fn(usize, usize, usize) -> usize;
+
+/// Whether the thread's calls can be recorded. Those that cannot are counted.
+#[inline(always)]
+fn can_record() -> bool {
+    areas::is_available() || {
+        count_dropped();
+        false
+    }
+}
+
+#[cold]
+fn count_dropped() {
+    if let Some(header) = shared::header() {
+        (header.dropped).fetch_add(1, core::sync::atomic::Ordering::Relaxed);
+    }
+}
+
+/// Defines a hook that takes two of the program's arguments and the original function.
+macro_rules! two_argument_hooks {
+    ($($name:ident($a:ident, $b:ident, $caller:ident, $real:ident) => $action:expr;)*) => {$(
+        #[unsafe(naked)]
+        unsafe extern "C" fn $name(a: usize, b: usize, original: usize) -> usize {
+            unsafe extern "C" fn full_way($a: usize, $b: usize, original: usize, pc: usize, sp: usize, fp: usize) -> usize {
+                // SAFETY: the program's own arguments go to the function it meant to call.
+                let $real = move || unsafe { core::mem::transmute::<usize, Function>(original)($a, $b, 0) };
+                let $caller = Registers { pc, sp, fp };
+                if can_record() { $action } else { $real() }
+            }
+            arch::pass_caller!(full_way)
+        }
+    )*};
+}
+
+two_argument_hooks! {
+    malloc(size, other, caller, real) => blocks::allocate(size, caller, real);
+    calloc(count, size, caller, real) => blocks::allocate(count.saturating_mul(size), caller, real);
+    realloc(block, size, caller, real) => blocks::reallocate(block, size, caller, real);
+}
+
+/// As [`malloc`], with no frame for a call that is not sampled. Both ways are tail calls.
+unsafe extern "C" fn leaf(size: usize, other: usize, original: usize) -> usize {
+    // SAFETY: the program's own arguments go to the function it meant to call.
+    unsafe {
+        match Local::at_hand().filter(|local| size < local.gap.get()) {
+            Some(local) => {
+                local.gap.set(local.gap.get() - size);
+                core::mem::transmute::<usize, Function>(original)(size, other, original)
+            }
+            None => malloc(size, other, original),
+        }
+    }
+}
+
+unsafe extern "C" fn free(block: usize, b: usize, c: usize, original: usize) -> usize {
+    #[inline(never)]
+    unsafe extern "C" fn full_way(block: usize, b: usize, c: usize, original: usize) -> usize {
+        // SAFETY: the program's own arguments go to the function it meant to call.
+        let real =
+            move || unsafe { core::mem::transmute::<usize, Function>(original)(block, b, c) };
+        if can_record() {
+            blocks::release(block, real)
+        } else {
+            real()
+        }
+    }
+    // SAFETY: as above.
+    unsafe {
+        match blocks::may_be_recorded(block) {
+            true => full_way(block, b, c, original),
+            false => core::mem::transmute::<usize, Function>(original)(block, b, c),
+        }
+    }
+}
+
+#[repr(C)]
+struct Described {
+    original: usize,
+    hook: Hook,
+}
+
+unsafe extern "C" fn perform(call: &Call, &Described { original, hook }: &Described) -> Outcome {
+    match hook.effect {
+        // The child of a vfork borrows a thread's memory, and must leave it alone.
+        Effect::Exit if sys::tid() != areas::libc_tid() => return Outcome::jump(original),
+        Effect::Syscall if !filters::may_confine(call) => return Outcome::jump(original),
+        Effect::Prctl if !filters::confines(call.arguments[0]) => return Outcome::jump(original),
+        _ if !can_record() => return Outcome::jump(original),
+        _ => {}
+    }
+    let argument = |index: u8| call.arguments.get(usize::from(index)).copied();
+    let block = argument(hook.block).unwrap_or(0);
+    let size = (argument(hook.size).unwrap_or(0)).saturating_mul(argument(hook.count).unwrap_or(1));
+    // SAFETY: the program's own arguments go to the function it meant to call.
+    let real = || unsafe { next::call::<6>(original, core::array::from_fn(|i| call.arguments[i])) };
+    match hook.effect {
+        Effect::Allocate => return Outcome::value(blocks::allocate(size, call.caller(), real)),
+        Effect::AllocateInto => {
+            let mut error = 0;
+            blocks::allocate(size, call.caller(), || {
+                error = real() as u32;
+                // SAFETY: on success the allocator has stored the block's address there.
+                if error == 0 {
+                    unsafe { *(block as *const usize) }
+                } else {
+                    0
+                }
+            });
+            return Outcome::value(error as usize);
+        }
+        // SAFETY: such a function returns a string.
+        Effect::Duplicate => {
+            return Outcome::value(unsafe { blocks::duplicate(call.caller(), real) });
+        }
+        Effect::Reallocate => {
+            return Outcome::value(blocks::reallocate(block, size, call.caller(), real));
+        }
+        Effect::Map => return mapping::map(call, original),
+        Effect::Unmap => return mapping::unmap(call, original),
+        Effect::Remap => return mapping::remap(call, original),
+        Effect::Unload => {
+            let result = real();
+            generation::advance();
+            return Outcome::value(result);
+        }
+        Effect::Release => _ = blocks::release(block, || 0),
+        Effect::Exit => lifecycle::end(false),
+        // SAFETY: the program's own arguments.
+        Effect::Prctl => unsafe { filters::before_prctl_call(call) },
+        // SAFETY: as above.
+        Effect::Syscall => unsafe { filters::before_syscall(call) },
+    }
+    Outcome::jump(original)
+}
+
+#[unsafe(naked)]
+extern "C" fn general() {
+    arch::spill_and_call!(perform)
+}
+
+#[repr(transparent)]
+struct Listed(*const ());
+// SAFETY: the addresses are only read, by ptally.
+unsafe impl Sync for Listed {}
+
+/// In the order of [`placed::layout::Entry`].
+#[cfg_attr(placed, unsafe(export_name = "ptally_entries"))]
+#[allow(dead_code, reason = "only the placed image exports it")]
+static ENTRIES: [Listed; 8] = [
+    Listed(placed::start as *const ()),
+    Listed((&raw const placed::JOURNAL).cast()),
+    Listed(leaf as *const ()),
+    Listed(malloc as *const ()),
+    Listed(calloc as *const ()),
+    Listed(realloc as *const ()),
+    Listed(free as *const ()),
+    Listed(general as *const ()),
+];

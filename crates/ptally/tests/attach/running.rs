@@ -1,0 +1,143 @@
+//! What is recorded of a process that runs already.
+
+use super::*;
+
+/// Attaches to `pid`, has `program` grow once, and detaches.
+fn record_growth(scratch: &Scratch, program: &mut Running, pid: &str) {
+    let ptally = attach(scratch, pid, 1);
+    assert_eq!(ask(program, "g"), "done");
+    detach(ptally);
+    check_growth(scratch, 1);
+    assert_eq!(ask(program, "c"), "same");
+}
+
+#[test]
+fn totals_are_exact_and_older_blocks_have_a_row() {
+    let scratch = with_growing(&["-DPLUG_IN=\"./plug_in.so\"", "-ldl", "-Wl,-z,now"]);
+    let mut program = start(&mut scratch.command("./growing", &["busy"]));
+    let pid = program.pid();
+    let ptally = attach(&scratch, &pid, 1);
+    assert_eq!(ask(&mut program, "c"), "patched");
+    ask(&mut program, "g");
+    ask(&mut program, "l");
+    detach(ptally);
+    check_growth(&scratch, 1);
+    let live = folded(&scratch, "live");
+    assert_eq!(total(&live, "main;busy;serve;plug_in"), 2468, "{live}");
+    assert!(
+        live.contains(";by_libc;") && !live.contains("truncated"),
+        "{live}"
+    );
+    assert_eq!(total(&folded(&scratch, "mapped"), "by_mmap"), 1 << 20);
+    let threads = "select count(*) from thread where upid = 0 and not is_main_thread";
+    assert_eq!(sql(&scratch, threads), "3");
+
+    let ledger = stdout_of(&mut scratch.ptally(&["explain", RECORDING, "--json"]));
+    let ledger: serde_json::Value = serde_json::from_str(&ledger).unwrap();
+    let mut entries = ledger["entries"].as_array().unwrap().iter();
+    let earlier = entries.find(|entry| entry["path"] == "heap/live/earlier");
+    let earlier = earlier.unwrap()["resident"].as_u64().unwrap();
+    support::assert_near("earlier", earlier, 4094 * 4000, 2.0);
+
+    // The second time, the agent is there already.
+    record_growth(&scratch, &mut program, &pid);
+}
+
+#[test]
+fn other_allocators_and_c_libraries_give_the_same_totals() {
+    let scratch = Scratch::new();
+    let builds: [(&str, &[&str]); 7] = [
+        (
+            "cc",
+            &["-no-pie", "-Wl,--no-as-needed", "-l:libjemalloc.so.2"],
+        ),
+        ("cc", &["-Wl,--no-as-needed", "-l:libmimalloc.so.2"]),
+        ("cc", &["-Wl,--no-as-needed", "-l:libtcmalloc_minimal.so.4"]),
+        ("cc", &["-l:libjemalloc_pic.a", "-lm"]),
+        ("cc", &["-static"]),
+        ("musl-gcc", &[]),
+        ("musl-gcc", &["-static"]),
+    ];
+    for (compiler, flags) in builds {
+        eprintln!("{compiler} {flags:?}");
+        compile_with(&scratch, compiler, flags);
+        let mut program = start(&mut scratch.command("./growing", &["busy"]));
+        let pid = program.pid();
+        record_growth(&scratch, &mut program, &pid);
+    }
+}
+
+#[test]
+#[cfg(target_arch = "x86_64")]
+#[ignore = "scripts/test-conda runs it"]
+fn other_releases_of_glibc_give_the_same_totals() {
+    for version in ["2.17", "2.28", "2.34", "2.39"] {
+        eprintln!("{version}");
+        let flags = support::glibc_flags(version);
+        let mut flags: Vec<_> = flags.iter().map(String::as_str).collect();
+        let scratch = Scratch::new();
+        scratch.compile(
+            "attach/plug_in.c",
+            "plug_in.so",
+            &[&flags[..], &["-shared", "-fPIC"]].concat(),
+        );
+        flags.extend(["-DPLUG_IN=\"./plug_in.so\"", "-ldl"]);
+        scratch.compile("attach/growing.c", "growing", &flags);
+        let mut program = start(&mut scratch.command("./growing", &["busy"]));
+        let ptally = attach(&scratch, &program.pid(), 1);
+        ask(&mut program, "g");
+        ask(&mut program, "l");
+        detach(ptally);
+        check_growth(&scratch, 1);
+        assert_eq!(total(&folded(&scratch, "live"), "serve;plug_in"), 2468);
+    }
+}
+
+#[test]
+fn forked_workers_are_attached_with_their_idle_master() {
+    let scratch = with_growing(&[]);
+    let mut program = start(&mut scratch.command("./growing", &["master"]));
+    assert_eq!(program.line(), "ready");
+    let ptally = attach(&scratch, &program.pid(), 2);
+    assert_eq!([ask(&mut program, "g"), program.line()], ["done"; 2]);
+    detach(ptally);
+    check_growth(&scratch, 2);
+    assert_eq!([ask(&mut program, "c"), program.line()], ["same"; 2]);
+}
+
+#[test]
+fn a_process_in_other_namespaces_with_an_empty_root_is_reached() {
+    let scratch = with_growing(&["-static"]);
+    let contained = [
+        "--map-root-user",
+        "--mount",
+        "--pid",
+        "--net",
+        "--ipc",
+        "--fork",
+        "--kill-child",
+    ];
+    let mut unshare = scratch.command("unshare", &contained);
+    let mut program = start(unshare.args(["--root=.", "/growing", "busy"]));
+    let pid = stdout_of(Command::new("pgrep").args(["-P", &program.pid()]));
+    record_growth(&scratch, &mut program, pid.trim());
+    let query = "select pid from heap_by_stack join process using (upid) where live = 3000000";
+    assert_eq!(sql(&scratch, query), pid.trim());
+}
+
+#[test]
+fn an_exec_ends_the_image_and_is_listed() {
+    let scratch = with_growing(&[]);
+    let mut program = start(&mut scratch.command("./growing", &["busy"]));
+    let ptally = attach(&scratch, &program.pid(), 1);
+    let input = program.child.stdin.as_mut().unwrap();
+    input.write_all(b"x\n").unwrap();
+    eventually("the exec is noticed", || {
+        sql(
+            &scratch,
+            "select name from process where heap_unseen like '%exec%'",
+        ) == "cat"
+    });
+    detach(ptally);
+    assert_eq!(ask(&mut program, "echo"), "echo");
+}
