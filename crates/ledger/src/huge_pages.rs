@@ -3,6 +3,7 @@
 //! The kernel does not know which small pages of a huge one are used. Like its own shrinker, we
 //! take those that hold only zeros for unused.
 
+use ptally_allocators::Host;
 use ptally_process::{Address, AddressRange, Process, Remedy, WORD};
 use std::ops::Range;
 
@@ -83,6 +84,7 @@ pub(crate) fn remedy(process: &Process) -> Remedy {
             "write `madvise` to /sys/kernel/mm/transparent_hugepage/enabled; or call \
              `prctl(PR_SET_THP_DISABLE, 1, 0, 0, 0)` at the start, for this program alone"
         }
+        false if matches!(Host::of(process), Host::Jvm(_)) => "remove -XX:+UseTransparentHugePages",
         false => {
             "remove the MADV_HUGEPAGE that asks for them, or call \
              `prctl(PR_SET_THP_DISABLE, 1, 0, 0, 0)` at the start"

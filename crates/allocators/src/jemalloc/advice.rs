@@ -47,7 +47,7 @@ impl Conf {
     }
 
     /// Makes those of `changes` that are not in force, if there are any.
-    pub fn set(&self, changes: &[(&str, &str)]) -> Option<Remedy> {
+    fn set(&self, changes: &[(&str, &str)]) -> Option<Remedy> {
         let mut changes = changes.to_vec();
         changes.retain(|&(key, value)| self.get(key) != Some(value));
         changes.first()?;
@@ -63,6 +63,12 @@ impl Conf {
 
 pub(super) fn advise(process: &Process, heap: &mut Heap<impl Sink>, conf: &Conf, kept: &Kept) {
     on_decay(process, heap, conf, kept);
+    // The option does not undo a program's own `MADV_HUGEPAGE`.
+    if process.regions().iter().any(|region| region.huge > 0)
+        && (conf.get("thp") == Some("always") || process.target().has_huge_pages_by_default())
+    {
+        heap.without_huge_pages(conf.set(&[("thp", "never")]));
+    }
     let cached = heap.totals().cached;
     // Without a purge, the blocks would only move from the caches to dirty pages.
     let no_caches = [("tcache", "false"), (DIRTY, "0")];

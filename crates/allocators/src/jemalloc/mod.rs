@@ -98,7 +98,6 @@ fn walk_copy(
         walk.conclude(heap);
         let conf = Conf::read(process, module, &build);
         advice::advise(process, heap, &conf, &walk.kept);
-        heap.without_huge_pages(conf.set(&[("thp", "never")]));
     }
     walk.tables
 }

@@ -75,6 +75,8 @@ cases! {
     lazy_free: "lazy-free", c("lazy_free"), Change("MADV_DONTNEED");
     huge_pages_in_stacks: "huge-pages", c("huge_stacks"), Change("PR_SET_THP_DISABLE");
     huge_pages_in_a_sparse_block: "huge-pages", c("huge_sparse"), Change("PR_SET_THP_DISABLE");
+    huge_pages_by_the_program_on_jemalloc: "huge-pages", c("huge_sparse").on_jemalloc(""),
+        Change("PR_SET_THP_DISABLE");
     huge_pages_by_jemalloc: "huge-pages", c("huge_by_malloc").on_jemalloc("thp:always"),
         Setting("MALLOC_CONF=thp:never");
     deleted_mapping: "deleted-files", c("deleted_mapping"), Change("unmap");
