@@ -4,7 +4,7 @@ import os
 import sys
 
 
-def survivors():
+def survivors() -> list[str]:
     rows = [str(number) * 20 for number in range(400_000)]
     return rows[::100]
 
