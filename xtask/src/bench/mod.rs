@@ -8,6 +8,7 @@ mod inspect;
 mod java;
 mod measure;
 mod page;
+mod python;
 mod redis;
 mod scale;
 mod scope;
@@ -26,6 +27,7 @@ type Benchmark = fn(&Bench) -> Result<()>;
 const BENCHMARKS: &[(&str, Benchmark)] = &[
     ("heap", heap::run), // Recording the heap, beside heaptrack and jemalloc's profiler.
     ("steady", steady::run), // The default recording of longer runs.
+    ("python", python::run), // A Python job with its lines, beside memray, tracemalloc and py-spy.
     ("redis", redis::run), // A server's latency under the default recording.
     ("java", java::run), // Recording a JVM.
     ("scale", scale::run), // The cost at ten times the job.
