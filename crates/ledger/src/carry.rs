@@ -44,6 +44,8 @@ pub struct Holdings {
     pub anonymous: BTreeMap<String, u64>,
     /// The bytes of its direct mappings of files.
     pub files: u64,
+    /// The bytes of the arenas that its small objects lie in.
+    pub arenas: u64,
 }
 
 /// What is kept of a walk to carry it forward. The default stands for no walk at all.
@@ -308,6 +310,13 @@ impl Walk {
             };
             mapped.push((row, bytes));
         }
+        // New arenas may also hold objects that have come and gone.
+        let in_arenas = format!("runtime/python/{NOT_WALKED}");
+        let more_arenas = now.arenas.saturating_sub(then.arenas);
+        mapped.push((
+            in_arenas.clone(),
+            more_arenas.saturating_sub(objects_gained),
+        ));
         let [files, shared] = ["files", "shared"].map(|kind| format!("{kind}/{NOT_WALKED}"));
         let backed = walked.rss.saturating_sub(walked.anonymous);
         let walked_shared = walked.resident_under("shared").min(backed);
@@ -342,7 +351,7 @@ impl Walk {
         untouched.push((path::REQUESTED.to_owned(), total(&SiteChange::untouched)));
         let touched_share = rows.share_out(&untouched);
         // Only a walk could tell what has become of the freed blocks' pages.
-        rows.give(&format!("runtime/python/{NOT_WALKED}"), objects_freed);
+        rows.give(&in_arenas, objects_freed);
         rows.give(path::UNSPLIT, freed);
         rows.give(path::UNEXPLAINED, u64::MAX);
         rows.take(&[path::RELEASABLE], rows.room.unsigned_abs());
@@ -403,6 +412,7 @@ mod tests {
             rounding: 0,
         });
         Holdings {
+            arenas: 0,
             stacks: held.collect(),
             anonymous: [("pool".to_owned(), pool * MIB)].into(),
             files: 0,

@@ -64,6 +64,8 @@ pub const STACK_HANDLES: usize = 1 << 15;
 pub const NO_STACK: u32 = (1 << 24) - 1;
 /// Flipped in the handle of a block that CPython took from its arenas, and not from `malloc`.
 pub const SMALL_OBJECT: u32 = STACK_HANDLES as u32;
+/// Stands for the stack of an [`Event::Map`] that is one of those arenas.
+pub const ARENA: u32 = NO_STACK ^ SMALL_OBJECT;
 /// Set in the id of a [`SourceFrame`], and in no return address.
 pub const IS_SOURCE: u64 = 1 << 63;
 /// Set in [`Header::recorder_lock`] by the kernel when the recorder dies.

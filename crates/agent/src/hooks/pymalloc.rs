@@ -10,11 +10,11 @@ use crate::elf::find::module_at;
 use crate::launch::environment;
 use crate::session::{self, Mode};
 use crate::thread::Local;
-use crate::{next, runtimes, sampled, sys};
+use crate::{next, own_stack, runtimes, sampled, sys};
 use core::ffi::CStr;
 use core::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use ptally_frames::python::{LARGEST_SMALL_OBJECT, POOL_SIZES, PoolHeader};
-use ptally_wire::Limitation;
+use ptally_wire::{ARENA, Event, Limitation, Span};
 
 /// One of Python's functions.
 struct Function(AtomicUsize);
@@ -30,6 +30,16 @@ impl Function {
     unsafe fn call<const N: usize>(&self, arguments: [usize; N]) -> usize {
         // SAFETY: as the caller promises.
         unsafe { next::call(self.0.load(Relaxed), arguments) }
+    }
+
+    /// The same for one that a hook stands before. It sets no further registers.
+    ///
+    /// # Safety
+    /// As for [`Self::call`].
+    #[inline(always)]
+    unsafe fn forward(&self, context: usize, a: usize, b: usize) -> usize {
+        // SAFETY: as the caller promises.
+        unsafe { core::mem::transmute::<usize, Hook>(self.0.load(Relaxed))(context, a, b) }
     }
 }
 
@@ -113,10 +123,21 @@ unsafe extern "C" fn map_arena(context: usize, bytes: usize) -> usize {
     const ARENA_SIZES: [usize; 2] = [256 << 10, 1 << 20];
     // SAFETY: Python's own arguments go to the function that it meant to call.
     let real = || unsafe { MAP_ARENA.call([context, bytes]) };
-    match ARENA_SIZES.contains(&bytes) && hook_objects() {
-        true => Local::get().call_allocator(real),
-        false => real(),
+    if !(ARENA_SIZES.contains(&bytes) && hook_objects()) {
+        return real();
     }
+    let arena = Local::get().call_allocator(real);
+    if let Some(session) = session::running().filter(|_| arena != 0) {
+        own_stack::run(|| {
+            Some(session.send(Event::Map {
+                thread: Local::get().identify(session, None)?.0,
+                stack: ARENA,
+                span: Span::new(arena, bytes),
+                is_anonymous: true,
+            }))
+        });
+    }
+    arena
 }
 
 fn allocator_of(domain: usize) -> Allocator {
@@ -250,7 +271,7 @@ macro_rules! hook {
             // SAFETY: as above.
             unsafe {
                 match $passes {
-                    true => $real.call([context, $a, $b]),
+                    true => $real.forward(context, $a, $b),
                     false => with_caller(context, $a, $b),
                 }
             }
@@ -270,7 +291,7 @@ unsafe extern "C" fn free(context: usize, block: usize, unused: usize) -> usize 
     unsafe {
         match sampled::may_contain(block) {
             true => free_recorded(context, block, unused),
-            false => FREE.call([context, block]),
+            false => FREE.forward(context, block, unused),
         }
     }
 }

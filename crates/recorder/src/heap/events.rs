@@ -2,7 +2,7 @@
 
 use super::Heap;
 use super::image::{Image, Thread};
-use super::mappings::Mapped;
+use super::mappings::{Content, Mapped};
 use crate::cpu;
 use crate::model::Model;
 use crate::stacks::Frame;
@@ -139,7 +139,7 @@ impl Heap {
             } => {
                 let (thread, image) = self.thread_and_image(thread)?;
                 let old = std::mem::take(&mut thread.remapping);
-                let anonymous = old.iter().all(|piece| piece.anonymous);
+                let anonymous = old.iter().all(|piece| piece.content != Content::File);
                 if span.bytes == 0 || old_stays {
                     old.into_iter()
                         .for_each(|piece| image.mappings.insert(piece, model));
@@ -179,7 +179,11 @@ fn add_mapping(
     let mapped = Mapped {
         range: pages(span),
         place: thread.place(stack, image, model),
-        anonymous,
+        content: match anonymous {
+            true if stack == ptally_wire::ARENA => Content::Arena,
+            true => Content::Anonymous,
+            false => Content::File,
+        },
         owner: thread.mapping_owner,
     };
     image.mappings.insert(mapped, model);

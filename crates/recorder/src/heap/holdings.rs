@@ -1,6 +1,7 @@
 //! What an image holds by the recorded events, for a ledger that must do without a walk.
 
 use super::image::Image;
+use super::mappings::Content;
 use crate::model::Model;
 use crate::modules::ModuleFile;
 use crate::stacks::Frame;
@@ -10,22 +11,29 @@ use ptally_store::CallsiteId;
 
 /// The code that made a mapping, not yet named.
 #[derive(Clone)]
-pub(super) struct MappingCaller(Option<(ModuleFile, u64)>);
+pub(super) enum MappingCaller {
+    Native(ModuleFile, u64),
+    Generated,
+    Python,
+}
 
 impl MappingCaller {
-    pub fn of(callsite: CallsiteId, model: &Model) -> Self {
-        Self(match model.stacks.leaf_first(callsite).next() {
+    pub fn of(callsite: CallsiteId, content: Content, model: &Model) -> Self {
+        match model.stacks.leaf_first(callsite).next() {
+            _ if content == Content::Arena => Self::Python,
             Some(&Frame::Native { module, address }) => {
-                Some((model.modules.get(module).clone(), address))
+                Self::Native(model.modules.get(module).clone(), address)
             }
-            _ => None,
-        })
+            _ => Self::Generated,
+        }
     }
 
     /// The function, or else the module: a ledger's paths hold no addresses.
     pub fn name(&self) -> String {
-        let Some((module, address)) = &self.0 else {
-            return "generated code".to_owned();
+        let (module, address) = match self {
+            Self::Native(module, address) => (module, address),
+            Self::Generated => return "generated code".to_owned(),
+            Self::Python => return "Python arenas".to_owned(),
         };
         let frame = module.name_frame(*address, Detail::SymbolTables);
         let file_name = module.path.file_name().unwrap_or(module.path.as_os_str());
@@ -47,14 +55,14 @@ pub(crate) struct Holdings {
     /// When its heap was so, if that is known.
     pub ts: Option<u64>,
     stacks: Vec<carry::Held>,
-    mappings: Vec<(MappingCaller, bool, u64)>,
+    mappings: Vec<(MappingCaller, Content, u64)>,
 }
 
 impl Holdings {
     pub(super) fn of(image: &mut Image, when: When, model: &Model) -> Self {
         let mappings = image.mappings.by_stack(when).map(|(key, bytes)| {
-            let (callsite, anonymous) = key;
-            (MappingCaller::of(callsite, model), anonymous, bytes)
+            let (callsite, content) = key;
+            (MappingCaller::of(callsite, content, model), content, bytes)
         });
         Self {
             ts: image.tally.window_ts().filter(|_| when == When::WindowHigh),
@@ -69,10 +77,13 @@ impl Holdings {
             stacks: self.stacks,
             ..carry::Holdings::default()
         };
-        for (caller, anonymous, bytes) in self.mappings {
-            match anonymous {
-                true => *holdings.anonymous.entry(caller.name()).or_default() += bytes,
-                false => holdings.files += bytes,
+        for (caller, content, bytes) in self.mappings {
+            match content {
+                Content::Anonymous => {
+                    *holdings.anonymous.entry(caller.name()).or_default() += bytes
+                }
+                Content::Arena => holdings.arenas += bytes,
+                Content::File => holdings.files += bytes,
             }
         }
         holdings

@@ -2,6 +2,7 @@
 
 use super::holdings::MappingCaller;
 use super::image::Image;
+use super::mappings::Content;
 use super::tally::weight;
 use crate::model::Model;
 use ptally_ledger::owners::Declared;
@@ -54,9 +55,9 @@ impl LiveHeap {
         let mappings = image
             .mappings
             .iter()
-            .filter(|mapped| mapped.anonymous)
+            .filter(|mapped| mapped.content != Content::File)
             .map(|mapped| {
-                let caller = MappingCaller::of(mapped.place.callsite, model);
+                let caller = MappingCaller::of(mapped.place.callsite, mapped.content, model);
                 (mapped.range.clone(), caller)
             });
         let attached = image.placed.is_some_and(|placed| placed.is_attached);

@@ -9,11 +9,20 @@ use rustc_hash::FxHashMap;
 use std::collections::BTreeMap;
 use std::ops::Range;
 
+/// What a mapping holds.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) enum Content {
+    File,
+    Anonymous,
+    /// CPython's small objects. They count as blocks, so their arena is not in [`Metric::Mapped`].
+    Arena,
+}
+
 #[derive(Clone)]
 pub(super) struct Mapped {
     pub range: Range<u64>,
     pub place: Place,
-    pub anonymous: bool,
+    pub content: Content,
     pub owner: NameId,
 }
 
@@ -33,8 +42,8 @@ pub(super) struct Mappings {
     sums: Sums,
 }
 
-/// A stack, and whether its mappings are anonymous.
-type Key = (CallsiteId, bool);
+/// A stack, and what its mappings hold.
+type Key = (CallsiteId, Content);
 
 /// The mapped bytes now, and at their high in a short span of time.
 #[derive(Default)]
@@ -56,10 +65,12 @@ struct StackSums {
 impl Sums {
     fn add(&mut self, mapped: &Mapped, sign: i64, model: &mut Model) {
         let (key, bytes) = (
-            (mapped.place.callsite, mapped.anonymous),
+            (mapped.place.callsite, mapped.content),
             sign * bytes(&mapped.range),
         );
-        model.count(mapped.place, Metric::Mapped, bytes);
+        if mapped.content != Content::Arena {
+            model.count(mapped.place, Metric::Mapped, bytes);
+        }
         self.total += bytes;
         let own = self.by_stack.entry(key).or_default();
         own.now += bytes;
@@ -130,11 +141,10 @@ impl Mappings {
     /// What each stack once had mapped beyond what it had at any ledger, added up.
     pub fn between_ledgers(&self) -> MappedBytes {
         let mut sums = MappedBytes::default();
-        for (&(_, anonymous), own) in &self.sums.by_stack {
-            let sum = if anonymous {
-                &mut sums.anonymous
-            } else {
-                &mut sums.files
+        for (&(_, content), own) in &self.sums.by_stack {
+            let sum = match content {
+                Content::File => &mut sums.files,
+                Content::Anonymous | Content::Arena => &mut sums.anonymous,
             };
             *sum = sum.saturating_add((own.highest - own.in_ledgers) as u64);
         }

@@ -242,6 +242,7 @@ pub(super) fn declared(
     Declared {
         stack_owners: Arc::clone(&image.declared.site_owners),
         mappings: mappings
+            .filter(|mapped| mapped.content != super::mappings::Content::Arena)
             .filter_map(|mapped| owned(Range::of(mapped.range.clone()), mapped.owner))
             .collect(),
         ranges: ranges
