@@ -24,6 +24,7 @@ mod warnings;
 
 pub use debug_files::{DebugFolder, DebugSearch};
 pub use debuginfod::Debuginfod;
+pub use dwarf::types::{Member, Shape, Storage, Type, TypeId, Types};
 pub use error::Error;
 pub use file::{Architecture, ObjectFile, Segment};
 pub use go::{GoProfileVariables, GoUnwind};

@@ -241,6 +241,12 @@ impl Module {
             .next()
     }
 
+    /// The types of its variables and classes, if it has debug information of a size that can be
+    /// searched. This reads all of that.
+    pub fn types(&self) -> Option<crate::Types<'_>> {
+        crate::Types::new(self.dwarf()?)
+    }
+
     /// What look-ups have had to do without so far, a sentence each. The list only grows.
     pub fn warnings(&self) -> Vec<String> {
         self.warnings.all()

@@ -10,6 +10,7 @@ mod names;
 mod ranges;
 mod sections;
 mod split;
+pub(crate) mod types;
 mod unit;
 mod value;
 

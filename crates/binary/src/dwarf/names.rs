@@ -48,7 +48,7 @@ impl Dwarf {
     }
 
     /// Visits the attributes of `entry` and of those it completes, and returns the last.
-    fn follow(
+    pub(super) fn follow(
         &self,
         mut entry: Entry,
         mut visit: impl FnMut(&Arc<Unit>, gimli::DwAt, Value),
@@ -70,7 +70,7 @@ impl Dwarf {
     }
 
     /// The scopes around a declaration, as in `outer::Inner::`.
-    fn scope(&self, mut entry: Entry) -> String {
+    pub(super) fn scope(&self, mut entry: Entry) -> String {
         let mut scope = String::new();
         for _ in 0..MAX_SCOPES {
             let Some(offset) = entry.unit.functions().scopes_around(entry.offset).next() else {
@@ -97,7 +97,7 @@ impl Dwarf {
         scope
     }
 
-    fn entry(&self, from: &Arc<Unit>, reference: Value) -> Option<Entry> {
+    pub(super) fn entry(&self, from: &Arc<Unit>, reference: Value) -> Option<Entry> {
         let shared = self.units.sections.shared.as_deref();
         let (units, offset) = match reference {
             Value::UnitReference(offset) => {

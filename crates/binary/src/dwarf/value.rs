@@ -28,6 +28,8 @@ pub(super) enum Value<'a> {
     UnitReference(u64),
     FileReference(u64),
     SharedReference(u64),
+    /// An expression, such as a variable's location.
+    Block(&'a [u8]),
     /// Of no use to a symbolizer.
     Other,
 }
@@ -130,7 +132,7 @@ pub(super) fn read<'a>(
         | gimli::DW_FORM_block1
         | gimli::DW_FORM_block2
         | gimli::DW_FORM_block4
-        | gimli::DW_FORM_exprloc => bytes.bytes(number).map(|_| Value::Other)?,
+        | gimli::DW_FORM_exprloc => Value::Block(bytes.bytes(number)?),
         gimli::DW_FORM_loclistx => Value::Other,
         _ => size.map(|_| Value::Other)?,
     })
