@@ -75,6 +75,21 @@ impl Region {
         !self.is_file() && self.share != Share::Shared
     }
 
+    /// Whether the process may have stored pointers here. A file on a disk has none but in its
+    /// private copies, and a device's memory is not to be read.
+    pub fn may_hold_pointers(&self) -> bool {
+        const MEMORY: [&str; 5] = [
+            "/dev/zero",
+            "/dev/shm/",
+            "/SYSV",
+            "/memfd:",
+            "/anon_hugepage",
+        ];
+        !self.is_file()
+            || MEMORY.iter().any(|name| self.name.starts_with(name))
+            || self.share != Share::Shared && (self.anonymous > 0 || self.swapped > 0)
+    }
+
     /// The last component of the backing file's path, without the kernel's ` (deleted)`.
     pub fn file_name(&self) -> &str {
         let path = self.name.strip_suffix(" (deleted)").unwrap_or(&self.name);

@@ -131,4 +131,8 @@ pub struct Thread {
     pub name: String,
     /// Known for a thread that is blocked or stopped.
     pub stack_pointer: Option<Address>,
+    /// What its registers hold, in any order. Of a blocked thread, only its call's arguments.
+    pub registers: Vec<u64>,
+    /// Whether `registers` has every general one, as it does for a thread that we stopped.
+    pub has_all_registers: bool,
 }

@@ -175,6 +175,12 @@ impl LiveProcess {
         self.memory
     }
 
+    /// Its threads, for a tracer that knows more of them.
+    #[cfg(target_os = "linux")]
+    pub(super) fn threads_mut(&mut self) -> &mut [ptally_process::Thread] {
+        &mut self.snapshot.threads
+    }
+
     /// Whether the address space that was opened is gone, by exit or exec.
     pub fn has_ended(&self) -> bool {
         // A `mem` file reads as empty once its address space is gone. Address 0 is unmapped.
@@ -193,7 +199,7 @@ impl LiveProcess {
     }
 
     /// Opens the very file that is mapped, wherever it is mounted and even if it was deleted.
-    fn open_backing(&self, region: &Region) -> Option<File> {
+    pub fn open_backing(&self, region: &Region) -> Option<File> {
         let thread = self.thread;
         let by_mapping = format!(
             "/proc/{thread}/map_files/{:x}-{:x}",

@@ -21,9 +21,13 @@ mod procfs;
 pub mod ptrace;
 mod remote;
 #[cfg(target_os = "linux")]
+mod rest;
+#[cfg(target_os = "linux")]
 pub mod seccomp;
 pub mod shared_memory;
 mod socket_queues;
+#[cfg(target_os = "linux")]
+mod spare_memory;
 #[cfg(target_os = "linux")]
 pub mod tasks;
 #[cfg(target_os = "linux")]
@@ -33,5 +37,9 @@ pub mod wrapper;
 
 pub use live_process::{LiveProcess, open, open_unmeasured};
 #[cfg(target_os = "linux")]
-pub use pause::while_paused;
+pub use pause::{while_paused, with_paused};
 pub use procfs::processes;
+#[cfg(target_os = "linux")]
+pub use rest::Rest;
+#[cfg(target_os = "linux")]
+pub use spare_memory::spare_memory;

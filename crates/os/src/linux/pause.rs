@@ -2,10 +2,11 @@
 
 use super::procfs::{status_field, text};
 use super::ptrace::{Follow, Resume, Stop, Tracee, wait_for};
-use super::tasks;
+use super::{LiveProcess, tasks};
+use crate::OpenError;
 use ptally_base::Diagnostic;
-use ptally_process::{Pid, Tid};
-use std::collections::BTreeSet;
+use ptally_process::{Address, Pid, Thread, Tid};
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
 /// A thread that sleeps uninterruptibly may never stop. It is not changing memory either.
@@ -16,11 +17,31 @@ const POLL: Duration = Duration::from_micros(100);
 ///
 /// The process can notice: a call such as `epoll_wait` may return `EINTR`.
 pub fn while_paused<T: Send>(pid: Pid, work: impl FnOnce() -> T + Send) -> Result<T, Diagnostic> {
+    while_stopped(pid, |_| work())
+}
+
+/// The same for `work` on a snapshot of the stopped process, whose threads have their registers.
+pub fn with_paused<T: Send>(
+    pid: Pid,
+    work: impl FnOnce(Result<LiveProcess, OpenError>) -> T + Send,
+) -> Result<T, Diagnostic> {
+    while_stopped(pid, |stopped| {
+        work(super::open(pid).map(|mut process| {
+            stopped.add_registers(process.threads_mut());
+            process
+        }))
+    })
+}
+
+fn while_stopped<T: Send>(
+    pid: Pid,
+    work: impl FnOnce(&Stopped) -> T + Send,
+) -> Result<T, Diagnostic> {
     // The tracer is a thread of its own, whose end also frees any thread that stopped too late.
     let tracer = || {
         let mut stopped = Stopped::default();
         stopped.stop_all(pid)?;
-        Ok(work())
+        Ok(work(&stopped))
     };
     let outcome = std::thread::scope(|scope| scope.spawn(tracer).join());
     outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
@@ -31,6 +52,25 @@ pub fn while_paused<T: Send>(pid: Pid, work: impl FnOnce() -> T + Send) -> Resul
 struct Stopped(Vec<(Tracee, i32)>);
 
 impl Stopped {
+    /// A snapshot has the ids of the process's own namespace, so threads are told by their stacks.
+    fn add_registers(&self, threads: &mut [Thread]) {
+        let read = |&(tracee, _): &(Tracee, i32)| {
+            let registers = tracee.registers().ok()?;
+            Some((Address(registers.sp()), (tracee, registers)))
+        };
+        let by_stack: BTreeMap<_, _> = self.0.iter().filter_map(read).collect();
+        for thread in threads {
+            if let Some((tracee, general)) = thread.stack_pointer.and_then(|at| by_stack.get(&at)) {
+                // Across a system call, what the vector registers hold is stale.
+                if thread.registers.is_empty() {
+                    thread.registers = tracee.vector_words().unwrap_or_default();
+                }
+                thread.registers.extend(general.0);
+                thread.has_all_registers = true;
+            }
+        }
+    }
+
     fn stop_all(&mut self, pid: Pid) -> Result<(), Diagnostic> {
         let deadline = Instant::now() + LONGEST_WAIT;
         let mut known = BTreeSet::new();

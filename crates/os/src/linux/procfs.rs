@@ -128,18 +128,18 @@ pub(super) fn threads(pid: u32, in_pid_namespace: bool) -> Vec<Thread> {
                 .parse()
                 .ok()
         };
-        // The line ends with the stack pointer and the program counter, or says "running".
-        let stack_pointer = || {
-            let line = file("syscall")?;
-            let word = line.split_ascii_whitespace().nth_back(1)?;
-            u64::from_str_radix(word.strip_prefix("0x")?, 16)
-                .ok()
-                .filter(|&address| address != 0)
-        };
+        // It has a call's number and arguments if the thread is in one, and then the stack pointer
+        // and the program counter. Or it says "running".
+        let line = file("syscall").unwrap_or_default();
+        let number = |word: &str| u64::from_str_radix(word.strip_prefix("0x")?, 16).ok();
+        let mut registers: Vec<_> = line.split_ascii_whitespace().filter_map(number).collect();
+        let stack_pointer = registers.pop().and_then(|_| registers.pop());
         Some(Thread {
             id: Tid(in_pid_namespace.then(inner_id).flatten().unwrap_or(id)),
             name: file("comm")?.strip_suffix('\n')?.to_owned(),
-            stack_pointer: stack_pointer().map(Address),
+            stack_pointer: stack_pointer.filter(|&address| address != 0).map(Address),
+            registers,
+            has_all_registers: false,
         })
     };
     ids.into_iter().filter_map(read).collect()

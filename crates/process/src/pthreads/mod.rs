@@ -33,6 +33,15 @@ pub struct Descriptor {
     pub state: State,
     /// The mapping with its guard, stack, TLS and descriptor. The main thread has none.
     pub stack: Option<Range<Address>>,
+    before_link: u64,
+    after_link: u64,
+}
+
+impl Descriptor {
+    /// Its addresses, or a little more.
+    pub fn extent(&self) -> Range<Address> {
+        self.link.saturating_sub(self.before_link)..self.link.saturating_add(self.after_link)
+    }
 }
 
 /// What has become of a thread.
@@ -57,6 +66,18 @@ pub fn thread_area(process: &Process) -> Range<i64> {
     match cfg!(target_arch = "x86_64") {
         true => -(BEFORE_LINK + tls).cast_signed()..AFTER_LINK.cast_signed(),
         false => -BEFORE_LINK.cast_signed()..(AFTER_LINK + tls).cast_signed(),
+    }
+}
+
+/// Where `thread` has the variables of the modules that were loaded at the start, or a little more.
+/// On x86-64 they end exactly where the program's own do.
+pub fn static_tls(process: &Process, thread: &Descriptor) -> Range<Address> {
+    let area = thread_area(process);
+    let size = area.end.abs_diff(area.start) - (BEFORE_LINK + AFTER_LINK + TLS_SURPLUS);
+    let descriptor = thread.extent();
+    match cfg!(target_arch = "x86_64") {
+        true => descriptor.start.saturating_sub(size)..descriptor.start,
+        false => thread.link..descriptor.end.saturating_add(size),
     }
 }
 
@@ -180,7 +201,13 @@ fn read(process: &Process, link: Address, alive: &FxHashSet<Tid>) -> Option<Desc
         0 if id.0.cast_signed() > 0 => State::Alive(id),
         _ => State::Cached,
     };
-    Some(Descriptor { link, state, stack })
+    Some(Descriptor {
+        link,
+        state,
+        stack,
+        before_link: BEFORE_LINK,
+        after_link: AFTER_LINK,
+    })
 }
 
 /// Before 2.34 a program without libpthread has no lists. Its one descriptor begins with a pointer
@@ -214,5 +241,7 @@ fn lone_main_thread(process: &Process) -> Option<Descriptor> {
         link: descriptor + BEFORE_LINK,
         state,
         stack: None,
+        before_link: BEFORE_LINK,
+        after_link: AFTER_LINK,
     })
 }

@@ -9,6 +9,7 @@ const NEXT: u64 = if cfg!(target_arch = "x86_64") { 24 } else { 16 };
 const ID: u64 = if cfg!(target_arch = "x86_64") { 48 } else { 32 };
 /// The base and size of the thread's mapping.
 const MAPPING: u64 = ID + 24;
+const SIZE: u64 = 200;
 /// A descriptor lies this near the top of its stack's mapping, unless TLS is large.
 const NEAR_TOP: u64 = 8192;
 
@@ -48,6 +49,8 @@ pub(super) fn find(
             link: at,
             state: State::Alive(Tid(process.u32(at + ID)?)),
             stack,
+            before_link: 0,
+            after_link: SIZE,
         })
     };
     ring.take(MOST_THREADS).filter_map(read).collect()

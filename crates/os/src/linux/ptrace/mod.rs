@@ -11,6 +11,7 @@ mod release;
 mod signals;
 mod suspend;
 mod ticker;
+mod vectors;
 mod wait;
 
 pub use at_exec::at_exec;
