@@ -3,6 +3,7 @@
 //! Everything that is read is untrusted: a structure is believed only if it agrees with another.
 #![forbid(unsafe_code)]
 
+mod areas;
 pub mod frames;
 pub mod go;
 mod jvm;
@@ -12,7 +13,12 @@ mod sink;
 mod tests;
 mod v8;
 
+pub use areas::areas;
+pub use go::objects::GoHeap;
+pub use python::classes::{Class, Family};
 pub use python::collector::Collector as PythonCollector;
+pub use python::locals::Locals;
+pub use python::objects::{Part, PythonHeap};
 pub use sink::{Arena, Overhead, Owner, Sink};
 
 use ptally_base::{Language, Origin};

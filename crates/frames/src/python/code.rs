@@ -22,6 +22,14 @@ impl Python {
         (number::<8>(&header, TYPE_OF_OBJECT as usize) == self.code_type).then_some(header)
     }
 
+    /// For the `call` whose frame is at `frame`: the string with its function's name, the tuple with
+    /// the names of its variables, and where their values start.
+    pub fn variables(&self, memory: &impl Memory, frame: u64, call: Call) -> Option<[u64; 3]> {
+        let (header, code) = (self.header(memory, call.code)?, &self.layout.code);
+        let [name, names] = [code.name, code.variables].map(|at| number::<8>(&header, at));
+        Some([name, names, frame.checked_add(self.layout.variables)?])
+    }
+
     /// Fills `names` for `call` and gives its line, or 0 if the instruction has none.
     ///
     /// Gives `None` if there is no such code, or if the frame is still being set up. Python's own

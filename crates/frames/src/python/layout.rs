@@ -132,6 +132,8 @@ pub(super) struct Code {
     pub file: usize,
     /// With its class, from 3.11.
     pub name: usize,
+    /// The tuple of the names of its variables.
+    pub variables: usize,
     pub lines: usize,
     pub format: LineTable,
     /// The index of the first instruction after the prologue, from 3.11.
@@ -145,6 +147,8 @@ pub(super) struct Layout {
     /// In a thread's state: its `pthread_t`.
     pub thread_id: u64,
     pub frames: Frames,
+    /// In a frame: its first variable.
+    pub variables: u64,
     pub code: Code,
     /// Where the characters start in a compact string that is ASCII, and in any other.
     pub characters: [u64; 2],
@@ -154,6 +158,7 @@ impl Layout {
     fn of(minor: u32) -> Option<Self> {
         let objects = |position, unit, c_frame, format| Self {
             thread_id: 176,
+            variables: if minor == 9 { 360 } else { 352 },
             frames: Frames::Objects {
                 position,
                 unit,
@@ -163,6 +168,7 @@ impl Layout {
                 first_line: 40,
                 file: 104,
                 name: 112,
+                variables: 72,
                 lines: 120,
                 format,
                 first_traceable: None,
@@ -174,6 +180,7 @@ impl Layout {
             first_line,
             file: 112,
             name: 128,
+            variables: 96,
             lines: 136,
             format: LineTable::Locations,
             first_traceable: Some(size - 16),
@@ -181,6 +188,7 @@ impl Layout {
         };
         let entries = |thread_id, newest, owner, size| Self {
             thread_id,
+            variables: if minor == 14 { 80 } else { 72 },
             frames: Frames::Entries {
                 newest,
                 is_indirect: minor == 12,
@@ -194,6 +202,7 @@ impl Layout {
             10 => objects(96, 2, Some(48), LineTable::Ranges),
             11 => Self {
                 thread_id: 152,
+                variables: 72,
                 frames: Frames::Flagged,
                 code: code(72, 184),
                 characters: [48, 72],

@@ -69,6 +69,11 @@ impl Python {
 }
 
 impl<M: Memory> Steps<'_, M> {
+    /// The address of the frame that is read next.
+    pub fn next_frame(&self) -> u64 {
+        self.frame
+    }
+
     /// Reads the frame, and moves on to its caller.
     #[inline(always)]
     fn read(&mut self) -> Option<Step> {

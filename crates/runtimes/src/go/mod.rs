@@ -6,6 +6,7 @@
 mod advice;
 mod heap;
 mod metadata;
+pub(crate) mod objects;
 pub mod profile;
 mod spans;
 
@@ -21,14 +22,15 @@ const BUILD_ID_NOTE: &[u8] = b"\x04\0\0\0Go\0\0";
 const LEAST_RESERVATION: u64 = 128 << 20;
 
 pub(crate) fn claim(process: &Process, sink: &mut dyn Sink) {
+    modules(process).for_each(|module| claim_runtime(process, sink, module));
+}
+
+/// The modules that have Go's runtime, if one has started.
+fn modules<'p>(process: &'p Process) -> impl Iterator<Item = &'p Module> {
     let is_reservation =
         |region: &Region| region.size() >= LEAST_RESERVATION && !region.protection.is_accessible();
-    if process.regions().iter().any(is_reservation) {
-        let modules = process.modules().iter();
-        for module in modules.filter(|module| is_go(process, module)) {
-            claim_runtime(process, sink, module);
-        }
-    }
+    let modules = (process.regions().iter().any(is_reservation)).then(|| process.modules());
+    (modules.into_iter().flatten()).filter(|module| is_go(process, module))
 }
 
 fn is_go(process: &Process, module: &Module) -> bool {

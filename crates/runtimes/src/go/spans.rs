@@ -26,7 +26,7 @@ const LARGEST_SMALL: u64 = 32 << 10;
 pub(super) struct Spans {
     /// The mapping that holds the pointers.
     pub array: Range<Address>,
-    length: u64,
+    pub length: u64,
     count_word: usize,
     /// Some spans that hold objects.
     pub sample: Vec<Span>,
@@ -38,13 +38,14 @@ pub(super) struct Span {
     pub range: Range<Address>,
     /// Where one of its bitmaps is.
     pub bitmap: Address,
-    state: State,
-    object_size: u64,
-    objects: u64,
+    pub state: State,
+    pub object_size: u64,
+    pub objects: u64,
+    pub has_pointers: bool,
 }
 
 #[derive(PartialEq)]
-enum State {
+pub(super) enum State {
     Dead,
     Objects,
     /// Managed by hand: stacks, and the collector's work buffers.
@@ -124,7 +125,11 @@ impl Spans {
     }
 
     /// Every record whose pointer is resident; `None` for one that makes no sense.
-    fn all(&self, process: &Process, pages: &PageAllocator) -> impl Iterator<Item = Option<Span>> {
+    pub fn all(
+        &self,
+        process: &Process,
+        pages: &PageAllocator,
+    ) -> impl Iterator<Item = Option<Span>> {
         let pointers =
             process.resident_words(self.array.start..self.array.start + self.length * WORD);
         pointers.map(|(_, record)| self.read(process, pages, record))
@@ -132,7 +137,7 @@ impl Spans {
 
     fn read(&self, process: &Process, pages: &PageAllocator, record: Address) -> Option<Span> {
         let words: [u64; SPAN_WORDS] = process.record(record)?;
-        let [count_low, count_high, _class, state, ..] = words[self.count_word].to_le_bytes();
+        let [count_low, count_high, class, state, ..] = words[self.count_word].to_le_bytes();
         let size = words[PAGES].checked_mul(PAGE)?;
         let span = Span {
             record,
@@ -143,6 +148,7 @@ impl Spans {
                 .nth(state.into())?,
             object_size: words[self.count_word + 1],
             objects: u16::from_le_bytes([count_low, count_high]).into(),
+            has_pointers: class & 1 == 0,
         };
         let in_heap = || size > 0 && pages.heap.bytes_in(span.range.clone()) == size;
         let is_sound = match span.state {

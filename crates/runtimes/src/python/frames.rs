@@ -106,24 +106,11 @@ pub struct Stack {
 impl Reader {
     /// For the CPython in `process`.
     pub fn open(process: &Process) -> Result<Self, Unreadable> {
-        let (module, _) = crate::exporter(process, RUNTIME.libraries, RUNTIME.symbol)
-            .ok_or(Unreadable::NotYet)?;
-        // An executable that embeds Python may hold the copies of its variables that count.
-        let executable = process.modules().iter().find(|one| one.is_executable());
-        let symbol = |name: &CStr| {
-            let mut modules = executable.into_iter().chain([module]);
-            let extent = modules.find_map(|one| process.symbol_extent(one, name.to_str().ok()?))?;
-            Some(extent.start.0..extent.end.0)
-        };
-        match Python::of(&Structures(process), symbol) {
-            Ok(python) => Ok(Self {
-                python,
-                states: FxHashMap::default(),
-                known: FxHashMap::default(),
-            }),
-            Err(Unsupported::NotLoaded) => Err(Unreadable::NotYet),
-            Err(Unsupported::Layout) => Err(Unreadable::Unknown(UNKNOWN.to_owned())),
-        }
+        Ok(Self {
+            python: python_in(process)?,
+            states: FxHashMap::default(),
+            known: FxHashMap::default(),
+        })
     }
 
     /// The frames of the thread `id`, whose stack pointer is `sp`, if it runs Python code.
@@ -218,6 +205,23 @@ impl Reader {
         self.known.insert(call, (fingerprint, Arc::clone(&frame)));
         Some(frame)
     }
+}
+
+/// The layout of the CPython in `process`.
+pub(super) fn python_in(process: &Process) -> Result<Python, Unreadable> {
+    let (module, _) =
+        crate::exporter(process, RUNTIME.libraries, RUNTIME.symbol).ok_or(Unreadable::NotYet)?;
+    // An executable that embeds Python may hold the copies of its variables that count.
+    let executable = process.modules().iter().find(|one| one.is_executable());
+    let symbol = |name: &CStr| {
+        let mut modules = executable.into_iter().chain([module]);
+        let extent = modules.find_map(|one| process.symbol_extent(one, name.to_str().ok()?))?;
+        Some(extent.start.0..extent.end.0)
+    };
+    Python::of(&Structures(process), symbol).map_err(|cause| match cause {
+        Unsupported::NotLoaded => Unreadable::NotYet,
+        Unsupported::Layout => Unreadable::Unknown(UNKNOWN.to_owned()),
+    })
 }
 
 impl Stack {

@@ -4,9 +4,14 @@
 
 mod arenas;
 mod census;
+pub(crate) mod classes;
 pub(crate) mod collector;
 mod frames;
 mod interpreters;
+pub(crate) mod locals;
+pub(crate) mod objects;
+mod pool_blocks;
+mod types;
 
 pub(crate) use frames::origin;
 pub use frames::{RUNTIME, Reader, Stack, UNKNOWN};
@@ -31,10 +36,7 @@ pub(crate) fn claim(process: &Process, sink: &mut dyn Sink) {
     else {
         return;
     };
-    let symbol = |name: &std::ffi::CStr| Some(process.symbol_in(module, name.to_str().ok()?)?.0);
-    let states = Version::of(&Structures(process), symbol)
-        .and_then(|version| interpreters::find(process, module, version))
-        .unwrap_or_default();
+    let (_, states) = interpreters_in(process, module);
     for stack in states.iter().flat_map(|state| &state.frame_stacks) {
         sink.counted(stack.clone(), "runtime/python/frames", "Python frames");
     }
@@ -84,6 +86,16 @@ pub(crate) fn claim(process: &Process, sink: &mut dyn Sink) {
         );
         sink.finding(Overhead::FreeHeap, free, &rows, text, remedy);
     }
+}
+
+fn interpreters_in(
+    process: &Process,
+    module: &Module,
+) -> (Option<Version>, Vec<interpreters::Interpreter>) {
+    let symbol = |name: &std::ffi::CStr| Some(process.symbol_in(module, name.to_str().ok()?)?.0);
+    let version = Version::of(&Structures(process), symbol);
+    let states = version.and_then(|version| interpreters::find(process, module, version));
+    (version, states.unwrap_or_default())
 }
 
 fn note_no_arenas(process: &Process, sink: &mut dyn Sink, module: &Module) {
