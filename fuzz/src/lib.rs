@@ -9,7 +9,7 @@ mod memory;
 mod random;
 mod text;
 
-pub use memory::{Distorted, garble};
+pub use memory::{Distorted, garble, garbled};
 pub use random::Random;
 
 use std::io::Write;

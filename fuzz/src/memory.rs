@@ -43,6 +43,14 @@ impl<F: Fn(u64, u64) -> u64> Target for Distorted<'_, F> {
 ///
 /// Damage everywhere mostly keeps a walker from finding its roots, so one mapping is often hit alone.
 pub fn garble(real: &dyn Target, random: &mut Random) -> Explanation {
+    garbled(real, random).ledger()
+}
+
+/// That view of `real` itself.
+pub fn garbled<'a>(
+    real: &'a dyn Target,
+    random: &mut Random,
+) -> Distorted<'a, impl Fn(u64, u64) -> u64 + use<>> {
     let regions = real.snapshot().regions.iter();
     let written: Vec<_> = regions.filter(|region| region.anonymous > 0).collect();
     let region = random.pick(&written);
@@ -54,7 +62,7 @@ pub fn garble(real: &dyn Target, random: &mut Random) -> Explanation {
         ),
     };
     let key = random.word();
-    let distort = |at: u64, word: u64| {
+    let distort = move |at: u64, word: u64| {
         // This runs for every word of a heap, so the choice comes before any costlier work.
         let noise = (at ^ key).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32;
         if !noise.is_multiple_of(one_in) || !hit.contains(&at) {
@@ -69,5 +77,5 @@ pub fn garble(real: &dyn Target, random: &mut Random) -> Explanation {
             _ => random.edge(),
         }
     };
-    Distorted { real, distort }.ledger()
+    Distorted { real, distort }
 }

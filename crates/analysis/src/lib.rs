@@ -10,6 +10,7 @@ pub mod budget;
 pub mod coverage;
 pub mod diff;
 pub mod growth;
+pub mod holders;
 pub mod ledgers;
 pub mod live;
 pub mod modules;

@@ -19,16 +19,19 @@ pub fn write(
     // Stacks that differ only in their lines fold into one.
     let mut lines = BTreeMap::<String, i64>::new();
     for (callsite, amount) in stacks.into_iter().filter(|(_, amount)| amount.value > 0) {
-        // A semicolon in a name, as in Rust's `[u8; 4]`, would split its frame.
-        let names: Vec<_> = table
-            .names(callsite)
-            .into_iter()
-            .map(|name| printable(name).replace(';', ","))
-            .collect();
-        let total = lines.entry(names.join(";")).or_default();
+        let total = lines.entry(joined(table.names(callsite))).or_default();
         *total = total.saturating_add(amount.value);
     }
     lines
         .iter()
         .try_for_each(|(stack, value)| Ok(writeln!(out, "{stack} {value}")?))
+}
+
+/// A stack's part of a line.
+pub(crate) fn joined(names: Vec<&str>) -> String {
+    // A semicolon in a name, as in Rust's `[u8; 4]`, would split its frame.
+    let frames = names
+        .into_iter()
+        .map(|name| printable(name).replace(';', ","));
+    frames.collect::<Vec<_>>().join(";")
 }

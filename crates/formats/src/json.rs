@@ -55,6 +55,8 @@ mirror! {
         picture: Option<PagePicture>,
         #[serde(skip_serializing_if = "Option::is_none")]
         owners: Option<OwnerTree>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        holders: Option<Holders>,
         censuses: Vec<Census>,
         unexplained_ranges: Vec<UnexplainedRange>,
         overlaps: Vec<Overlap>,
@@ -226,6 +228,28 @@ mirror! {
         name: String,
         count: u64,
         bytes: u64,
+    }
+
+    /// What keeps the live blocks alive.
+    #[serde(default)]
+    pub struct Holders for ledger::holders::Holders {
+        entries: Vec<Holding>,
+        sharers: Vec<Sharers>,
+        notes: Vec<String>,
+    }
+
+    #[serde(default)]
+    struct Holding for ledger::holders::Holding {
+        path: String,
+        retained: u64,
+        blocks: u64,
+        objects: u64,
+    }
+
+    #[serde(default)]
+    struct Sharers for ledger::holders::Sharers {
+        roots: Vec<String>,
+        retained: u64,
     }
 
     struct UnexplainedRange for ledger::UnexplainedRange {

@@ -8,6 +8,7 @@ mod export;
 pub mod firefox;
 pub mod folded;
 pub mod heapprofd;
+pub mod holders;
 pub mod json;
 pub mod json_line;
 pub mod ledger_file;

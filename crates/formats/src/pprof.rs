@@ -202,6 +202,37 @@ pub(crate) fn encode(
     Ok(gzip(&profile.0))
 }
 
+/// A profile of live blocks and bytes, for stacks that are only names, the outermost first.
+pub(crate) fn encode_live<'a>(stacks: impl Iterator<Item = (Vec<&'a str>, [u64; 2])>) -> Vec<u8> {
+    let (mut names, mut locations) = (Names::new(), Interner::default());
+    let sample = |(stack, values): (Vec<&'a str>, [u64; 2])| {
+        let leaf_first = stack.into_iter().rev().map(|name| locations.id(name));
+        message().packed(1, leaf_first).packed(2, values)
+    };
+    let types = types(Metric::Live).iter();
+    let profile = message()
+        .each(
+            field::SAMPLE_TYPE,
+            types.map(|&(name, unit, _)| names.value_type(name, unit)),
+        )
+        .each(field::SAMPLE, stacks.map(sample));
+    let location = |(name, id): (&'a str, u64)| {
+        message()
+            .number(1, id)
+            .bytes(4, names.line(name, None, None))
+    };
+    let profile = profile.each(
+        field::LOCATION,
+        locations.values.into_iter().zip(1..).map(location),
+    );
+    gzip(
+        &names
+            .describe_functions(profile)
+            .each(field::STRING_TABLE, &names.strings.values)
+            .0,
+    )
+}
+
 /// The profile's tables of strings and functions.
 struct Names<'a> {
     strings: Interner<&'a str>,
@@ -290,6 +321,10 @@ impl<'a> Names<'a> {
                 );
             profile = profile.bytes(field::LOCATION, location);
         }
+        self.describe_functions(profile)
+    }
+
+    fn describe_functions(&self, profile: Message) -> Message {
         let function = |(&[name, file], id): (&[u64; 2], u64)| {
             message()
                 .number(1, id)

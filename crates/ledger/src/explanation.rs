@@ -74,6 +74,8 @@ pub struct Explanation {
     pub picture: Option<crate::PagePicture>,
     /// Whose the allocated bytes are. Only a recording of the heap knows.
     pub owners: Option<crate::owners::OwnerTree>,
+    /// What keeps the live blocks alive. Only `ptally holders` finds that out.
+    pub holders: Option<crate::holders::Holders>,
     /// What the live bytes are.
     pub censuses: Vec<Census>,
     /// The largest ranges of the `unexplained` row.

@@ -17,6 +17,7 @@ pub mod fold;
 pub mod forks;
 pub mod glossary;
 mod heap;
+pub mod holders;
 mod huge_pages;
 pub mod owners;
 pub mod path;
@@ -31,7 +32,7 @@ mod tree;
 pub use engine::{explain, map};
 pub use explanation::*;
 pub use finding::{Finding, FindingKind};
-pub use heap::PagePicture;
+pub use heap::{PagePicture, Vtables, class_name};
 pub use recorded::*;
 pub use tree::{Folding, Tree};
 

@@ -5,7 +5,7 @@ use crate::{output, render};
 use anyhow::ensure;
 use ptally_analysis::{Expected, ledgers, open, rollup};
 use ptally_base::Diagnostic;
-use ptally_formats::{about_memory, firefox, folded, perfetto, pprof};
+use ptally_formats::{about_memory, firefox, folded, holders, perfetto, pprof};
 use ptally_store::{At, EventKind, Filter, Metric};
 use std::io::{self, IsTerminal, Write};
 use std::path::{Path, PathBuf};
@@ -72,6 +72,18 @@ impl Args {
         let recording = source.require_recording()?;
         self.refuse_misuse()?;
         source.require_moment(self.at.unwrap_or_default())?;
+        if let (Format::Folded | Format::Pprof, None | Some(Metric::Live)) =
+            (self.format, self.metric)
+            && !recording.has_event(EventKind::Heap)?
+            && let Some(saved) = ptally_analysis::holders::saved_in(&source)?
+        {
+            return output::write(self.output.as_deref(), self.force, stdout, |out| {
+                Ok(match self.format {
+                    Format::Folded => holders::write_folded(out, &saved),
+                    _ => holders::write_pprof(out, &saved),
+                }?)
+            });
+        }
         let recorded = |metric: &Metric| recording.has_event(metric.event()).unwrap_or(false);
         let metric = self
             .metric

@@ -12,6 +12,7 @@ mod failure;
 mod flags;
 #[cfg(test)]
 mod golden;
+mod holders;
 mod manual;
 mod map;
 mod output;
@@ -59,6 +60,7 @@ enum Command {
     Record(record::Args),
     Explain(explain::Args),
     Map(map::Args),
+    Holders(holders::Args),
     Watch(watch::Args),
     Report(report::Args),
     Sql(sql::Args),
@@ -116,6 +118,7 @@ fn main() -> ExitCode {
         Command::Record(args) => Ok(args.run()),
         Command::Explain(args) => print(READING_MEMORY, |out| args.run(out)),
         Command::Map(args) => print(READING_MEMORY, |out| args.run(out)),
+        Command::Holders(args) => print(READING_MEMORY, |out| args.run(out)),
         Command::Watch(args) => args.run(),
         Command::Report(args) => print(READING_FILE, |out| args.run(out)),
         Command::Sql(args) => print(READING_FILE, |out| args.run(out)),

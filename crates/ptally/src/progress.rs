@@ -1,6 +1,7 @@
 //! A sign of life on the terminal, for work that takes longer than a second.
 
 use std::io::{self, IsTerminal, Write};
+use std::sync::Mutex;
 use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
@@ -9,6 +10,16 @@ const QUIET_FOR: Duration = Duration::from_secs(1);
 const REDRAW_EVERY: Duration = Duration::from_millis(125);
 const SPINNER: [char; 4] = ['|', '/', '-', '\\'];
 const ERASE_LINE: &str = "\r\x1b[K";
+
+/// What the work last said of itself. It is shown in place of what it began as.
+static STAGE: Mutex<Option<String>> = Mutex::new(None);
+
+/// Changes the line of progress.
+pub fn now_doing(stage: String) {
+    if let Ok(mut shown) = STAGE.lock() {
+        *shown = Some(stage);
+    }
+}
 
 /// Whether `stream` is a terminal that can move its cursor.
 pub fn is_screen(stream: &impl IsTerminal) -> bool {
@@ -32,6 +43,8 @@ impl Progress {
             }
             for spinner in SPINNER.iter().cycle() {
                 let seconds = started.elapsed().as_secs();
+                let stage = STAGE.lock().ok().and_then(|stage| stage.clone());
+                let doing = stage.as_deref().unwrap_or(doing);
                 let line = format!("{ERASE_LINE}{spinner} {doing} ({seconds} s)\r");
                 if io::stderr().write_all(line.as_bytes()).is_err() || !goes_on(REDRAW_EVERY) {
                     break;

@@ -4,6 +4,7 @@ mod cpu;
 mod day;
 mod dwarf;
 mod heap;
+mod holders;
 mod inspect;
 mod java;
 mod measure;
@@ -33,6 +34,7 @@ const BENCHMARKS: &[(&str, Benchmark)] = &[
     ("scale", scale::run), // The cost at ten times the job.
     ("day", day::run),   // A simulated day's recording.
     ("inspect", inspect::run), // `map` and `explain`, beside pmap.
+    ("holders", holders::run), // Following pointers, beside LeakSanitizer.
     ("cpu", cpu::run),   // Sampling CPU time, beside perf.
     ("trace", trace::run), // Tracing system calls, beside strace.
     ("tools", tools::run), // addr2line and objdump, beside GNU's and LLVM's.

@@ -2,7 +2,7 @@
 
 use super::{Answer, LargeRow};
 use crate::Source;
-use ptally_ledger::{Explanation, Finding};
+use ptally_ledger::{Explanation, Finding, FindingKind};
 use ptally_store::Metric;
 
 /// A command to type.
@@ -40,7 +40,9 @@ pub(super) fn after_ledger(
 ) -> Vec<Step> {
     let pid = ledger.pid.to_string();
     let record = step(&["record", "--", "COMMAND"], "the lines that allocate it");
+    let is_live = (ledger.findings.first()).is_some_and(|first| first.kind == FindingKind::Live);
     let first = match (is_running, row.and_then(|row| row.metric)) {
+        (true, Some(_)) if is_live => step(&["holders", &pid], "the variables that hold it"),
         (true, Some(_)) => record,
         (true, None) => step(&["map", &pid], "each mapping"),
         (false, _) if ledger.regions.is_empty() || source == "-" => return Vec::new(),

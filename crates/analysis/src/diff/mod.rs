@@ -10,7 +10,7 @@ use crate::coverage::Gap;
 use crate::ledgers::{annotated, estimate_note};
 use crate::live::Depth;
 use crate::owners::Rules;
-use crate::{Content, Source, growth};
+use crate::{Content, Source, growth, holders};
 use anyhow::{Context, Result, bail};
 use ptally_base::Diagnostic;
 use ptally_base::units::{duration, size};
@@ -60,6 +60,8 @@ pub struct Difference {
     pub rows: Option<Tree>,
     /// The two owner trees, if both sides have one.
     pub owners: Option<Tree>,
+    /// The roots that changed, if both sides have holders.
+    pub holders: Option<Vec<holders::Change>>,
     /// The censuses that both ledgers have.
     pub censuses: Vec<CensusChange>,
     /// The stacks of `profiles`; `None` unless both sides are recordings.
@@ -85,6 +87,7 @@ impl Difference {
             sides: [request.side(0)?, request.side(1)?],
             rows: None,
             owners: None,
+            holders: None,
             censuses: Vec::new(),
             stacks: None,
             profiles: Vec::new(),
@@ -95,9 +98,12 @@ impl Difference {
         };
         if let Some(ledgers) = difference.ledgers() {
             let trees = ledgers.map(|ledger| ledger.owners.as_ref().map(OwnerTree::entries));
+            let saved = ledgers[0].holders.as_ref().zip(ledgers[1].holders.as_ref());
+            let changes = saved.map(|(before, after)| holders::changes(before, after));
             let rows = Tree::between(&ledgers[0].entries, &ledgers[1].entries);
             difference.censuses = censuses::compare(&ledgers[0].censuses, &ledgers[1].censuses);
             difference.rows = Some(rows);
+            difference.holders = changes;
             if let [Some(before), Some(after)] = trees {
                 difference.owners = Some(Tree::between(&before, &after));
             }
@@ -247,6 +253,14 @@ impl Request<'_> {
         let process = source.process.as_deref();
         let (ledger, taken) = match &source.content {
             Content::Ledger(ledger) => (Some((**ledger).clone()), 0),
+            Content::Running(_) if holders::saved_in(self.sources[1 - side])?.is_some() => {
+                let reading = holders::Reading {
+                    pauses: false,
+                    wants_ledger: true,
+                    progress: &|_| {},
+                };
+                (Some(holders::of(source, &reading)?), 0)
+            }
             Content::Running(running) => (Some(running.snapshot(process, Depth::Blocks)?), 0),
             Content::Recording(recording) => match recording.find_ledger(process, at) {
                 Ok((_, info)) => {

@@ -7,6 +7,8 @@ use crate::diff::{Difference, ProfileChange, StackChange};
 use ptally_store::{Amount, LedgerId};
 use serde_json::{Value, json};
 
+const MOST_ROOTS: usize = 10;
+
 /// The page of `difference`.
 pub fn diff(difference: &Difference) -> Vec<Part> {
     let (mut parts, mut points) = (Vec::new(), Vec::new());
@@ -84,6 +86,7 @@ pub fn diff(difference: &Difference) -> Vec<Part> {
             "ledgers": points,
         }],
         "threads": [{ "name": "", "tid": 0, "process": 0 }],
+        "holderChanges": (difference.holders.as_ref()).map(|all| &all[..all.len().min(MOST_ROOTS)]),
         "notes": difference.notes,
     });
     with_head(head, parts)

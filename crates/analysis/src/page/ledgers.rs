@@ -34,6 +34,7 @@ pub fn ledger_part(id: LedgerId, ledger: &Explanation, range: Option<&RangeTree>
         regions: Vec::new(),
         stacks: Vec::new(),
         findings: Vec::new(),
+        holders: None,
         ..ledger.clone()
     };
     // Its leaves are in the trees.
@@ -45,6 +46,7 @@ pub fn ledger_part(id: LedgerId, ledger: &Explanation, range: Option<&RangeTree>
         "findings": ledger.findings.iter().map(|one| super::answer::card(one, &[], None)).collect::<Value>(),
         "tree": trees::of_moment(&ledger.entries),
         "inRange": range.map(|range| range.figures(&ledger.entries)),
+        "holders": ledger.holders.as_ref().map(super::holders::describe),
         "ownerTree": ledger.owners.as_ref().map(trees::of_owners),
     });
     Part::new(&format!("ledger-{id}"), document, &[])

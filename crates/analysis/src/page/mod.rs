@@ -5,6 +5,7 @@
 mod answer;
 mod bands;
 mod diff;
+mod holders;
 mod ledgers;
 mod part;
 mod report;

@@ -44,7 +44,7 @@ fn figures<'t>(rows: impl IntoIterator<Item = &'t Tree>) -> Option<Value> {
 }
 
 /// `row` and all below it, each with the fields that `more` gives it. Parents are visited first.
-fn nested(row: &Tree, more: &mut impl FnMut(&Tree) -> Value) -> Value {
+pub fn nested(row: &Tree, more: &mut impl FnMut(&Tree) -> Value) -> Value {
     let mut object = more(row);
     object["name"] = json!(row.name);
     object["path"] = json!(row.path);

@@ -36,7 +36,7 @@ pub(super) fn advise(process: &Process, claims: &mut Claims, explanation: &Expla
     // In a recording, the rows that stacks account for have other names.
     let is_block = |row: &str| [path::LIVE, path::UNRECORDED, path::INHERITED].contains(&row);
     let is_recorded = explanation.hooks.is_some();
-    let record = "`ptally record -- COMMAND` names the code that allocates it";
+    let holders = format!("`ptally holders {pid}` names the variables that hold it");
     let next = match host {
         Host::Jvm(_) => format!(
             "if direct buffers hold it, -XX:MaxDirectMemorySize bounds them; with \
@@ -49,7 +49,7 @@ pub(super) fn advise(process: &Process, claims: &mut Claims, explanation: &Expla
             "`process.memoryUsage().arrayBuffers` tells how much of it is in Buffers".into()
         }
         _ if is_recorded => "record the process that allocated it from its start".into(),
-        _ => record.into(),
+        _ => format!("{holders}, and `ptally record -- COMMAND` the code that allocates it"),
     };
     match explanation.resident_under(PYTHON_OBJECTS) {
         0 => add(&is_block, "in live blocks", next),
@@ -68,7 +68,9 @@ pub(super) fn advise(process: &Process, claims: &mut Claims, explanation: &Expla
     add(
         &|row| row == "runtime/go/heap/used",
         "in Go objects, some of which may be garbage",
-        "`go tool pprof -inuse_space` on a heap profile names the code that allocates them".into(),
+        format!(
+            "{holders}, and `go tool pprof -inuse_space` on a heap profile the code that allocates it"
+        ),
     );
     add(
         &|row| {

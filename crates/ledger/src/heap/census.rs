@@ -71,12 +71,13 @@ impl Counts {
 }
 
 /// The addresses where a vtable can be: the loaded files' own data.
-pub(super) struct Vtables {
+pub struct Vtables {
     bounds: Range<Address>,
     images: Runs,
 }
 
 impl Vtables {
+    /// Those of `process`, unless it has no modules.
     pub fn locate(process: &Process) -> Option<Self> {
         let modules = process.modules();
         let regions = modules
@@ -89,6 +90,7 @@ impl Vtables {
         })
     }
 
+    /// Whether `word` could point to a vtable.
     #[inline]
     pub fn may_hold(&self, word: Address) -> bool {
         word.is_aligned(8) && self.bounds.contains(&word) && self.images.run_at(word).is_some()
@@ -106,7 +108,8 @@ fn mangled_name(process: &Process, vtable: Address) -> Option<(Address, String)>
     Some((type_info, name))
 }
 
-fn class_name(process: &Process, vtable: Address) -> Option<String> {
+/// The C++ class of an object whose first word is `vtable`, if that is one.
+pub fn class_name(process: &Process, vtable: Address) -> Option<String> {
     let offset_to_top = process.u64(vtable.checked_sub(16)?)?;
     let (type_info, mangled) = mangled_name(process, vtable).filter(|_| offset_to_top == 0)?;
     // The proof: a `type_info` is itself an object of one of the ABI's own classes.

@@ -11,11 +11,12 @@ mod rows;
 mod sink;
 mod tally;
 
+pub use census::{Vtables, class_name};
 pub use picture::PagePicture;
 
 use crate::claims::Rank;
 use crate::{Claims, LiveSet, SampledBlock};
-use census::{Counts, Vtables};
+use census::Counts;
 use live_set::{Amount, Matcher};
 use ptally_allocators::Report;
 use ptally_process::{Address, Process};

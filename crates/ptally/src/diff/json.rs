@@ -45,6 +45,7 @@ pub fn write(out: &mut dyn Write, difference: &Difference) -> anyhow::Result<()>
         "after": side(&difference.sides[1]),
         "rows": leaves(&difference.rows),
         "owners": leaves(&difference.owners),
+        "holders": difference.holders,
         "censuses": Value::from_iter(difference.censuses.iter().map(census)),
         "metrics": Value::from_iter(profiles),
         "findings": Vec::<json::Finding>::of(&difference.findings),

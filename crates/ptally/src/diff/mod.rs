@@ -1,5 +1,6 @@
 //! `ptally diff`: what changed between two runs, or two moments of one.
 
+mod holders;
 mod json;
 mod text;
 

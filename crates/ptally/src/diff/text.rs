@@ -35,6 +35,13 @@ pub fn write(out: &mut dyn Write, difference: &Difference, extent: &Extent) -> i
     for finding in &difference.findings {
         write_finding(out, finding, &[], 11)?;
     }
+    if let Some(changes) = &difference.holders {
+        super::holders::write(
+            out,
+            changes,
+            if extent.all { usize::MAX } else { extent.top },
+        )?;
+    }
     if let (Some(rows), Some([_, after])) = (&difference.rows, difference.ledgers()) {
         write_tree(out, tree::root_name(&after.entries), rows, extent.all)?;
     }

@@ -30,6 +30,7 @@ const SCRIPTS: &[&str] = &[
     include_str!("web/ledger-tree.js"),
     include_str!("web/ledger-panel.js"),
     include_str!("web/owners-panel.js"),
+    include_str!("web/holders-panel.js"),
     include_str!("web/pages-panel.js"),
     include_str!("web/map-panel.js"),
     include_str!("web/chart.js"),

@@ -39,6 +39,11 @@ pub fn write(out: &mut dyn Write, title: &str, entries: &[Entry], rows: usize) -
         _ => tree.fold_within(rows),
     };
     let is_estimate = entries.len() > 1 && entries.iter().all(|entry| entry.how != How::Counted);
+    write_rows(out, &tree, is_estimate)
+}
+
+/// Writes the rows that a folded tree shows. If all are estimated, only its root says so.
+pub fn write_rows(out: &mut dyn Write, tree: &Tree, is_estimate: bool) -> io::Result<()> {
     for (branches, row) in tree.lines() {
         let ([_, resident], [_, swapped]) = (row.resident, row.swapped);
         let percent = resident as f64 * 100.0 / tree.resident[1].max(1) as f64;

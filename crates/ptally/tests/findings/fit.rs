@@ -151,7 +151,9 @@ fn live_memory_gets_its_census_and_the_next_step() {
     let found = first(&ledger, "live");
     assert_near("live", found.bytes, 40_000 * 1000, 2.0);
     assert!(
-        found.text.contains("40,000") && found.remedy.contains("ptally record"),
+        found.text.contains("40,000")
+            && found.remedy.starts_with("`ptally holders ")
+            && found.remedy.contains("ptally record"),
         "{found:#?}"
     );
 

@@ -108,6 +108,27 @@ fn source_frames_lead_and_noise_gets_no_card() {
 }
 
 #[test]
+fn saved_holders_have_a_panel() {
+    let scratch = Scratch::new();
+    let program = scratch.compile("holders/known.c", "known", &[]);
+    let mut running = support::Running::start(&mut scratch.command(program, &[]));
+    for name in ["before.ptally", "after.ptally"] {
+        running.line();
+        stdout_of(&mut scratch.ptally(&["holders", &running.pid(), "--pause", "-o", name]));
+        std::io::Write::write_all(running.child.stdin.as_mut().unwrap(), b"\n").unwrap();
+    }
+    make_page(&scratch, "before", &[]);
+    stdout_of(&mut scratch.ptally(&[
+        "diff",
+        "before.ptally",
+        "after.ptally",
+        "--html",
+        "grown.html",
+    ]));
+    browse(&scratch, "holders.cjs");
+}
+
+#[test]
 fn a_diff_shows_what_changed() {
     let scratch = Scratch::new();
     for (name, leak_rate) in [("a", 1), ("b", 3)] {

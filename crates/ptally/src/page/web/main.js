@@ -3,6 +3,7 @@
 import { startAddress } from "./address.js";
 import { openingTime, startAnswer } from "./answer.js";
 import { byId, fill, html, isDark, sentence } from "./dom.js";
+import { startHolders } from "./holders-panel.js";
 import { startLedger } from "./ledger-panel.js";
 import { startMap } from "./map-panel.js";
 import { startOwners } from "./owners-panel.js";
@@ -55,6 +56,7 @@ startAnswer();
 startTimeline();
 startLedger();
 startOwners();
+startHolders();
 startStacks();
 startPages();
 startMap();

@@ -18,10 +18,10 @@ function leafCount({ children }) {
 
 /**
  * @param {OwnerRow} parent
- * @param {boolean} isOpen
+ * @param {(row: OwnerRow) => boolean} isOpen
  * @returns {HTMLElement[]}
  */
-function ownerBranches(parent, isOpen) {
+export function ownerBranches(parent, isOpen) {
   return parent.children.map((row) => {
     const isLeaf = row.children.length === 0;
     const line = html(
@@ -33,7 +33,7 @@ function ownerBranches(parent, isOpen) {
       isLeaf && html("span", { class: "quiet" }, ` ${row.description ?? ""}`),
     );
     if (isLeaf) return line;
-    return html("details", { open: isOpen || undefined }, line, ...ownerBranches(row, isOpen));
+    return html("details", { open: isOpen(row) || undefined }, line, ...ownerBranches(row, isOpen));
   });
 }
 
@@ -58,7 +58,11 @@ async function drawOwners() {
   const { problems, unclaimed = [] } = owners;
   byId("owners-caption").textContent =
     `Allocated bytes, resident or not, ${at(found.point.time)}: ${size(tree.bytes)}.`;
-  fill(byId("owner-tree"), ownerBranches(tree, leafCount(tree) <= MOST_OPEN_OWNERS));
+  const isOpen = leafCount(tree) <= MOST_OPEN_OWNERS;
+  fill(
+    byId("owner-tree"),
+    ownerBranches(tree, () => isOpen),
+  );
   fill(byId("owner-notes"), [
     ...problems.map((problem) => html("li", {}, ...sentence(problem))),
     ...unclaimed.map(({ bytes, stack }) =>

@@ -20,6 +20,7 @@ interface Head {
   heapPeakTime: number | null;
   /** What a diff compares. */
   sides?: [string, string];
+  holderChanges?: { root: string; before: number; after: number; trail: string }[] | null;
   /** The times at which the figures by stack change. */
   steps: number[];
   /** The same for CPU samples, which have times of their own. */
@@ -77,6 +78,7 @@ interface LedgerPart {
   /** Its figures for the rows of the part `range-PROCESS`, by their ids. */
   inRange: Record<number, RowFigures>;
   ownerTree: OwnerRow | null;
+  holders: { tree: OwnerRow; notes: string[] } | null;
 }
 
 interface RowName {
