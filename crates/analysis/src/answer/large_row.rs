@@ -212,6 +212,12 @@ pub(super) fn stacks(
     held: Option<&Ranking>,
 ) -> Result<Option<Profile>, Error> {
     let (recording, row) = (reader.recording, LargeRow::of(ledger));
+    if recording.number(key::ATTACHED)?.is_some() {
+        let filter = Filter::of_process(moment.process.upid);
+        let since = Profile::filtered(source, reader, Metric::Live, &filter)?;
+        let title = "Allocated since attaching and still live";
+        return Ok(since.map(|since| Profile { title, ..since }));
+    }
     let profile = match row.and_then(|row| row.metric) {
         Some(Metric::Resident) => match held {
             Some(held) => Profile::titled(source, recording, "Memory in use", held.clone())?,

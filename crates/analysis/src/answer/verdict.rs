@@ -9,7 +9,7 @@ use crate::stacks::blame;
 use anyhow::Result;
 use ptally_base::units::{elapsed, size};
 use ptally_formats::about_memory;
-use ptally_ledger::{Explanation, Incomplete};
+use ptally_ledger::{Explanation, Incomplete, path};
 use ptally_store::{Metric, Process, key};
 
 fn percent(part: u64, whole: u64) -> String {
@@ -100,6 +100,23 @@ pub(super) fn of_recording(
     // What `explain` saves is one moment.
     if ledger.incomplete.is_some() || recording.number(key::END)? == Some(recording.start()?) {
         return Ok(of_ledger(ledger, row, false));
+    }
+    if let Some(attached) = recording.number(key::ATTACHED)?
+        && moment.asked_time().is_none()
+    {
+        let time = elapsed(attached, recording.number(key::END)?.unwrap_or(attached));
+        let since = answer.memory.as_ref();
+        let kept = since.map_or(0, |since| since.ranking.total.value.unsigned_abs());
+        return Ok(format!(
+            "In the {time} since attaching, the heap of {} grew by {}{}; of its {} of RSS, {} was allocated earlier and has no stacks.",
+            name(&(&moment.process).into()),
+            size(kept),
+            since
+                .and_then(|since| mostly(since, kept))
+                .unwrap_or_default(),
+            size(ledger.rss),
+            size(ledger.resident_under(path::EARLIER)),
+        ));
     }
     let of_row = (answer.memory.as_ref()).zip(row).filter(|(profile, row)| {
         row.metric == Some(profile.ranking.metric) && profile.ranking.metric != Metric::Peak

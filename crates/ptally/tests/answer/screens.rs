@@ -49,6 +49,23 @@ fn what_is_left_out_is_a_flag_away() {
 }
 
 #[test]
+fn a_recording_of_a_running_process_leads_with_what_it_kept_since() {
+    let scratch = with_program();
+    record(&scratch, "--exact -e heap ./app paths");
+    let attach = "INSERT INTO metadata (name, int_value) SELECT 'heap_attached_ts', min(start_ts) FROM process;
+        INSERT INTO ledger_entry (ledger_id, path, resident, swapped, how)
+            SELECT id, 'heap/live/earlier', 900 << 20, 0, 'counted' FROM ledger";
+    stdout_of(&mut scratch.command("sqlite3", &["run.ptally", attach]));
+    let text = run(&scratch, "report run.ptally");
+    for words in [
+        "since attaching, the heap of app grew by 50.0 MiB, mostly from one_cause.c handle_request",
+        "900.0 MiB was allocated earlier",
+    ] {
+        assert!(text.lines().next().unwrap().contains(words), "{text}");
+    }
+}
+
+#[test]
 fn a_crowd_of_processes_notes_and_findings_fits_and_is_counted() {
     let scratch = with_program();
     scratch.compile("one_cause.c", "static", &["-static"]);
