@@ -1,5 +1,6 @@
 //! Matches the stacks of two recordings by their functions' names, so that builds may differ.
 
+use crate::stacks::Stack;
 use anyhow::Result;
 use ptally_store::{Amount, CallsiteId, Frame, Mapping, MappingId, Metric, Recording, StackTable};
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -50,6 +51,16 @@ impl StackChange {
     pub fn change(&self) -> i64 {
         self.amounts[1].value.saturating_sub(self.amounts[0].value)
     }
+}
+
+/// The figure of the stacks that read the same, on both sides.
+pub struct ReadChange {
+    /// How they read, with the lines of the one that changed most.
+    pub stack: Stack,
+    /// Before and after.
+    pub amounts: [Amount; 2],
+    /// How many they are.
+    pub stacks: u64,
 }
 
 /// One metric on both sides.
@@ -121,10 +132,40 @@ impl MatchedStacks {
         names
     }
 
-    /// The frames of one of the stacks behind `stack`, leaf first.
-    pub fn frames(&self, stack: &StackChange) -> Vec<Frame> {
-        let (side, callsite) = stack.example;
-        self.tables[side].leaf_first(callsite).cloned().collect()
+    /// The stacks of `profile` as they read when cut to `depth` lines, the largest change first.
+    /// Those that read the same are one. Unless it `shows_all`, frames are left out as in a report,
+    /// and so are the stacks that changed least.
+    pub fn as_read(
+        &self,
+        profile: &ProfileChange,
+        depth: usize,
+        shows_all: bool,
+    ) -> Vec<ReadChange> {
+        const MOST_READ: usize = 2000;
+        let most = if shows_all { usize::MAX } else { MOST_READ };
+        let (mut rows, mut known) = (Vec::new(), FxHashMap::default());
+        for change in profile.stacks.iter().take(most) {
+            let (side, callsite) = change.example;
+            let frames = self.tables[side].leaf_first(callsite);
+            let stack = Stack::of_frames(frames, (!shows_all).then_some(profile.metric)).cut(depth);
+            // Lines move from build to build.
+            let names = stack
+                .via
+                .iter()
+                .chain(&stack.lines)
+                .map(|line| line.name.clone());
+            let at = *known.entry(names.collect::<Vec<_>>()).or_insert(rows.len());
+            rows.extend((at == rows.len()).then_some(ReadChange {
+                stack,
+                amounts: Default::default(),
+                stacks: 0,
+            }));
+            rows[at].amounts[0] += change.amounts[0];
+            rows[at].amounts[1] += change.amounts[1];
+            rows[at].stacks += 1;
+        }
+        rows.sort_by_key(|row| Reverse(row.amounts[1].value.abs_diff(row.amounts[0].value)));
+        rows
     }
 }
 

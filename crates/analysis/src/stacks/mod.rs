@@ -16,4 +16,4 @@ pub use line::Line;
 pub(crate) use line::{is_interpreter, is_machinery};
 pub use ranking::{FunctionRow, Ranking, StackRow};
 pub use reader::Reader;
-pub use stack::{Stack, lines};
+pub use stack::Stack;

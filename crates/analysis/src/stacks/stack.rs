@@ -2,7 +2,7 @@
 
 use super::line::{Line, Role};
 use super::wrappers::Wrappers;
-use ptally_store::Frame;
+use ptally_store::{EventKind, Frame, Metric};
 use std::fmt;
 use std::rc::Rc;
 
@@ -44,6 +44,25 @@ impl Stack {
         Self {
             lines,
             ..Self::default()
+        }
+    }
+
+    /// `frames`, leaf first, where their recording is not at hand. They are arranged for `metric`,
+    /// or else all shown.
+    pub(crate) fn of_frames<'a>(
+        frames: impl Iterator<Item = &'a Frame>,
+        metric: Option<Metric>,
+    ) -> Self {
+        let all: Vec<_> = frames
+            .flat_map(|frame| Line::all_of(frame, ""))
+            .map(Rc::new)
+            .collect();
+        match metric.map(Metric::event) {
+            None => Self::whole(all),
+            Some(event) => Self::arranged(
+                &all,
+                (event == EventKind::Heap).then_some(&Wrappers::default()),
+            ),
         }
     }
 
@@ -114,7 +133,7 @@ impl Stack {
     }
 
     /// The first `depth` lines.
-    pub(super) fn cut(&self, depth: usize) -> Self {
+    pub(crate) fn cut(&self, depth: usize) -> Self {
         Self {
             lines: self.lines.iter().take(depth).cloned().collect(),
             via: self.via.clone(),
@@ -168,11 +187,4 @@ fn entry_into(inside: &[Rc<Line>]) -> Option<Rc<Line>> {
         }),
         false => Rc::clone(entry),
     })
-}
-
-/// What is worth reading of `frames`, leaf first, where their recording is not at hand.
-pub fn lines(frames: &[Frame]) -> Vec<Line> {
-    let all = frames.iter().flat_map(|frame| Line::all_of(frame, ""));
-    let stack = Stack::arranged(&all.map(Rc::new).collect::<Vec<_>>(), None);
-    stack.lines.into_iter().map(Rc::unwrap_or_clone).collect()
 }

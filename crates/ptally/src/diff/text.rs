@@ -1,10 +1,7 @@
 //! A [`Difference`] as text.
 
 use crate::render::{tree, write_finding};
-use ptally_analysis::diff::{
-    CensusChange, Difference, GroupSize, MatchedStacks, ProfileChange, StackChange,
-};
-use ptally_analysis::stacks::lines;
+use ptally_analysis::diff::{CensusChange, Difference, GroupSize, MatchedStacks, ProfileChange};
 use ptally_base::printable;
 use ptally_base::units::{Unit, change, count, size};
 use ptally_ledger::{Folding, Tree};
@@ -189,34 +186,20 @@ fn write_profile(
         &format!("{}, by stack:", title(metric)),
     )?;
 
-    let stands_out = |stack: &StackChange| {
-        let noise = difference
-            .standard_error(metric, stack.amounts)
-            .saturating_mul(SIGNIFICANT_ERRORS);
-        extent.all || stack.change().unsigned_abs() > noise
+    let stands_out = |[before, after]: [Amount; 2]| {
+        let errors = difference.standard_error(metric, [before, after]);
+        let noise = errors.saturating_mul(SIGNIFICANT_ERRORS) * u64::from(!extent.all);
+        after.value.abs_diff(before.value) > noise
     };
-    let mut room = if extent.all { usize::MAX } else { extent.top };
-    let (mut others, mut rest) = (0, [Amount::default(); 2]);
-    for stack in &profile.stacks {
-        if room == 0 || stack.change() == 0 || !stands_out(stack) {
-            others += 1;
-            rest[0] += stack.amounts[0];
-            rest[1] += stack.amounts[1];
-            continue;
-        }
-        room -= 1;
-        let lines = lines(&stacks.frames(stack));
-        // What calls `main` is the same everywhere.
-        let to_main = lines
-            .split_inclusive(|line| line.name == "main")
-            .next()
-            .unwrap_or_default();
-        for (depth, line) in to_main.iter().take(extent.frames.max(1)).enumerate() {
-            let text = format!("{}  {}", line.name, line.place);
-            match depth {
-                0 => write_figures(out, stack.amounts, &format!("  {}", text.trim_end()))?,
-                _ => writeln!(out, "{:37}← {}", "", text.trim_end())?,
-            }
+    let room = if extent.all { usize::MAX } else { extent.top };
+    let (mut others, mut rest) = (profile.stacks.len() as u64, profile.totals);
+    let rows = stacks.as_read(profile, extent.frames.max(1), extent.all);
+    for row in rows.iter().filter(|row| stands_out(row.amounts)).take(room) {
+        others -= row.stacks;
+        rest = [0, 1].map(|side| rest[side] - row.amounts[side]);
+        write_figures(out, row.amounts, &format!("  {}", row.stack.head()))?;
+        for caller in row.stack.lines.iter().skip(1) {
+            writeln!(out, "{:37}← {caller}", "")?;
         }
     }
     match others {

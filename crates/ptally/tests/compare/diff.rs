@@ -58,7 +58,7 @@ fn stacks_of_two_builds_are_matched_by_name() {
         &scratch,
         "diff old.ptally new.ptally",
         0,
-        "+8.0 MiB    4.0 MiB   12.0 MiB    keep  two_builds.c:",
+        "+8.0 MiB    4.0 MiB   12.0 MiB    two_builds.c:",
     );
     expect(
         &scratch,
