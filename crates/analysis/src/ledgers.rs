@@ -156,7 +156,9 @@ fn completed(
             for finding in &mut ledger.findings {
                 finding.text += &format!(" (in the walk at {when})");
             }
-            findings::merge(&mut ledger, Vec::new());
+            // Each keeps only what its rows still hold.
+            let carried = std::mem::take(&mut ledger.findings);
+            findings::merge(&mut ledger, carried);
             let owners = ledger.owners.as_ref().filter(|_| rules.is_some());
             (ledger.notes).extend(owners.map(|_| format!("{OWNERS_OF} {when}")));
         }
