@@ -600,7 +600,7 @@ impl StackCache {
         let (walk, generation) = (&mut self.walk, self.epoch as u32);
         let rule_for = |pc| rule::cached(pc, generation, || modules::rule_at(session, pc));
         let kept = walk.take(caller, rule_for);
-        let is_provable = !self.merges || self.merger.find(session, self.epoch, walk);
+        let is_provable = !self.merges || self.merger.find(session, self.epoch, walk, rule_for);
         let proof = walk.proof().filter(|_| is_provable);
         let (thread, handle) = (
             state.id.load(Relaxed),

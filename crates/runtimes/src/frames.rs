@@ -11,7 +11,7 @@ use std::sync::Arc;
 pub const RUNTIMES: &[Runtime] = &[
     crate::jvm::frames::RUNTIME,
     crate::python::RUNTIME,
-    crate::v8::frames::RUNTIME,
+    crate::v8::RUNTIME,
 ];
 
 /// How to tell that a process has a runtime, and to begin reading its frames.

@@ -11,7 +11,7 @@ pub mod python;
 mod sink;
 #[cfg(test)]
 mod tests;
-mod v8;
+pub mod v8;
 
 pub use areas::areas;
 pub use go::objects::GoHeap;
@@ -36,6 +36,7 @@ pub fn claim_areas(process: &Process, sink: &mut dyn Sink) {
 pub fn origin(language: Language, function: &str, file: &str) -> Origin {
     match language {
         Language::Python => python::origin(function, file),
+        Language::JavaScript => v8::origin(file),
         _ => Origin::Client,
     }
 }

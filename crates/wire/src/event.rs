@@ -350,6 +350,8 @@ numbered! {
         UnknownPython,
         /// Something stands before CPython's allocator of small objects.
         SmallObjectsUnseen,
+        /// The program has a V8 whose frames cannot be read.
+        UnknownV8,
     }
 }
 

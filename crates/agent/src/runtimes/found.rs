@@ -23,6 +23,19 @@ pub struct Frames {
     pub list: [(u64, usize); MAX_FRAMES],
 }
 
+impl Frames {
+    /// Brings the frames that two runtimes have added into one order, keeping that of each.
+    pub fn interleave(&mut self) {
+        let list = self.list.get_mut(..self.count).unwrap_or_default();
+        for mut index in 1..list.len() {
+            while index > 0 && list[index - 1].1 < list[index].1 {
+                list.swap(index - 1, index);
+                index -= 1;
+            }
+        }
+    }
+}
+
 /// Takes the source frames of a stack, leaf first.
 pub struct Found<'a> {
     session: Session,

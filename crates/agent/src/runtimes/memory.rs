@@ -63,6 +63,11 @@ impl Guarded {
 }
 
 impl Memory for Guarded {
+    fn probe(&self, address: u64) -> Option<()> {
+        self.entry(address as usize).set(0);
+        self.ask(address as usize, 1)
+    }
+
     #[inline(always)]
     fn read(&self, address: u64, into: &mut [u8]) -> Option<()> {
         let (first, bytes) = (address as usize, into.len());

@@ -2,10 +2,11 @@
 
 use super::found::{Found, Frames};
 use super::memory::Guarded;
-use super::python;
+use super::{python, v8};
 use crate::ring::DROPPED;
 use crate::session::Session;
 use crate::unwind::Walk;
+use crate::unwind::rule::Rule;
 use ptally_frames::NativeFrame;
 use ptally_wire::{Event, MAX_FRAMES, NO_STACK, ReturnAddresses};
 
@@ -45,6 +46,7 @@ pub struct Merger {
     /// The last stack that was sent, root first: return addresses, and the ids of source frames.
     words: [u64; 2 * MAX_FRAMES],
     found: Frames,
+    v8: v8::State,
 }
 
 impl Merger {
@@ -64,10 +66,21 @@ impl Merger {
 
     /// Finds the source frames for `walk`. Returns whether the walk's proof and the
     /// [`Self::digest`] are enough to recognise them.
-    pub fn find(&mut self, session: Session, epoch: u64, walk: &Walk) -> bool {
+    pub fn find(
+        &mut self,
+        session: Session,
+        epoch: u64,
+        walk: &Walk,
+        rule_for: impl Fn(usize) -> Rule,
+    ) -> bool {
         let mut found = Found::new(&mut self.found, session, epoch);
         python::frames(Natives(walk), &self.memory, &mut found);
-        true
+        let state = (&self.memory, &self.v8);
+        let has_v8 = v8::frames(Natives(walk), rule_for, state, &mut found);
+        if has_v8 && python::is_present() {
+            self.found.interleave();
+        }
+        !has_v8
     }
 
     /// Gives `handle` the stack of `walk` and of what was found for it. Source frames take the

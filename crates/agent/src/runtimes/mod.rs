@@ -9,6 +9,7 @@ mod found;
 mod memory;
 mod merger;
 pub mod python;
+mod v8;
 
 pub use memory::{note_unmapping, unmappings};
 pub use merger::Merger;
@@ -20,20 +21,24 @@ use core::ffi::CStr;
 use core::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 /// A module that exports one of these holds a runtime.
-const MARKS: [&CStr; 1] = [ptally_frames::python::Python::MARK];
+const MARKS: [&CStr; 2] = [
+    ptally_frames::python::Python::MARK,
+    ptally_frames::v8::MAJOR_VERSION,
+];
 
 /// Such a module is being loaded.
 static IS_EXPECTED: AtomicBool = AtomicBool::new(false);
 
 /// Whether the frames of any runtime are read.
 pub fn any() -> bool {
-    python::is_present()
+    python::is_present() || v8::is_present()
 }
 
 /// Finds the runtimes among the loaded modules. No other thread may be loading or unloading one.
 pub fn look(session: Session) {
     let had_any = any();
     let is_settled = python::look(session);
+    v8::look(session);
     IS_EXPECTED.store(!is_settled, Relaxed);
     if any() != had_any {
         generation::advance();

@@ -3,9 +3,7 @@
 use crate::Memory;
 use core::ops::Range;
 
-const PIECE: usize = 512;
-
-pub(super) struct Bytes<'a, M> {
+pub(super) struct Bytes<'a, M, const PIECE: usize = 512> {
     memory: &'a M,
     unread: Range<u64>,
     piece: [u8; PIECE],
@@ -15,6 +13,12 @@ pub(super) struct Bytes<'a, M> {
 
 impl<'a, M: Memory> Bytes<'a, M> {
     pub fn new(memory: &'a M, range: Range<u64>) -> Self {
+        Self::in_pieces(memory, range)
+    }
+}
+
+impl<'a, M: Memory, const PIECE: usize> Bytes<'a, M, PIECE> {
+    pub fn in_pieces(memory: &'a M, range: Range<u64>) -> Self {
         Self {
             memory,
             unread: range,

@@ -48,10 +48,7 @@ impl<const N: usize> Table<N> {
 
 /// A number that stands for `words`.
 pub fn hash(words: &[u64]) -> u64 {
-    words.iter().fold(0x243f_6a88_85a3_08d3, |hash, &word| {
-        let product = u128::from(hash ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15);
-        (product >> 64) as u64 ^ product as u64
-    })
+    words.iter().copied().fold(0, crate::mix)
 }
 
 /// The small integer that `word` is, unless it is a pointer.

@@ -3,12 +3,14 @@
 //! V8's `v8dbg_` symbols describe only some of this, so the rest is by release, and the symbols
 //! confirm that a build is the usual one. Offsets count from the start of an object.
 
+use core::ffi::CStr;
+
 /// Every page of the heap starts on such a boundary.
 pub const PAGE_ALIGNMENT: u64 = 256 << 10;
 
 /// The symbol by which a module is known to hold V8.
-pub const MAJOR_VERSION: &str = "_ZN2v88internal7Version6major_E";
-const MINOR_VERSION: &str = "_ZN2v88internal7Version6minor_E";
+pub const MAJOR_VERSION: &CStr = c"_ZN2v88internal7Version6major_E";
+const MINOR_VERSION: &CStr = c"_ZN2v88internal7Version6minor_E";
 
 /// The index of each word in the record that describes a page.
 pub struct PageRecord {
@@ -331,47 +333,34 @@ static LAYOUTS: [Layout; 3] = [
     },
 ];
 
-/// A V8 whose frames cannot be read.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct UnknownBuild {
-    /// Its major and minor version.
-    pub version: (u32, u32),
-    /// Whether that release is known, though not as it was built here.
-    pub is_known_release: bool,
-}
-
 impl Layout {
-    /// The layout of the V8 whose exported numbers `value_of` reads.
-    pub fn find(value_of: impl Fn(&str) -> Option<u32>) -> Result<&'static Self, UnknownBuild> {
-        let [major, minor] = [MAJOR_VERSION, MINOR_VERSION].map(|name| value_of(name).unwrap_or(0));
-        let release = LAYOUTS.iter().find(|known| known.version == (major, minor));
-        let unknown = UnknownBuild {
-            version: (major, minor),
-            is_known_release: release.is_some(),
-        };
-        (release.filter(|layout| layout.is_borne_out(value_of))).ok_or(unknown)
+    /// The layout of the V8 whose exported numbers `value_of` reads, if it is a known one.
+    pub fn find(value_of: impl Fn(&CStr) -> Option<u32>) -> Option<&'static Self> {
+        let version = (value_of(MAJOR_VERSION)?, value_of(MINOR_VERSION)?);
+        let release = LAYOUTS.iter().find(|known| known.version == version);
+        release.filter(|layout| layout.is_borne_out(value_of))
     }
 
     /// Compressed pointers, a sandbox or a missing part would change one of these.
-    fn is_borne_out(&self, value_of: impl Fn(&str) -> Option<u32>) -> bool {
+    fn is_borne_out(&self, value_of: impl Fn(&CStr) -> Option<u32>) -> bool {
         let shared_type = self.types[Kind::SharedInfo as usize];
         let required = [
-            ("v8dbg_TaggedSize", 8),
-            ("v8dbg_CodeKindBaseline", self.code.baseline),
+            (c"v8dbg_TaggedSize", 8),
+            (c"v8dbg_CodeKindBaseline", self.code.baseline),
             (
-                "v8dbg_type_SharedFunctionInfo__SHARED_FUNCTION_INFO_TYPE",
+                c"v8dbg_type_SharedFunctionInfo__SHARED_FUNCTION_INFO_TYPE",
                 shared_type.into(),
             ),
             (
-                "v8dbg_class_JSFunction__shared__SharedFunctionInfo",
+                c"v8dbg_class_JSFunction__shared__SharedFunctionInfo",
                 self.closure_shared as u32,
             ),
             (
-                "v8dbg_class_BytecodeArray__data__uintptr_t",
+                c"v8dbg_class_BytecodeArray__data__uintptr_t",
                 self.bytecode.header as u32,
             ),
         ];
-        let code_size = value_of("v8dbg_class_Code__instruction_size__int");
+        let code_size = value_of(c"v8dbg_class_Code__instruction_size__int");
         (required.iter()).all(|&(name, value)| value_of(name) == Some(value))
             && code_size.is_none_or(|offset| offset as usize == self.code.size)
     }

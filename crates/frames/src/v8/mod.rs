@@ -17,6 +17,6 @@ mod tests;
 
 pub use function::{Call, Description, push_all};
 pub use heap::{Caches, Heap, Table, hash};
-pub use layout::{Layout, MAJOR_VERSION, PAGE_ALIGNMENT, PAGE_RECORDS, PageRecord, UnknownBuild};
+pub use layout::{Layout, MAJOR_VERSION, PAGE_ALIGNMENT, PAGE_RECORDS, PageRecord};
 pub use positions::Calls;
-pub use stack::{Frame, Interrupted, Running, Site, Stub};
+pub use stack::{Frame, Interrupted, Running, Site, Stub, is_marker};

@@ -81,9 +81,18 @@ impl<S: Memory> Frame<'_, S> {
     }
 
     fn marker(&self) -> Option<u64> {
-        (self.slot(CONTEXT_OR_MARKER))
-            .filter(|word| word % 2 == 0 && (2..=LAST_MARKER).contains(word))
+        self.slot(CONTEXT_OR_MARKER).filter(|&word| is_marker(word))
     }
+
+    /// Whether its slots look like those of a frame of V8's.
+    pub fn may_be_v8s(&self) -> bool {
+        self.closure().or(self.marker()).is_some()
+    }
+}
+
+/// Whether `word` may be what a frame that is not JavaScript's has just below its frame pointer.
+pub fn is_marker(word: u64) -> bool {
+    word.is_multiple_of(2) && (2..=LAST_MARKER).contains(&word)
 }
 
 /// What runs in a frame.

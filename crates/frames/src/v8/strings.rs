@@ -121,7 +121,8 @@ impl<M: Memory> Heap<'_, M> {
         let key = |block: u32| script.wrapping_add(block.into());
         let known = |block| Some((block, Lines(self.caches.lines.get(key(block))?)));
         let (first, mut lines) = (1..=last).rev().find_map(known).unwrap_or_default();
-        let mut bytes = Bytes::new(self.memory, text.bytes(first * block_length..position));
+        let unread = text.bytes(first * block_length..position);
+        let mut bytes = Bytes::<_, 4096>::in_pieces(self.memory, unread);
         let mut count = |characters, lines: &mut Lines| {
             (0..characters).try_for_each(|_| bytes.fixed(text.width).map(|unit| lines.add(unit)))
         };

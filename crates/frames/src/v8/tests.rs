@@ -6,15 +6,15 @@ use crate::{NativeFrame, Text};
 
 const START: u64 = 0x10_0000;
 
-fn exports(version: (u32, u32), tagged_size: u32) -> impl Fn(&str) -> Option<u32> {
-    move |name| match name {
-        MAJOR_VERSION => Some(version.0),
-        _ if name.contains("minor") => Some(version.1),
+fn exports(version: (u32, u32), tagged_size: u32) -> impl Fn(&core::ffi::CStr) -> Option<u32> {
+    move |name| match name.to_str().unwrap() {
+        name if name.contains("major") => Some(version.0),
+        name if name.contains("minor") => Some(version.1),
         "v8dbg_TaggedSize" => Some(tagged_size),
         "v8dbg_CodeKindBaseline" => Some(10),
-        _ if name.ends_with("SHARED_FUNCTION_INFO_TYPE") => Some(282),
-        _ if name.contains("JSFunction__shared") => Some(32),
-        _ if name.contains("BytecodeArray__data") => Some(64),
+        name if name.ends_with("SHARED_FUNCTION_INFO_TYPE") => Some(282),
+        name if name.contains("JSFunction__shared") => Some(32),
+        name if name.contains("BytecodeArray__data") => Some(64),
         _ => None,
     }
 }
@@ -147,13 +147,6 @@ fn no_damage_makes_the_reader_panic_or_hang() {
 #[test]
 fn another_release_or_build_is_refused() {
     for (version, tagged_size) in [((13, 7), 8), ((13, 6), 4)] {
-        let expected = UnknownBuild {
-            version,
-            is_known_release: version == (13, 6),
-        };
-        assert_eq!(
-            Layout::find(exports(version, tagged_size)).err(),
-            Some(expected)
-        );
+        assert!(Layout::find(exports(version, tagged_size)).is_none());
     }
 }

@@ -65,7 +65,7 @@ fn alone_a_running_python_has_frames_too() {
     let mut recorder = scratch.ptally(&record).spawn().unwrap();
     let has_reader = |task: std::io::Result<std::fs::DirEntry>| {
         std::fs::read_to_string(task.unwrap().path().join("comm"))
-            .is_ok_and(|name| name == "ptally-python\n")
+            .is_ok_and(|name| name == "ptally-frames\n")
     };
     let tasks = format!("/proc/{}/task", recorder.id());
     eventually("ptally samples", || {

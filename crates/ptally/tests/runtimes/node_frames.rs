@@ -7,6 +7,8 @@ use std::path::{Path, PathBuf};
 const CPU: &str = "SELECT callsite_id, count(*) FROM perf_sample GROUP BY 1";
 const MARKED_CALLS: &str = "SELECT callsite_id, value FROM metric_by_stack \
     WHERE metric = 'syscalls' AND function = 'getpriority'";
+const MARKED_BUFFERS: &str = "SELECT callsite_id, sum(allocated) >> 22 AS marks FROM heap_change \
+    JOIN site ON site.id = site_id GROUP BY 1 HAVING marks > 0";
 /// `--max-opt` keeps code in the interpreter, or lets it reach Sparkplug, Maglev or TurboFan.
 const TIERS: [&str; 4] = ["--max-opt=0", "--max-opt=1", "--max-opt=2", "--max-opt=3"];
 
@@ -66,27 +68,28 @@ impl Recorded {
 
     /// The stacks, root first, and the values that `query` gives for call sites.
     fn stacks(&self, query: &str) -> Vec<(Vec<Frame>, u32)> {
-        let callsites = "SELECT c.id, parent_id, coalesce(f.name, ''), coalesce(source_file, ''), \
-            coalesce(line_number, 0), coalesce(origin, ''), type = 'jit' \
-            FROM stack_profile_callsite c JOIN stack_profile_frame f ON f.id = frame_id \
-            LEFT JOIN stack_profile_symbol s ON s.id = f.symbol_set_id";
-        let callsites = self.rows(callsites, |row| {
+        let frames = "SELECT f.id, coalesce(f.name, ''), coalesce(source_file, ''), \
+            coalesce(line_number, 0), coalesce(origin, ''), type = 'jit' FROM stack_profile_frame f \
+            LEFT JOIN stack_profile_symbol s ON s.symbol_set_id = f.symbol_set_id AND origin NOT NULL";
+        let frames = self.rows(frames, |row| {
             let frame = Frame {
-                name: row.get(2)?,
-                file: row.get(3)?,
-                line: row.get(4)?,
-                origin: row.get(5)?,
-                is_compiled: row.get(6)?,
+                name: row.get(1)?,
+                file: row.get(2)?,
+                line: row.get(3)?,
+                origin: row.get(4)?,
+                is_compiled: row.get(5)?,
             };
-            Ok((
-                row.get::<_, u32>(0)?,
-                (row.get::<_, Option<u32>>(1)?, frame),
-            ))
+            Ok((row.get(0)?, frame))
         });
-        let callsites: HashMap<_, _> = callsites.into_iter().collect();
+        let frames: HashMap<u32, _> = frames.into_iter().collect();
+        let callsites = "SELECT id, parent_id, frame_id FROM stack_profile_callsite";
+        let callsites = self.rows(callsites, |row| {
+            Ok((row.get(0)?, (row.get(1)?, row.get(2)?)))
+        });
+        let callsites: HashMap<u32, (Option<u32>, u32)> = callsites.into_iter().collect();
         let stack = |(leaf, value): (u32, u32)| {
             let ids = std::iter::successors(Some(leaf), |id| callsites[id].0);
-            let mut frames: Vec<_> = ids.map(|id| callsites[&id].1.clone()).collect();
+            let mut frames: Vec<_> = ids.map(|id| frames[&callsites[&id].1].clone()).collect();
             frames.reverse();
             (frames, value)
         };
@@ -236,6 +239,55 @@ fn the_stacks_of_system_calls_are_those_of_v8_in_node_22_and_24() {
     }
 }
 
+#[test]
+fn the_stacks_of_buffers_are_those_of_v8() {
+    for tier in [TIERS[0], TIERS[1], TIERS[3]] {
+        check_against_v8("-e heap", MARKED_BUFFERS, &system_node(), tier);
+    }
+    check_against_v8("-e heap --exact", MARKED_BUFFERS, &system_node(), TIERS[3]);
+}
+
+#[test]
+#[ignore = "scripts/test-conda runs it"]
+fn the_stacks_of_buffers_are_those_of_v8_in_node_22_and_24() {
+    for node in newer_nodes() {
+        for tier in TIERS {
+            check_against_v8("-e heap", MARKED_BUFFERS, &node, tier);
+        }
+    }
+}
+
+#[test]
+fn the_first_screen_names_the_line_that_keeps_buffers() {
+    let recorded = Recorded::new("", &system_node(), &[&script("js_service.js")]);
+    let report = stdout_of(&mut recorded.scratch.ptally(&["report", "r.ptally"]));
+    let first = report
+        .lines()
+        .take(35)
+        .find(|line| line.contains("js_service.js:"));
+    let leak = format!("js_service.js:{}", line_of("js_service.js", "leak"));
+    assert!(
+        first.is_some_and(|line| line.contains(&leak) && line.contains("remember")),
+        "{report}"
+    );
+}
+
+#[test]
+fn timers_and_ptrace_read_javascript_too() {
+    for engine in ["timers", "ptrace"] {
+        let flags = format!("-e cpu --cpu-engine {engine}");
+        let stacks =
+            Recorded::new(&flags, &system_node(), &[&script("js_burners.js"), "600"]).stacks(CPU);
+        let [heavy, light] = ["heavy", "light"].map(|name| sum(&stacks, &["main", name, "burn"]));
+        assert!(light > 0.0 && heavy > light, "{engine}: {heavy} to {light}");
+        assert_eq!(
+            heavy + light,
+            sum(&stacks, &["(top level)", "main", "burn"]),
+            "{engine}"
+        );
+    }
+}
+
 fn check_other_code(node: &Path) {
     let stacks = Recorded::new("-e cpu", node, &[&script("js_other_code.js")]).stacks(CPU);
     for (caller, code) in [
@@ -285,7 +337,7 @@ fn a_perf_map_names_what_has_no_function() {
 fn an_unknown_v8_gets_native_stacks_and_a_note() {
     let built = Scratch::new();
     let program = built.compile("future_v8.c", "future", &["-rdynamic"]);
-    for events in ["-e cpu", "-e syscalls"] {
+    for events in ["-e cpu", "-e heap", "-e syscalls"] {
         let recorded = Recorded::new(events, &program, &[]);
         let notes = recorded.rows("SELECT text FROM note", |row| row.get::<_, String>(0));
         let told = notes

@@ -3,12 +3,12 @@
 //! Engines that watch from outside all report the same records, which one [`Cpu`] source unwinds
 //! and counts. The agent's timers instead send finished stacks along with the heap's events.
 
+mod early;
 #[cfg(target_os = "linux")]
 mod faults;
 mod late_names;
 mod perf_map;
 mod pump;
-mod python;
 mod samples;
 #[cfg(target_os = "linux")]
 mod start;
@@ -19,10 +19,10 @@ pub(crate) use late_names::name_jit_frames;
 
 use crate::model::{Model, Place};
 use crate::source::Source;
+use early::EarlyReaders;
 use ptally_os::sampling;
 use ptally_store::{Metric, PerfSample, Upid, Value, key};
 use pump::Pump;
-use python::Pythons;
 use samples::Samples;
 use std::io;
 use std::sync::Arc;
@@ -108,15 +108,15 @@ impl Cpu {
         engine: Engine,
         period: Duration,
         sampler: impl sampling::Engine + 'static,
-        pythons: Arc<Pythons>,
+        early: Arc<EarlyReaders>,
     ) -> io::Result<Self> {
         let is_read_late = engine == Engine::Perf;
         Ok(Self {
             engine,
             period,
             user_only: false,
-            pump: Pump::start(sampler, Some((Arc::clone(&pythons), is_read_late)))?,
-            samples: Samples::with_pythons(pythons),
+            pump: Pump::start(sampler, Some((Arc::clone(&early), is_read_late)))?,
+            samples: Samples::with_early(early),
             declared: false,
         })
     }

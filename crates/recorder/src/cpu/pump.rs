@@ -1,6 +1,6 @@
 //! A thread that keeps an engine's small buffers empty, however busy the recorder is.
 
-use super::python::{Pythons, lock};
+use super::early::{EarlyReaders, lock};
 use ptally_os::sampling::{Engine, Kind, Record, Totals};
 use std::io::{self, PipeWriter, Write};
 use std::os::fd::{AsFd, BorrowedFd};
@@ -37,23 +37,23 @@ impl Queue {
 struct Shared {
     queue: Mutex<Queue>,
     /// Whose frames to read, and whether that is left to the pump.
-    pythons: Option<(Arc<Pythons>, bool)>,
+    readers: Option<(Arc<EarlyReaders>, bool)>,
 }
 
 impl Shared {
     fn deliver(&self, mut record: Record) {
-        if let Some((pythons, reads_frames)) = &self.pythons {
-            pythons.follow(&record);
+        if let Some((readers, reads_frames)) = &self.readers {
+            readers.follow(&record);
             if *reads_frames && let Kind::Sample(sample) = &mut record.kind {
-                pythons.read(record.pid, record.tid, Some(record.time), sample);
+                readers.read(record.pid, record.tid, Some(record.time), sample);
             }
         }
         lock(&self.queue).push(record);
     }
 
     fn wants_prompt_readers(&self) -> bool {
-        (self.pythons.as_ref())
-            .is_some_and(|(pythons, reads_frames)| *reads_frames && pythons.any())
+        (self.readers.as_ref())
+            .is_some_and(|(readers, reads_frames)| *reads_frames && readers.any())
             && !lock(&self.queue).stopping
     }
 
@@ -70,7 +70,7 @@ impl Shared {
                 readers.retain(|reader| !reader.is_finished());
                 if readers.is_empty() && self.wants_prompt_readers() {
                     readers.extend(engine.prompt_readers().into_iter().filter_map(|reader| {
-                        let builder = thread::Builder::new().name("ptally-python".to_owned());
+                        let builder = thread::Builder::new().name("ptally-frames".to_owned());
                         builder
                             .spawn_scoped(scope, move || read_promptly(reader))
                             .ok()
@@ -97,14 +97,14 @@ pub(super) struct Pump {
 }
 
 impl Pump {
-    /// `pythons` follow the records. With the flag, they are shown each sample as soon as can be.
+    /// `readers` follow the records. With the flag, they are shown each sample as soon as can be.
     pub fn start(
         engine: impl Engine + 'static,
-        pythons: Option<(Arc<Pythons>, bool)>,
+        readers: Option<(Arc<EarlyReaders>, bool)>,
     ) -> io::Result<Self> {
         let (woken, wake) = ptally_os::pipe()?;
         let queue = Mutex::default();
-        let shared = Arc::new(Shared { queue, pythons });
+        let shared = Arc::new(Shared { queue, readers });
         let own = Arc::clone(&shared);
         let builder = thread::Builder::new().name("ptally-cpu".to_owned());
         Ok(Self {

@@ -1,7 +1,7 @@
 //! Follows an engine's records: keeps each process's address space, and unwinds its samples.
 
+use super::early::{EarlyReaders, Seen};
 use super::perf_map::PerfMap;
-use super::python::{Pythons, Seen};
 use super::store_sample;
 use crate::model::{Model, Place};
 use crate::processes::{ImageStart, Origin, SeenBy};
@@ -10,6 +10,7 @@ use crate::stacks::Frame;
 use crate::unwind::{Code, CopiedStack, End, Start, Subject, Unwinder, note_mapping};
 use ptally_os::sampling::{Kind, Record, Sample};
 use ptally_process::{Pid, Tid};
+use ptally_runtimes::{python, v8};
 use ptally_store::{Metric, PerfSample, Upid};
 use rustc_hash::FxHashMap;
 use std::sync::Arc;
@@ -27,7 +28,7 @@ pub(super) struct Samples {
     round: u64,
     /// If the samples are of page faults, how many each stands for.
     faults: Option<u32>,
-    pythons: Option<Arc<Pythons>>,
+    early: Option<Arc<EarlyReaders>>,
     /// How many samples of Python code were exact, were read a moment later, and came too late.
     python_samples: [u64; 3],
 }
@@ -37,7 +38,7 @@ struct Process {
     threads: FxHashMap<Tid, Thread>,
     /// Opened at the first frame of generated code, with the round in which it was last read.
     perf_map: Option<(PerfMap, u64)>,
-    has_python: bool,
+    is_read_early: bool,
 }
 
 #[derive(Default)]
@@ -58,7 +59,7 @@ impl Process {
             upid: model.processes.begin_named(start, name),
             threads: [(start.pid.main_thread(), main)].into_iter().collect(),
             perf_map: None,
-            has_python: false,
+            is_read_early: false,
         }
     }
 }
@@ -72,9 +73,9 @@ impl Samples {
         }
     }
 
-    pub fn with_pythons(pythons: Arc<Pythons>) -> Self {
+    pub fn with_early(early: Arc<EarlyReaders>) -> Self {
         Self {
-            pythons: Some(pythons),
+            early: Some(early),
             ..Self::default()
         }
     }
@@ -202,7 +203,7 @@ impl Samples {
                         .into_iter()
                         .collect(),
                     perf_map: None,
-                    has_python: false,
+                    is_read_early: false,
                 },
                 None => Process::begin(start, "", model),
             }
@@ -267,7 +268,20 @@ impl Samples {
                     Some(&Seen::Later(ref python, below)) => {
                         unwinder.unwind_python(&registers, &mut stack, code, python, Some(below))
                     }
-                    _ => unwinder.unwind(&registers, Start::Interrupted, &mut stack, code, subject),
+                    _ => match sample
+                        .attachment
+                        .as_ref()
+                        .and_then(|any| any.downcast_ref())
+                    {
+                        Some(names) => unwinder.unwind_v8(&registers, &mut stack, code, names),
+                        None => unwinder.unwind(
+                            &registers,
+                            Start::Interrupted,
+                            &mut stack,
+                            code,
+                            subject,
+                        ),
+                    },
                 };
                 let found: Vec<_> = walk.frames_named_by(&mut name_generated).collect();
                 match &found[..] {
@@ -286,11 +300,11 @@ impl Samples {
         }
         .stack(found);
         // One that is built into a program with another name is found only here.
-        if let Some(pythons) = &self.pythons
-            && runtimes.holds(&ptally_runtimes::python::RUNTIME)
-            && !std::mem::replace(&mut process.has_python, true)
+        if let Some(early) = &self.early
+            && (runtimes.holds(&python::RUNTIME) || runtimes.holds(&v8::RUNTIME))
+            && !std::mem::replace(&mut process.is_read_early, true)
         {
-            pythons.expect(pid, time);
+            early.expect(pid, time);
         }
         for note in runtimes.take_notes() {
             model.note(time, Some(process.upid), note);

@@ -1,6 +1,6 @@
 //! Starting the engines that Linux has.
 
-use super::{Cpu, Engine, Pythons};
+use super::{Cpu, EarlyReaders, Engine};
 use ptally_os::linux::perf::{Begin, Sampler, Trigger};
 use ptally_os::linux::ptrace::Suspender;
 use ptally_os::linux::tasks;
@@ -20,32 +20,32 @@ impl Cpu {
     fn with_perf_and(
         sampler: Sampler,
         period: Duration,
-        pythons: Arc<Pythons>,
+        early: Arc<EarlyReaders>,
     ) -> io::Result<Self> {
         let user_only = !sampler.samples_kernel();
         Ok(Self {
             user_only,
-            ..Self::new(Engine::Perf, period, sampler, pythons)?
+            ..Self::new(Engine::Perf, period, sampler, early)?
         })
     }
 
     /// Samples the running process `pid` with perf events.
     pub fn attach_with_perf(pid: Pid, period: Duration) -> io::Result<Self> {
         let (sampler, present) = attach(pid, period.into())?;
-        let pythons = Arc::<Pythons>::default();
-        present.iter().for_each(|record| pythons.follow(record));
-        let mut cpu = Self::with_perf_and(sampler, period, pythons)?;
+        let early = Arc::<EarlyReaders>::default();
+        present.iter().for_each(|record| early.follow(record));
+        let mut cpu = Self::with_perf_and(sampler, period, early)?;
         cpu.pump.insert(present.into_iter());
         Ok(cpu)
     }
 
     /// Samples the process `pid`, running or yet to exec, with ptrace.
     pub fn with_ptrace(pid: Pid, period: Duration) -> io::Result<Self> {
-        let pythons = Arc::<Pythons>::default();
-        let shared = Arc::clone(&pythons);
+        let early = Arc::<EarlyReaders>::default();
+        let shared = Arc::clone(&early);
         let inspect = move |pid, tid, sample: &mut _| _ = shared.read(pid, tid, None, sample);
         let sampler = Polling::new(Suspender::new(pid, Box::new(inspect))?, period);
-        Self::new(Engine::Ptrace, period, sampler, pythons)
+        Self::new(Engine::Ptrace, period, sampler, early)
     }
 }
 

@@ -31,6 +31,7 @@ fn consequence(limitation: Limitation) -> Option<&'static str> {
             "CPU samples are missing: a seccomp filter may forbid a system call that its threads' timers need",
         ),
         Limitation::UnknownPython => Some(ptally_runtimes::python::UNKNOWN),
+        Limitation::UnknownV8 => Some(ptally_runtimes::v8::UNKNOWN),
         Limitation::SmallObjectsUnseen => Some(
             "Python objects of up to 512 bytes have no stacks, as other hooks or PYTHONMALLOCSTATS are in use: \
              their arenas count as `mapped`",

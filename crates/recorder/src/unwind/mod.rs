@@ -7,13 +7,13 @@
 //! Before any of these, a runtime may name the frame and lead out of it.
 
 mod cfi;
+mod early;
 #[cfg(target_arch = "x86_64")]
 mod flow;
 mod go;
 mod guess;
 mod mapped;
 mod memory;
-mod python;
 mod rule;
 mod runtimes;
 mod tables;

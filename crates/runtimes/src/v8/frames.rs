@@ -5,7 +5,6 @@ use crate::frames::{FrameReader, MachineFrame, Named, Runtime, Step, Thread, Unr
 use ptally_base::{Language, Origin, Provenance};
 use ptally_frames::v8::{
     Caches, Call, Frame, Heap, Interrupted, Layout, MAJOR_VERSION, Running, Site, Stub,
-    UnknownBuild,
 };
 use ptally_frames::{Memory, NativeFrame, Text};
 use ptally_process::{Process, RuntimeFrame};
@@ -13,43 +12,23 @@ use rustc_hash::FxHashMap;
 use std::cell::RefCell;
 use std::sync::Arc;
 
-pub(crate) const RUNTIME: Runtime = Runtime {
+/// How a process is known to have V8.
+pub const RUNTIME: Runtime = Runtime {
     libraries: super::LIBRARIES,
-    symbol: MAJOR_VERSION,
-    open,
+    symbol: match MAJOR_VERSION.to_str() {
+        Ok(symbol) => symbol,
+        Err(_) => unreachable!(),
+    },
+    open: |process| Ok(Box::new(Reader::open(process)?)),
 };
+
+/// What the user is told of a V8 whose frames cannot be read.
+pub const UNKNOWN: &str = "its stacks have no JavaScript functions: those are read only from the \
+    usual builds of node 20, 22 and 24; `node --perf-basic-prof --interpreted-frames-native-stack` \
+    names them without lines";
 
 /// A program that makes code without end would otherwise make the caches grow without end.
 const MOST_SITES: usize = 1 << 16;
-
-fn open(process: &Process) -> Result<Box<dyn FrameReader>, Unreadable> {
-    let found = crate::exporter(process, super::LIBRARIES, MAJOR_VERSION);
-    let (module, version) = found.ok_or(Unreadable::NotYet)?;
-    process.u32(version).ok_or(Unreadable::NotYet)?;
-    let layout = Layout::find(|name| process.u32(process.symbol_in(module, name)?));
-    Ok(Box::new(Reader {
-        layout: layout.map_err(|build| Unreadable::Unknown(unknown_v8_note(build)))?,
-        caches: Box::default(),
-        recent: RecentReads::default(),
-        registers: Interrupted::default(),
-        sites: FxHashMap::default(),
-        stubs: FxHashMap::default(),
-    }))
-}
-
-/// What the user is told of a V8 whose frames cannot be read.
-pub fn unknown_v8_note(build: UnknownBuild) -> String {
-    let (major, minor) = build.version;
-    let cause = if build.is_known_release {
-        "was not built as node's usually is"
-    } else {
-        "is not that of node 20, 22 or 24"
-    };
-    format!(
-        "stacks have no JavaScript functions, as V8 {major}.{minor} {cause}; `node \
-         --perf-basic-prof --interpreted-frames-native-stack` names them without lines"
-    )
-}
 
 /// Who wrote the JavaScript in `file`.
 pub(crate) fn origin(file: &str) -> Origin {
@@ -62,10 +41,10 @@ pub(crate) fn origin(file: &str) -> Origin {
     }
 }
 
-struct Reader {
+pub(super) struct Reader {
     layout: &'static Layout,
     caches: Box<Caches>,
-    recent: RecentReads,
+    pub recent: RecentReads,
     /// Of the last frame that was interrupted.
     registers: Interrupted,
     /// By [`Running::key`], innermost first.
@@ -133,7 +112,32 @@ impl FrameReader for Reader {
 }
 
 impl Reader {
-    fn names_in(&mut self, frame: &Frame<Stack>, memory: &dyn crate::frames::Memory) -> Vec<Named> {
+    pub fn open(process: &Process) -> Result<Self, Unreadable> {
+        let found = crate::exporter(process, super::LIBRARIES, RUNTIME.symbol);
+        let (module, version) = found.ok_or(Unreadable::NotYet)?;
+        // While the loader maps a library, another part of the file may lie there.
+        let is_mapped = process
+            .region_at(version)
+            .is_some_and(|it| it.protection.write);
+        (process.u32(version).filter(|_| is_mapped)).ok_or(Unreadable::NotYet)?;
+        let layout =
+            Layout::find(|name| process.u32(process.symbol_in(module, name.to_str().ok()?)?));
+        Ok(Self {
+            layout: layout.ok_or_else(|| Unreadable::Unknown(UNKNOWN.to_owned()))?,
+            caches: Box::default(),
+            recent: RecentReads::default(),
+            registers: Interrupted::default(),
+            sites: FxHashMap::default(),
+            stubs: FxHashMap::default(),
+        })
+    }
+
+    /// What runs in `frame`, innermost first.
+    pub fn names_in(
+        &mut self,
+        frame: &Frame<impl Memory>,
+        memory: &dyn crate::frames::Memory,
+    ) -> Vec<Named> {
         let (layout, caches) = (self.layout, &*self.caches);
         let sites = |is_fresh| {
             let memory = &self.recent.view(memory, frame.closure(), is_fresh);

@@ -2,14 +2,19 @@
 //!
 //! Buffers and the compilers' zones come from malloc, and stay in the `heap` rows.
 
-pub(crate) mod frames;
+mod frames;
 mod page;
 mod recent;
+mod sampled;
 mod unique_symbols;
+
+pub(crate) use frames::origin;
+pub use frames::{RUNTIME, UNKNOWN};
+pub use sampled::{SampleReader, SampledStack};
 
 use crate::{Overhead, Sink};
 use page::{Holder, Page, PageReader};
-use ptally_frames::v8::{MAJOR_VERSION, PAGE_ALIGNMENT};
+use ptally_frames::v8::PAGE_ALIGNMENT;
 use ptally_process::{Address, AddressRange, Census, CensusRow, How, Process, Runs};
 use std::collections::BTreeMap;
 
@@ -68,7 +73,7 @@ fn space_names(major: u32) -> &'static [&'static str] {
 }
 
 pub(crate) fn claim(process: &Process, sink: &mut dyn Sink) {
-    let Some((module, major)) = crate::exporter(process, LIBRARIES, MAJOR_VERSION) else {
+    let Some((module, major)) = crate::exporter(process, LIBRARIES, RUNTIME.symbol) else {
         return;
     };
     let major = process.u32(major).unwrap_or(0);

@@ -1,13 +1,15 @@
-//! Reads a sampled thread's Python frames at once, on the thread that takes the sample.
+//! Reads a sampled thread's Python or JavaScript frames at once, on the thread that takes the sample.
 //!
 //! ptrace holds the thread meanwhile. perf events do not, but their reader is woken on the thread's
 //! own CPU, which keeps the thread from running as a rule. Whether it did is checked, by comparing
-//! its stack with the sample's copy.
+//! its stack with the sample's copy. V8's frames are in that copy, and only their names
+//! are at stake.
 
 use ptally_os::sampling::{Kind, Record, Sample};
 use ptally_process::{Address, Pid, Tid};
 use ptally_runtimes::frames::Unreadable;
 use ptally_runtimes::python::{Reader, Stack};
+use ptally_runtimes::v8::SampleReader;
 use rustc_hash::FxHashMap;
 use std::fs::File;
 use std::os::unix::fs::FileExt;
@@ -32,19 +34,20 @@ pub(crate) enum Seen {
 enum State {
     #[default]
     Unopened,
-    Open(Box<Reader>, File),
+    Python(Box<Reader>, File),
+    V8(Box<SampleReader>, File),
     Unreadable,
 }
 
-/// The processes that may have a CPython, each with the time since when.
+/// The processes that may have a CPython or a V8, each with the time since when.
 #[derive(Default)]
-pub(crate) struct Pythons(Mutex<FxHashMap<Pid, (u64, Arc<Mutex<State>>)>>);
+pub(crate) struct EarlyReaders(Mutex<FxHashMap<Pid, (u64, Arc<Mutex<State>>)>>);
 
 pub(super) fn lock<T>(shared: &Mutex<T>) -> MutexGuard<'_, T> {
     shared.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-impl Pythons {
+impl EarlyReaders {
     pub fn any(&self) -> bool {
         !lock(&self.0).is_empty()
     }
@@ -68,8 +71,14 @@ impl Pythons {
         match &record.kind {
             Kind::Mapped(mapping) => {
                 let name = mapping.path.file_name().unwrap_or_default();
-                if name.to_string_lossy().contains("python") {
+                let name = name.to_string_lossy();
+                let is_node = name == "node" || name.starts_with("libnode");
+                if is_node || name.contains("python") {
                     self.expect(pid, time);
+                }
+                let state = lock(&self.0).get(&pid).map(|(_, state)| Arc::clone(state));
+                if let Some(State::V8(reader, _)) = state.as_deref().map(lock).as_deref_mut() {
+                    reader.note_mapping(mapping.range.clone(), mapping.inode != 0);
                 }
             }
             Kind::Started { parent_pid, .. } if *parent_pid != pid => {
@@ -84,8 +93,8 @@ impl Pythons {
         }
     }
 
-    /// Attaches a [`Seen`] to a sample of Python code. `taken` is its time, unless the thread is
-    /// still stopped.
+    /// Attaches a [`Seen`] to a sample of Python code, or its names to one of JavaScript. `taken` is
+    /// its time, unless the thread is still stopped.
     pub fn read(&self, pid: Pid, tid: Tid, taken: Option<u64>, sample: &mut Sample) -> Option<()> {
         let (state, sp) = (
             Arc::clone(&lock(&self.0).get(&pid)?.1),
@@ -95,8 +104,18 @@ impl Pythons {
         if matches!(*state, State::Unopened) {
             *state = open(pid);
         }
-        let State::Open(reader, file) = &mut *state else {
-            return None;
+        let (reader, file) = match &mut *state {
+            State::Python(reader, file) => (reader, file),
+            State::V8(reader, file) => {
+                let memory = |at: Address, buffer: &mut [u8]| file.read_exact_at(buffer, at.0).ok();
+                let registers = sample.registers?;
+                let leaf = [registers.pc(), sp, registers.fp()];
+                let time = taken.unwrap_or_else(ptally_os::now);
+                let names = reader.read((leaf, &registers.0), &sample.stack, time, &memory);
+                sample.attachment = Some(Box::new(names));
+                return Some(());
+            }
+            State::Unopened | State::Unreadable => return None,
         };
         let memory = |at: Address, buffer: &mut [u8]| file.read_exact_at(buffer, at.0).ok();
         let stack = reader.read(&memory, tid, sp);
@@ -140,10 +159,23 @@ fn open(pid: Pid) -> State {
         let has_python = process
             .symbol(ptally_runtimes::python::RUNTIME.symbol)
             .is_some();
+        if !has_python
+            && process
+                .symbol(ptally_runtimes::v8::RUNTIME.symbol)
+                .is_some()
+        {
+            let reader = SampleReader::open(&process);
+            drop(process);
+            return match (reader, target.into_memory()) {
+                (Ok(reader), Some(file)) => State::V8(Box::new(reader), file),
+                (Err(Unreadable::NotYet), _) => State::Unopened,
+                _ => State::Unreadable,
+            };
+        }
         let reader = Reader::open(&process);
         drop(process);
         match (reader, target.into_memory()) {
-            (Ok(reader), Some(file)) => return State::Open(Box::new(reader), file),
+            (Ok(reader), Some(file)) => return State::Python(Box::new(reader), file),
             (Err(Unreadable::NotYet), _) if has_python => return State::Unopened,
             _ => {}
         }
