@@ -1,7 +1,7 @@
 //! Totals over several processes. They use PSS, since RSS counts a shared page once for each.
 
 use super::segments::{self, Segment, Segments};
-use super::{Depth, is_gone, ledger_of};
+use super::{Depth, Selection, is_gone, ledger_of};
 use crate::workers::{self, Totals};
 use anyhow::Context;
 use ptally_base::Mirror;
@@ -96,13 +96,18 @@ impl Group {
                 Err(error) => group.unreadable.extend((!is_gone(&error)).then_some(pid)),
             }
         }
-        group.conclude(segments.finish(), Vec::new(), &chosen.name);
+        group.conclude(segments.finish(None), Vec::new(), &chosen.name);
         group
     }
 
-    /// Reads each of `pids` once, and details `wanted` if that is given. With `keeps_all`, each
+    /// Reads each selected process once, and details `wanted` if that is given. With `keeps_all`, each
     /// gets a whole ledger.
-    pub fn survey(pids: &[Pid], wanted: Option<Pid>, keeps_all: bool) -> anyhow::Result<Survey> {
+    pub fn survey(
+        selection: &Selection,
+        wanted: Option<Pid>,
+        keeps_all: bool,
+    ) -> anyhow::Result<Survey> {
+        let pids = &selection.pids;
         let mut group = Self::default();
         let (mut segments, mut totals) = (Segments::default(), Totals::default());
         let (mut detailed, mut others) = (None::<(u64, Explanation, Depth)>, Vec::new());
@@ -155,7 +160,8 @@ impl Group {
             // If it has ended since, its map is all there is.
             detailed = super::snapshot(detailed.pid, Depth::Blocks).unwrap_or(detailed);
         }
-        group.conclude(segments.finish(), totals.finish(), &detailed.name);
+        let segments = segments.finish(selection.shared_memory_charge());
+        group.conclude(segments, totals.finish(), &detailed.name);
         Ok(Survey {
             group,
             detailed,
@@ -193,6 +199,12 @@ impl Group {
         findings::order(&mut found);
         (self.segments, self.findings) = (segments, found);
         (self.processes).sort_by_key(|member| (Reverse(member.rank()), member.pid));
+    }
+
+    /// How much more the segments may hold, of which the kernel did not tell.
+    pub fn untold(&self) -> u64 {
+        let segments = self.segments.iter().filter(|segment| !segment.is_whole);
+        segments.map(|one| one.size.saturating_sub(one.pss)).sum()
     }
 
     /// Whether it says more than the ledger of one process does.

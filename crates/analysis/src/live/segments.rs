@@ -20,7 +20,10 @@ pub struct Segment {
     pub path: String,
     /// Its pages in memory, whether or not a process has them mapped in.
     pub resident: u64,
-    /// Whether the kernel told of all its pages. If not, `resident` is a lower bound.
+    /// The most of it that one process maps, resident or not.
+    pub size: u64,
+    /// Whether the kernel told of all its pages. If not, `resident` is a lower bound, or an
+    /// estimate from the cgroup's charge.
     pub is_whole: bool,
     /// The part of `resident` that is in the group's PSS.
     pub pss: u64,
@@ -43,7 +46,7 @@ pub(super) struct Segments(BTreeMap<(u64, u64, String), Segment>);
 impl Segments {
     /// Adds those of one process.
     pub fn add(&mut self, ledger: &Explanation) {
-        let mut own = BTreeMap::<_, [u64; 2]>::new();
+        let mut own = BTreeMap::<_, [u64; 3]>::new();
         for mapped in &ledger.regions {
             let region = &mapped.region;
             let is_segment = region.share == Share::Shared && region.inode != 0;
@@ -64,21 +67,24 @@ impl Segments {
                 segment.pss_as_shared += region.proportional;
             }
             // A process may map the same pages twice, so its largest mapping is all that is sure.
-            let [resident, swapped] = own.entry(key).or_default();
+            let [size, resident, swapped] = own.entry(key).or_default();
+            *size += region.size();
             *resident = (region.resident + region.hugetlb).max(*resident);
             *swapped = region.swapped.max(*swapped);
         }
-        for (key, [resident, swapped]) in own {
+        for (key, [size, resident, swapped]) in own {
             self.0.entry(key).and_modify(|segment| {
                 segment.processes += 1;
+                segment.size = segment.size.max(size);
                 segment.resident = segment.resident.max(resident);
                 segment.swapped = segment.swapped.max(swapped);
             });
         }
     }
 
-    /// Those that hold anything or may do so, the largest first.
-    pub fn finish(self) -> Vec<Segment> {
+    /// Those that hold anything or may do so, the largest first. If the processes are a whole
+    /// cgroup, what that is `charged` for shared memory stands in for what the kernel did not tell.
+    pub fn finish(self, charged: Option<u64>) -> Vec<Segment> {
         let whole = |mut segment: Segment| {
             let told = segment
                 .allocated
@@ -90,6 +96,18 @@ impl Segments {
         };
         let mut segments: Vec<_> = self.0.into_values().map(whole).collect();
         segments.retain(|segment| segment.resident + segment.swapped > 0 || !segment.is_whole);
+        let known = segments.iter().map(|segment| segment.resident).sum();
+        let mut left = charged.unwrap_or(0).saturating_sub(known);
+        segments.sort_by_key(|segment| Reverse(segment.size));
+        for segment in segments.iter_mut().filter(|segment| !segment.is_whole) {
+            let more = left.min(
+                segment
+                    .size
+                    .saturating_sub(segment.resident + segment.swapped),
+            );
+            segment.resident += more;
+            left -= more;
+        }
         segments.sort_by_key(|segment| Reverse(segment.resident));
         segments
     }

@@ -73,6 +73,11 @@ impl Selection {
         self.cgroup.is_some()
     }
 
+    /// What its cgroup, if it is one, is charged for tmpfs and shared memory.
+    pub(crate) fn shared_memory_charge(&self) -> Option<u64> {
+        Some(self.cgroup.as_ref()?.charge()?.shared_memory)
+    }
+
     /// Whether it is by name or by cgroup, so that other processes may join it.
     pub fn is_group(&self) -> bool {
         !matches!(self.selector, Selector::Pid(_))

@@ -303,12 +303,19 @@ impl Observed {
     }
 }
 
-/// Whether the file has a C string that is `name`, and not merely a longer name's end.
+/// Whether the file has `name`, and not merely as the end of a longer C string such as
+/// `_RJEM_MALLOC_CONF`. Rust's strings follow one another with nothing between.
 fn has_string(file: &Path, name: &str) -> Option<bool> {
     let reader = BufReader::new(ptally_base::open_ordinary(file, |_| true).ok()?);
-    let is_in_name = |byte: &u8| byte.is_ascii_uppercase() || *byte == b'_';
-    Some(reader.split(0).map_while(Result::ok).any(|string| {
-        let before = string.strip_suffix(name.as_bytes());
-        before.is_some_and(|before| !before.last().is_some_and(is_in_name))
-    }))
+    let strings = reader.split(0).map_while(Result::ok);
+    Some(
+        strings
+            .filter(|string| string.len() >= name.len())
+            .any(|string| {
+                let string = String::from_utf8_lossy(&string);
+                string
+                    .match_indices(name)
+                    .any(|(at, _)| !string[..at].ends_with('_'))
+            }),
+    )
 }

@@ -50,7 +50,13 @@ pub fn write(out: &mut dyn Write, group: &Group, all: bool) -> io::Result<()> {
         let sizes = columns(&[private, Some(rest.iter().map(|one| one.pss).sum())]);
         writeln!(out, "{sizes}{:30}  ({} smaller)", "", rest.len())?;
     }
-    let untold = group.segments.iter().filter(|one| !one.is_whole).count();
+    if let untold @ 1_048_576.. = group.untold() {
+        writeln!(
+            out,
+            "note: shared memory may hold up to {} that no process has mapped in; root is told how much, and --cgroup estimates it",
+            size(untold)
+        )?;
+    }
     for (count, what) in [
         (
             group.unreadable.len(),
@@ -59,10 +65,6 @@ pub fn write(out: &mut dyn Write, group: &Group, all: bool) -> io::Result<()> {
         (
             group.unwalked,
             "processes whose heaps were not walked for findings",
-        ),
-        (
-            untold,
-            "segments that may hold more than is mapped in now, which only root is told",
         ),
     ] {
         if count > 0 {

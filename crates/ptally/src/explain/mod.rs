@@ -194,7 +194,7 @@ impl Args {
             Some(pid) if self.pause => (live::snapshot_paused(pid)?, None, Vec::new()),
             Some(pid) => (live::snapshot(pid, Depth::Blocks)?, None, Vec::new()),
             None => {
-                let mut survey = Group::survey(&selection.pids, wanted, self.output.is_some())?;
+                let mut survey = Group::survey(&selection, wanted, self.output.is_some())?;
                 if self.pause {
                     survey.detailed = live::snapshot_paused(survey.detailed.pid)?;
                 }

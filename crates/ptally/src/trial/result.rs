@@ -30,13 +30,19 @@ fn line(outcome: &Outcome, command: &[OsString]) -> String {
     let settings = settings(outcome).into_iter();
     let settings = settings.map(|(name, value)| format!("{name}={}", shell_word(value.as_ref())));
     let masked = Masker::default().mask_words(command);
-    let words = command.iter().zip(&masked).map(|(word, masked)| {
-        shell_word(if word.to_string_lossy() == **masked {
-            word
-        } else {
-            masked.as_ref()
-        })
-    });
+    let words = command
+        .iter()
+        .zip(&masked)
+        .map(|(word, masked)| match word.to_str() {
+            None if word.to_string_lossy() == **masked => {
+                let bytes = word
+                    .as_encoded_bytes()
+                    .iter()
+                    .map(|byte| format!("\\{byte:03o}"));
+                format!("\"$(printf '{}')\"", bytes.collect::<String>())
+            }
+            _ => shell_word(masked.as_ref()),
+        });
     settings.chain(words).collect::<Vec<_>>().join(" ")
 }
 

@@ -43,7 +43,7 @@ fn is_running(scratch: &Scratch) -> bool {
 fn it_runs_as_often_as_it_says_and_its_line_can_be_pasted() {
     let scratch = built(&[]);
     let script = format!(
-        "printf 12345 | '{}' try --runs 2 --with \"LEAN=it's so\" --with BROKEN=1 -- ./app 32 0 50 'a  $b'",
+        "printf 12345 | '{}' try --runs 2 --with \"LEAN=it's so\" --with BROKEN=1 -- ./app 32 0 50 'a  $b' \"$(printf '\\377')\"",
         crate::support::PTALLY
     );
     let ran = output(&mut scratch.command("sh", &["-c", &script]));
@@ -63,10 +63,14 @@ fn it_runs_as_often_as_it_says_and_its_line_can_be_pasted() {
     let line = text.lines().last().unwrap();
     std::fs::remove_file(scratch.path("app")).unwrap();
     std::os::unix::fs::symlink("/bin/sh", scratch.path("app")).unwrap();
-    std::fs::write(scratch.path("32"), "echo \"$LEAN|$3\"").unwrap();
+    std::fs::write(
+        scratch.path("32"),
+        "echo \"$LEAN|$3|$(printf %s \"$4\" | od -An -to1)\"",
+    )
+    .unwrap();
     assert_eq!(
         stdout_of(&mut scratch.command("sh", &["-c", line])),
-        "it's so|a  $b\n"
+        "it's so|a  $b| 377\n"
     );
 }
 

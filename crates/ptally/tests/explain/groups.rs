@@ -141,7 +141,49 @@ fn a_segment_counts_whole_and_once() {
         text.contains("pool: worker ") && text.contains("password=***"),
         "{text}"
     );
+    let titled = Ledger::of(&["--tree", &target.pid(), "--process", "pool: worker 7"]);
+    assert_eq!(titled.0["pid"], target.truth["workers"][7]);
     assert!(!text.contains("hunter2") && !group.to_string().contains("hunter2"));
+}
+
+/// The group, as it is seen by one who may not follow `/proc/PID/map_files`.
+fn unprivileged(target: &Target, args: &[&str]) -> Value {
+    let mut explain = ptally(&[]);
+    let status = std::fs::read_to_string("/proc/self/status").unwrap();
+    if status.contains("\nUid:\t0\t") {
+        let dropped = "--bounding-set=-sys_admin,-checkpoint_restore";
+        explain = target.scratch.command("setpriv", &[dropped, crate::PTALLY]);
+    }
+    let text = stdout_of(explain.args(["explain", "--json"]).args(args));
+    serde_json::from_str::<Value>(&text).unwrap()["group"].take()
+}
+
+#[test]
+fn a_cgroup_tells_of_an_anonymous_segment_without_privileges() {
+    let target = Target::start("forked_workers.c", &[], &["24", "1", "segment"]).settled();
+    let pids = format!("{}\n{}\n", target.pid(), target.truth["workers"][0]);
+    let charge = 48 * MIB;
+    for (name, text) in [
+        ("cgroup.procs", pids),
+        ("memory.current", charge.to_string()),
+        ("memory.stat", format!("file {charge}\nshmem {charge}\n")),
+    ] {
+        std::fs::write(target.scratch.path(name), text).unwrap();
+    }
+    let folder = target.scratch.path("").display().to_string();
+    for (args, bytes) in [
+        (["--tree", &target.pid()], 6 * MIB),
+        (["--cgroup", &folder], charge),
+    ] {
+        let group = unprivileged(&target, &args);
+        assert_eq!(group["segments"][0]["is_whole"], false);
+        assert_near(
+            "segment",
+            number(&group["segments"][0]["resident"]),
+            bytes,
+            2.0,
+        );
+    }
 }
 
 #[test]
@@ -151,16 +193,7 @@ fn a_named_segment_is_whole_without_privileges() {
         view = mmap.mmap(file, 0); print('{}', flush=True); sys.stdin.read()";
     let scratch = Scratch::new();
     let target = Target::run(scratch.command("python3", &["-c", script]), scratch);
-    let mut explain = ptally(&[]);
-    if std::fs::read_to_string("/proc/self/status")
-        .unwrap()
-        .contains("\nUid:\t0\t")
-    {
-        let dropped = "--bounding-set=-sys_admin,-checkpoint_restore";
-        explain = target.scratch.command("setpriv", &[dropped, crate::PTALLY]);
-    }
-    let text = stdout_of(explain.args(["explain", "--json", "--tree", &target.pid()]));
-    let group = &serde_json::from_str::<Value>(&text).unwrap()["group"];
+    let group = unprivileged(&target, &["--tree", &target.pid()]);
     assert_eq!(group["segments"][0]["path"], "shared/memfd/pool");
     assert_eq!(number(&group["segments"][0]["resident"]), 40 * MIB);
 }

@@ -11,7 +11,7 @@ import os
 import sys
 
 
-def load():
+def load() -> list[list[object]]:
     return [[number, str(number)] for number in range(120_000)]
 
 
@@ -24,7 +24,7 @@ for _ in range(3):
         data = data or load()
         gc.collect()
         if "touch" in sys.argv:
-            sum(number + len(text) for number, text in data)
+            sum(1 for row in data for _item in row)
         os.write(tell, b".")
         sys.stdin.read()
         os._exit(0)
