@@ -119,7 +119,9 @@ impl fmt::Display for NoEffect {
 
 /// A process of a run, when it had the most anonymous memory.
 pub(super) struct Observed {
-    ledger: Explanation,
+    /// There is none if it ended first.
+    ledger: Option<Explanation>,
+    anonymous: u64,
     environment: Option<BTreeMap<String, String>>,
     /// The files of its code.
     modules: Vec<PathBuf>,
@@ -170,21 +172,26 @@ impl Observed {
             true => region.name == "[vdso]",
             false => is_libc(region.file_name()),
         });
-        let mut ledger = is_loaded.then(|| ledger_of(&target, depth))?;
-        let process = Process::new(&target, false);
-        let mut remedies = std::mem::take(&mut ledger.findings);
-        remedies.retain(|found| !found.environment.is_empty());
+        let process = is_loaded.then(|| Process::new(&target, false))?;
         let files = code().filter(|region| region.is_file());
-        let observed = Self {
-            ledger,
+        let mut observed = Self {
+            ledger: None,
+            anonymous: regions.iter().map(|region| region.anonymous).sum(),
             environment: ptally_os::linux::job::environment(pid),
             modules: files.map(|region| PathBuf::from(&region.name)).collect(),
             is_static,
             is_python: process.symbol("Py_Initialize").is_some(),
             malloc: Definer::of_malloc(&process),
-            remedies,
+            remedies: Vec::new(),
         };
-        (!target.has_ended()).then_some(observed)
+        (!target.has_ended()).then_some(())?;
+        let mut ledger = ledger_of(&target, depth);
+        if !target.has_ended() {
+            observed.remedies = std::mem::take(&mut ledger.findings);
+            (observed.remedies).retain(|found| !found.environment.is_empty());
+            observed.ledger = Some(ledger);
+        }
+        Some(observed)
     }
 
     /// The larger of the two, with the best remedy of each kind from both.
@@ -204,10 +211,15 @@ impl Observed {
             }
         }
         // A wrapper that has called exec since may have been as large as the program is.
-        let is_larger = earlier.ledger.anonymous > self.ledger.anonymous.max(LEAST_TELLING);
+        let is_larger = earlier.anonymous > self.anonymous.max(LEAST_TELLING);
+        let says_more = self.ledger.is_none() && self.modules == earlier.modules;
         Self {
             remedies,
-            ..if is_larger { earlier } else { self }
+            ..if is_larger || says_more {
+                earlier
+            } else {
+                self
+            }
         }
     }
 
@@ -261,7 +273,7 @@ impl Observed {
         let is_replaced = |name: &str| {
             bare.malloc != Some(Definer::Libc) || name.contains("glibc") || name.contains("musl")
         };
-        let (heaps, anonymous) = (bare.ledger.heaps.iter(), bare.ledger.anonymous);
+        let (heaps, anonymous) = (bare.ledger.as_ref()?.heaps.iter(), bare.anonymous);
         let replaced = heaps.clone().filter(|heap| is_replaced(&heap.allocator));
         let replaced: u64 = replaced.map(|heap| heap.resident).sum();
         (anonymous >= LEAST_TELLING && replaced < anonymous / LEAST_SHARE).then_some(())?;
@@ -274,13 +286,14 @@ impl Observed {
     }
 
     fn ignores_variable(&self, name: &str) -> Option<NoEffect> {
+        let ledger = self.ledger.as_ref()?;
         let reader = READERS.iter().find(|(start, _)| name.starts_with(start));
         if let Some(&(_, reader)) = reader {
-            let heaps = &self.ledger.heaps;
+            let heaps = &ledger.heaps;
             let in_heaps: u64 = heaps.iter().map(|heap| heap.resident).sum();
             let is_used = match reader {
                 "Python" => self.is_python,
-                _ if reader.starts_with("runtime/") => self.ledger.resident_under(reader) > 0,
+                _ if reader.starts_with("runtime/") => ledger.resident_under(reader) > 0,
                 // glibc's heap is not seen until the first malloc.
                 "glibc" if heaps.is_empty() => self.malloc == Some(Definer::Libc),
                 _ => heaps.iter().any(|heap| {
@@ -293,7 +306,7 @@ impl Observed {
         }
         // jemalloc's name for its variable depends on its build. A script may read any other.
         let is_in_code = name.ends_with("MALLOC_CONF")
-            || (reader.is_none() && self.ledger.resident_under("runtime") == 0 && !self.is_python);
+            || (reader.is_none() && ledger.resident_under("runtime") == 0 && !self.is_python);
         let is_named = || {
             self.modules
                 .iter()

@@ -95,7 +95,8 @@ pub fn write_text(out: &mut dyn Write, trial: &Trial, command: &[OsString]) -> i
             let change = outcome
                 .change(bare, measure)
                 .map(|share| format!("{:+.0}%", share * 100.0));
-            let (range, change) = (format!("±{half_range:.0}%"), change.unwrap_or_default());
+            let range = (outcome.runs.len() > 1).then(|| format!("±{half_range:.0}%"));
+            let [range, change] = [range, change].map(Option::unwrap_or_default);
             write!(out, "{median:>10} {range:<5} {change:>5}  ")?;
         }
         writeln!(out, "{}", printable(&name_of(&outcome.variant)))?;
