@@ -15,6 +15,10 @@ pub enum Host {
     Node,
     /// Redis, or a fork of it.
     Redis,
+    /// nginx.
+    Nginx,
+    /// PostgreSQL.
+    Postgres,
     /// Any other.
     Native,
 }
@@ -32,6 +36,8 @@ impl Host {
             (Self::Ruby, "libruby", "ruby_init"),
             (Self::Node, "libnode", "node_module_register"),
             (Self::Redis, "redis-server", "zmalloc_used_memory"),
+            (Self::Nginx, "nginx", "ngx_cycle"),
+            (Self::Postgres, "postgres", "PostmasterMain"),
         ];
         let program = process
             .modules()
@@ -53,7 +59,7 @@ impl Host {
                 "require 'fiddle'; Fiddle::Function.new(Fiddle::Handle::DEFAULT['malloc_trim'], [:size_t], :int).call(0)"
             }
             Self::Node => return "have an add-on call `malloc_trim(0)` after a busy phase".into(),
-            Self::Redis | Self::Native => "malloc_trim(0)",
+            Self::Redis | Self::Nginx | Self::Postgres | Self::Native => "malloc_trim(0)",
         };
         format!("call `{call}` after a busy phase")
     }

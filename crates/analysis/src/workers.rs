@@ -3,7 +3,7 @@
 use ptally_ledger::{Explanation, Finding, FindingKind, findings, path};
 use ptally_store::{LedgerInfo, Reason, Recording, Upid};
 use std::cmp::Reverse;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 /// Of a recording, only so many processes are asked, the latest first.
 const MOST_PROCESSES: usize = 256;
@@ -20,6 +20,8 @@ struct Total {
     shared: u64,
     saves: Option<u64>,
     processes: u64,
+    /// The bytes of each so far, if it is about descriptors.
+    sizes: BTreeSet<u64>,
 }
 
 impl Totals {
@@ -29,7 +31,7 @@ impl Totals {
         let is_alike = |total: &Total| {
             let other = &total.largest;
             (other.kind, &other.environment) == (found.kind, &found.environment)
-                && (is_about_forks(found) || other.rows.first() == found.rows.first())
+                && (is_about_forks(found) || top_row(other) == top_row(found))
         };
         let Some(total) = self.0.iter_mut().find(|total| is_alike(total)) else {
             return self.0.push(Total {
@@ -38,8 +40,17 @@ impl Totals {
                 shared: found.bytes - private,
                 saves: found.saves,
                 processes: 1,
+                sizes: [found.bytes].into(),
             });
         };
+        // A descriptor that was inherited holds the same bytes for each worker.
+        let is_of_descriptors = matches!(
+            found.kind,
+            FindingKind::OpenFiles | FindingKind::SocketBuffers
+        );
+        if is_of_descriptors && !total.sizes.insert(found.bytes) {
+            return;
+        }
         total.private = total.private.saturating_add(private);
         total.shared = total.shared.max(found.bytes - private);
         if let Some(more) = found.saves {
@@ -57,7 +68,7 @@ impl Totals {
             let bytes = total.private.saturating_add(total.shared);
             let mut found = total.largest;
             if total.processes > 1 {
-                found.text += &format!(" (in {} processes)", total.processes);
+                found.text += &format!(" (summed over {} processes)", total.processes);
                 found.sites.clear();
             }
             // If the largest has no prediction, that of the others would mislead.
@@ -72,13 +83,18 @@ impl Totals {
 
 /// The bytes of `found` that no other process can have too.
 fn private_part(ledger: &Explanation, found: &Finding) -> u64 {
-    if is_about_forks(found) || found.rows.is_empty() {
+    // What a fork says of live memory is about its private part already.
+    if is_about_forks(found) || found.kind == FindingKind::Live || found.rows.is_empty() {
         return found.bytes;
     }
     let is_its = |leaf: &str| found.rows.iter().any(|row| path::is_under(leaf, row));
     let rows = ledger.entries.iter().filter(|entry| is_its(&entry.path));
     let shared = rows.map(|entry| entry.resident - entry.private.unwrap_or(entry.resident));
     found.bytes.saturating_sub(shared.sum())
+}
+
+fn top_row(found: &Finding) -> Option<&str> {
+    found.rows.first()?.split('/').next()
 }
 
 fn is_about_forks(found: &Finding) -> bool {
@@ -139,4 +155,45 @@ pub fn add_forks(recording: &Recording, ledger: &mut Explanation) -> anyhow::Res
     }
     adopt(ledger, &totals.finish());
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use ptally_ledger::Entry;
+
+    #[test]
+    fn what_workers_have_in_common_counts_once() {
+        let worker = Explanation {
+            entries: vec![Entry {
+                path: path::FRAGMENTED.to_owned(),
+                resident: 100,
+                private: Some(10),
+                ..Entry::default()
+            }],
+            ..Explanation::default()
+        };
+        let sum = |kind, rows: &[&str], each: [u64; 3]| {
+            let mut totals = Totals::default();
+            for bytes in each {
+                let rows = rows.iter().map(|&row| row.to_owned()).collect();
+                totals.add(
+                    &worker,
+                    &Finding {
+                        kind,
+                        bytes,
+                        rows,
+                        ..Finding::default()
+                    },
+                );
+            }
+            totals.finish()[0].bytes
+        };
+        assert_eq!(
+            sum(FindingKind::Fragmentation, &[path::FRAGMENTED], [100; 3]),
+            120
+        );
+        assert_eq!(sum(FindingKind::PageTables, &[], [100; 3]), 300);
+        assert_eq!(sum(FindingKind::OpenFiles, &[], [100, 7, 100]), 107);
+    }
 }

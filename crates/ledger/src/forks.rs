@@ -6,6 +6,7 @@
 
 use crate::fold::share_of;
 use crate::{Entry, Finding, FindingKind};
+use ptally_allocators::Host;
 use ptally_process::{Address, AddressRange, Process, Relative, Runs};
 use ptally_runtimes::PythonCollector;
 use std::cmp::Reverse;
@@ -51,11 +52,11 @@ pub fn findings(worker: &Process, entries: &[Entry]) -> Vec<Finding> {
 fn copied(worker: &Process, parent: &Process, private: &Runs) -> Option<Finding> {
     let in_both = private.iter().flat_map(|run| parent.resident().within(run));
     let copies = Alike::find(worker, parent, &in_both.collect())?;
-    let (remedy, saves) = if PythonCollector::is_expected(worker) {
+    let (remedy, saves) = if Host::of(worker) == Host::Python {
         python_remedy(worker, parent, &copies)
-    } else if is_ruby(worker) {
-        let remedy = "call Process.warmup (before Ruby 3.3, GC.start four times and GC.compact) \
-             in the parent just before it forks";
+    } else if Host::of(worker) == Host::Ruby {
+        let remedy = "call Process.warmup (before Ruby 3.3, GC.start a few times) in the parent \
+             just before it forks";
         (remedy.to_owned(), None)
     } else {
         let remedy = "keep what changes after the fork, such as counters, marks and locks, apart \
@@ -100,10 +101,11 @@ fn python_remedy(worker: &Process, parent: &Process, copies: &Alike) -> (String,
 /// What each worker built for itself after the fork. Only in an interpreter is that likely to be
 /// code and data that the parent could have loaded; elsewhere it is buffers and tables.
 fn loaded_again(worker: &Process, parent: &Process, private: &Runs) -> Option<Finding> {
-    let then = match PythonCollector::is_expected(worker) {
-        true => "gunicorn --preload, uWSGI without lazy-apps), then call gc.freeze()",
-        false if is_ruby(worker) => "preload_app in Puma and Unicorn)",
-        false => return None,
+    let host = Host::of(worker);
+    let then = match host {
+        Host::Python => "gunicorn --preload, uWSGI without lazy-apps), then call gc.freeze()",
+        Host::Ruby => "preload_app in Puma and Unicorn)",
+        _ => return None,
     };
     let new: Runs = (private.iter().flat_map(|run| parent.resident().gaps(run))).collect();
     (new.bytes() >= LEAST_BYTES).then_some(())?;
@@ -112,20 +114,16 @@ fn loaded_again(worker: &Process, parent: &Process, private: &Runs) -> Option<Fi
     Some(Finding {
         kind: FindingKind::LoadedAfterFork,
         bytes,
-        text: "repeats what another worker holds: each loaded it after the fork, so it is not \
-               shared"
+        text: "is nearly the same as in another worker, but each made it after the fork, so it is \
+               not shared"
             .to_owned(),
-        remedy: format!("load it once, in the parent before it forks ({then}"),
-        saves: Some(bytes),
+        remedy: format!(
+            "load the application and its data once, in the parent before it forks ({then}"
+        ),
+        // Ruby keeps its garbage for a while, and workers that do the same work have the same.
+        saves: (host == Host::Python).then_some(bytes),
         ..Finding::default()
     })
-}
-
-fn is_ruby(process: &Process) -> bool {
-    process
-        .module("libruby")
-        .or(process.module("ruby"))
-        .is_some()
 }
 
 /// Pages that are nearly the same in two processes.

@@ -188,7 +188,7 @@ impl Observed {
         let mut ledger = ledger_of(&target, depth);
         if !target.has_ended() {
             observed.remedies = std::mem::take(&mut ledger.findings);
-            (observed.remedies).retain(|found| !found.environment.is_empty());
+            (observed.remedies).retain(|found| Variant::remedy(found).is_some());
             observed.ledger = Some(ledger);
         }
         Some(observed)
@@ -204,8 +204,7 @@ impl Observed {
         findings::order(&mut all);
         let mut remedies = Vec::<Finding>::new();
         for found in all {
-            let is_alike =
-                |kept: &Finding| kept.kind == found.kind || kept.environment == found.environment;
+            let is_alike = |kept: &Finding| kept.kind == found.kind;
             if !remedies.iter().any(is_alike) {
                 remedies.push(found);
             }

@@ -91,7 +91,10 @@ impl Trial {
             anyhow::bail!(Diagnostic::new(fact + &said.unwrap_or_default()));
         }
         let found = run.observed.iter().flat_map(|seen| &seen.remedies);
-        let remedies: Vec<_> = found.take(MOST_REMEDIES).map(Variant::remedy).collect();
+        let remedies: Vec<_> = found
+            .filter_map(Variant::remedy)
+            .take(MOST_REMEDIES)
+            .collect();
         self.add(remedies);
         self.is_surveyed = true;
         Ok(Some(run))

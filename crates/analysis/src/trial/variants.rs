@@ -1,5 +1,6 @@
 //! The settings that a command is tried under.
 
+use ptally_allocators::Overhead;
 use ptally_ledger::{Finding, FindingKind};
 use std::collections::BTreeMap;
 use std::env;
@@ -54,11 +55,17 @@ impl Variant {
         }
     }
 
-    pub(super) fn remedy(finding: &Finding) -> Self {
-        Self {
-            origin: Origin::Remedy(finding.kind),
-            environment: finding.environment.clone(),
+    /// The remedy of `finding`, if it is a setting.
+    pub(super) fn remedy(finding: &Finding) -> Option<Self> {
+        let mut environment = finding.environment.clone();
+        // Its first remedy may be a trim. The limit is its second, whose saving only a run tells.
+        if environment.is_empty() && finding.kind == FindingKind::Allocator(Overhead::Arenas) {
+            environment.insert("MALLOC_ARENA_MAX".to_owned(), "2".to_owned());
         }
+        (!environment.is_empty()).then_some(Self {
+            origin: Origin::Remedy(finding.kind),
+            environment,
+        })
     }
 
     /// Its name in a table: `bare`, an allocator's, or its settings.

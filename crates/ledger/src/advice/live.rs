@@ -45,6 +45,13 @@ pub(super) fn advise(process: &Process, claims: &mut Claims, explanation: &Expla
         Host::Redis => {
             "`redis-cli --memkeys` lists the largest keys, and `maxmemory` bounds them".into()
         }
+        Host::Nginx => "each worker allocates for all of worker_connections when it starts, and \
+             buffers for each open connection: lower that, or the *_buffers settings"
+            .into(),
+        Host::Postgres => format!(
+            "`SELECT pg_log_backend_memory_contexts({pid})` logs what it is for; work_mem, \
+             temp_buffers and maintenance_work_mem bound most of it"
+        ),
         Host::Node => {
             "`process.memoryUsage().arrayBuffers` tells how much of it is in Buffers".into()
         }

@@ -183,7 +183,7 @@ impl Allocator {
                 "do the work that makes the short-lived data in a child process; `ptally record` \
                  names what stays on these pages"
             }
-            Host::Jvm(_) | Host::Native => {
+            Host::Jvm(_) | Host::Nginx | Host::Postgres | Host::Native => {
                 "the `pinned` metric of `ptally record` names the stacks that hold these pages; \
                  give their blocks a pool of their own"
             }

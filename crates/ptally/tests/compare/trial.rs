@@ -154,3 +154,15 @@ fn a_command_that_cannot_start_is_not_repeated() {
         crate::expect(&scratch, line, code, words);
     }
 }
+
+#[test]
+fn the_remedy_of_a_finding_is_tried() {
+    let scratch = built(&[]);
+    let mut command = scratch.ptally(&["try", "--json", "--runs", "2", "./app", "32", "0", "900"]);
+    command.env("IDLE", "1").env("MALLOC_TOP_PAD_", "268435456");
+    let trial: Value = serde_json::from_str(&stdout_of(&mut command)).unwrap();
+    let remedy = variant(&trial, "MALLOC_TOP_PAD_=131072");
+    assert_eq!(remedy["finding"], "arena-tops");
+    let mean = |one: &Value| one["mean"]["median"].as_u64().unwrap();
+    assert!(mean(remedy) < mean(variant(&trial, "bare")) / 2, "{trial}");
+}

@@ -146,6 +146,12 @@ fn a_segment_counts_whole_and_once() {
     assert!(!text.contains("hunter2") && !group.to_string().contains("hunter2"));
 }
 
+#[test]
+fn a_small_segment_is_no_finding() {
+    let target = Target::start("forked_workers.c", &[], &["4", "2", "segment"]).settled();
+    assert_eq!(finding(&group_of(&target), "shared-memory"), None);
+}
+
 /// The group, as it is seen by one who may not follow `/proc/PID/map_files`.
 fn unprivileged(target: &Target, args: &[&str]) -> Value {
     let mut explain = ptally(&[]);
@@ -236,4 +242,6 @@ fn a_recording_sums_what_its_workers_copied() {
     let ledger = json("explain", &[&path]);
     let found = finding(&ledger, "copy-on-write").unwrap();
     assert_near("copied", number(&found["bytes"]), 24 * MIB, 5.0);
+    let text = stdout_of(&mut ptally(&["report", &path]));
+    assert!(text.contains("copy-on-write"), "{text}");
 }

@@ -2,7 +2,8 @@
  *
  *   tried MIB WORKERS MILLISECONDS
  *
- * The parent and each worker fill MIB, or a quarter of it if LEAN is set. With BROKEN set it fails.
+ * The parent and each worker fill MIB, or a quarter of it if LEAN is set. With IDLE set they free
+ * that at once, and with BROKEN set it fails.
  * Each run appends the length of its standard input to the file `runs`. */
 #include <stdio.h>
 #include <stdlib.h>
@@ -36,6 +37,10 @@ int main(int argc, char **argv) {
     char *block = malloc(bytes);
     if (!block) return 2;
     memset(block, 1, bytes);
+    if (getenv("IDLE")) {
+        free(block);
+        block = NULL;
+    }
     usleep((useconds_t)atoi(argv[3]) * 1000);
     while (wait(NULL) > 0) continue;
     free(block);

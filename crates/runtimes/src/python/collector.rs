@@ -22,15 +22,10 @@ pub struct Collector {
 }
 
 impl Collector {
-    /// Whether `process` is a CPython at all.
-    pub fn is_expected(process: &Process) -> bool {
-        runtime(process).is_some()
-    }
-
     /// Finds the generations by their shape: four circular lists in a row, the permanent one last.
     /// Until 3.13, a pointer to the first stands before that.
     pub fn find(process: &Process) -> Option<Self> {
-        let runtime = runtime(process)?;
+        let (_, runtime) = crate::exporter(process, &["libpython"], "_PyRuntime")?;
         let pointers = process.resident_words(runtime..runtime + INTERPRETER_WITHIN);
         let pointers = pointers.map(|(_, word)| word);
         let bases = std::iter::once(runtime).chain(pointers.filter(|word| word.is_plausible()));
@@ -63,10 +58,6 @@ impl Collector {
         let mut words = process.resident_words(start..start + process.page_size());
         words.any(|(at, next)| next != at && next.is_plausible() && is_linked(process, at))
     }
-}
-
-fn runtime(process: &Process) -> Option<Address> {
-    Some(crate::exporter(process, &["libpython"], "_PyRuntime")?.1)
 }
 
 /// Whether `head` is a `PyGC_Head` whose successor points back to it.
