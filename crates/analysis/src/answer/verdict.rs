@@ -48,7 +48,20 @@ pub fn of_group(group: &Group) -> String {
         entries: group.entries(),
         ..Explanation::default()
     };
-    let share = share(&together, LargeRow::of(&together).as_ref());
+    // PSS is known only by top-level row.
+    let whole = [
+        ("heap", "heap"),
+        ("runtime", "the runtime's objects and areas"),
+    ];
+    let whole = whole.map(|(path, phrase)| LargeRow {
+        path,
+        bytes: together.resident_under(path),
+        phrase,
+        metric: None,
+    });
+    let rows = whole.into_iter().chain(LargeRow::of(&together));
+    let largest = rows.filter(|row| row.bytes > 0).max_by_key(|row| row.bytes);
+    let share = share(&together, largest.as_ref());
     let who = match group.processes.len() {
         1 => "1 process holds".to_owned(),
         count => format!("{count} processes hold"),

@@ -16,6 +16,10 @@ pub(super) fn advise(process: &Process, claims: &mut Claims, explanation: &Expla
     }
     let (pid, host) = (explanation.pid, Host::of(process));
     let is_fork = process.snapshot().is_fork;
+    // Those are private bytes too, and the rows would give shared ones in their place.
+    let of_fork = [FindingKind::CopyOnWrite, FindingKind::LoadedAfterFork];
+    let copied = (claims.findings.iter()).filter(|found| of_fork.contains(&found.kind));
+    let copied: u64 = copied.map(|found| found.bytes).sum();
     let mut add = |is_its: &dyn Fn(&str) -> bool, what: &str, next: String| {
         let entries = || {
             explanation
@@ -25,7 +29,7 @@ pub(super) fn advise(process: &Process, claims: &mut Claims, explanation: &Expla
         };
         // What a worker inherited and still shares is for its parent to answer for.
         let own = |entry: &Entry| (entry.private.filter(|_| is_fork)).unwrap_or(entry.resident);
-        let bytes: u64 = entries().map(own).sum();
+        let bytes = entries().map(own).sum::<u64>().saturating_sub(copied);
         if bytes >= least {
             let rows: Vec<_> = entries().map(|entry| &*entry.path).collect();
             let text = format!("is {what}{}", largest_group(&claims.censuses, bytes));

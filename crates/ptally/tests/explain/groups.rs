@@ -29,6 +29,10 @@ fn python(program: &Path, args: &[&str]) -> (Value, u64) {
     let target = Target::run(command, scratch).settled();
     let group = group_of(&target);
     let pss = anonymous_pss(&group);
+    let bytes = list(&group["findings"])
+        .iter()
+        .map(|one| number(&one["bytes"]));
+    assert!(bytes.sum::<u64>() <= pss, "{}", group["findings"]);
     (group, pss)
 }
 
@@ -150,6 +154,16 @@ fn a_segment_counts_whole_and_once() {
 fn a_small_segment_is_no_finding() {
     let target = Target::start("forked_workers.c", &[], &["4", "2", "segment"]).settled();
     assert_eq!(finding(&group_of(&target), "shared-memory"), None);
+}
+
+#[test]
+fn the_verdict_names_the_largest_row() {
+    let target = Target::start("forked_workers.c", &[], &["32", "2", "read"]).settled();
+    let text = stdout_of(&mut ptally(&["explain", "--tree", &target.pid()]));
+    assert!(
+        text.lines().next().unwrap().ends_with("% is heap."),
+        "{text}"
+    );
 }
 
 /// The group, as it is seen by one who may not follow `/proc/PID/map_files`.
