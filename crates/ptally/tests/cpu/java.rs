@@ -32,7 +32,7 @@ fn assert_three_to_one(scratch: &Scratch, what: &str) {
     });
     let share = heavy as f64 * 100.0 / (heavy + light) as f64;
     assert!((72.0..=78.0).contains(&share), "{what}: {heavy} to {light}");
-    // Until Java code runs, JDK 25 has a native frame that is larger than a sample.
+    // While JDK 25 starts, the kernel's copy of the stack ends within one native frame.
     let cut = cpu.sum("[truncated]") - cpu.sum("[truncated];Threads::create_vm");
     assert!(cut * 50 <= cpu.sum(""), "{what}: {cut} in {:.6000}", cpu.0);
     assert!((heavy + light) * 2 > cpu.sum(""), "{what}: {:.6000}", cpu.0);

@@ -34,7 +34,7 @@ fn export(jvm: &mut Builder, statics: &[(&str, &str, u64)]) {
     for &(class, field, value) in statics {
         structs.extend([jvm.text(class), jvm.text(field), 1, jvm.words(&[value])]);
     }
-    let types = ["JVMFlag", "HeapBlock", "nmethod"].map(|class| [jvm.text(class), 16]);
+    let types = [jvm.text("JVMFlag"), 16, jvm.text("HeapBlock"), 16];
     let exports = [
         ("Structs", jvm.words(&structs)),
         ("StructEntryArrayStride", 32),
@@ -43,7 +43,7 @@ fn export(jvm: &mut Builder, statics: &[(&str, &str, u64)]) {
         ("StructEntryIsStaticOffset", 16),
         ("StructEntryOffsetOffset", 24),
         ("StructEntryAddressOffset", 24),
-        ("Types", jvm.words(types.as_flattened())),
+        ("Types", jvm.words(&types)),
         ("TypeEntryArrayStride", 16),
         ("TypeEntryTypeNameOffset", 0),
         ("TypeEntrySizeOffset", 8),
@@ -117,12 +117,16 @@ fn the_heap_of_an_unknown_collector_is_named_but_not_split() {
 }
 
 #[test]
-fn the_frames_of_an_unknown_layout_get_a_note_and_no_reader() {
-    for (release, why) in [(11, "not of release 11"), (21, "lack a field")] {
+fn the_frames_of_an_unknown_layout_get_a_note_once_the_jvm_has_started() {
+    let refusal = |release, heap| {
         let mut jvm = Builder::new();
         let version = ("Abstract_VM_Version", "_vm_major_version", release);
-        export(&mut jvm, &[version]);
-        let opened = (crate::jvm::frames::RUNTIME.open)(&Process::new(&jvm.target, false));
-        assert!(matches!(opened, Err(Unreadable::Unknown(note)) if note.ends_with(why)));
+        export(&mut jvm, &[version, ("Universe", "_collectedHeap", heap)]);
+        (crate::jvm::frames::RUNTIME.open)(&Process::new(&jvm.target, false)).err()
+    };
+    for (release, why) in [(11, "not of release 11"), (21, "lack a field")] {
+        let started = refusal(release, HEAP);
+        assert!(matches!(started, Some(Unreadable::Unknown(note)) if note.ends_with(why)));
+        assert_eq!(refusal(release, 0), Some(Unreadable::NotYet));
     }
 }

@@ -93,8 +93,6 @@ pub(super) struct MethodLayout {
 impl Layout {
     pub fn read(vm: &Vm) -> Result<Self, Unreadable> {
         let unknown = |why| Unreadable::Unknown(format!("Java frames are not named: {why}"));
-        // The library's constructors fill some of the tables in, the sizes last.
-        vm.size_of("nmethod").ok_or(Unreadable::NotYet)?;
         let release = (vm.field(Address::NULL, "Abstract_VM_Version", "_vm_major_version"))
             .and_then(|at| vm.process.u32(at));
         let Some(release) = release.filter(|release| RELEASES.contains(release)) else {

@@ -52,8 +52,14 @@ struct Reader {
 
 fn open(process: &Process) -> Result<Box<dyn FrameReader>, Unreadable> {
     let module = process.module(super::LIBRARY).ok_or(Unreadable::NotYet)?;
-    let vm = Vm::read(process, module).ok_or(Unreadable::NotYet)?;
-    let layout = Layout::read(&vm)?;
+    let tables = || Vm::read(process, module).ok_or(Unreadable::NotYet);
+    let vm = tables()?;
+    // The loader may have been filling the tables in. They are whole once the JVM has a heap.
+    let layout = Layout::read(&vm).or_else(|_| {
+        (vm.static_pointer("Universe", "_collectedHeap")).ok_or(Unreadable::NotYet)?;
+        process.refresh();
+        Layout::read(&tables()?)
+    })?;
     Ok(Box::new(Reader {
         layout,
         blobs: Default::default(),
