@@ -14,6 +14,8 @@ const FIRST_WAIT: u64 = 2_000_000;
 /// The runtimes that a module holds: a bit for each of [`RUNTIMES`].
 pub(super) type Marks = FxHashMap<ModuleId, u32>;
 
+type Readers = [Box<dyn FrameReader>];
+
 /// The runtimes of one image. Until a module shows one, nothing of the process is read.
 #[derive(Default)]
 pub struct Runtimes {
@@ -79,7 +81,7 @@ impl Runtimes {
         pid: Pid,
         code: Code,
         marks: &mut Marks,
-    ) -> Option<(&mut [Box<dyn FrameReader>], &dyn Memory)> {
+    ) -> Option<(&mut Readers, &dyn Memory)> {
         if std::mem::replace(&mut self.revision, code.space.revision()) != self.revision {
             for id in code.space.modules() {
                 self.present |= *marks
