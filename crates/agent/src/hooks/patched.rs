@@ -100,10 +100,16 @@ unsafe extern "C" fn free(block: usize, b: usize, c: usize, original: usize) -> 
 #[repr(C)]
 struct Described {
     original: usize,
+    twin: usize,
     hook: Hook,
 }
 
-unsafe extern "C" fn perform(call: &Call, &Described { original, hook }: &Described) -> Outcome {
+unsafe extern "C" fn perform(call: &Call, described: &Described) -> Outcome {
+    let &Described {
+        original,
+        twin,
+        hook,
+    } = described;
     match hook.effect {
         // The child of a vfork borrows a thread's memory, and must leave it alone.
         Effect::Exit if sys::tid() != areas::libc_tid() => return Outcome::jump(original),
@@ -119,6 +125,18 @@ unsafe extern "C" fn perform(call: &Call, &Described { original, hook }: &Descri
     let real = || unsafe { next::call::<6>(original, core::array::from_fn(|i| call.arguments[i])) };
     match hook.effect {
         Effect::Allocate => return Outcome::value(blocks::allocate(size, call.caller(), real)),
+        // The twin may be made of this very function.
+        Effect::New if Local::get().in_allocator.get() => {}
+        Effect::New => {
+            let [size, alignment, ..] = call.arguments;
+            // SAFETY: the twin takes the same arguments and a tag, which it does not look at.
+            match blocks::allocate(size, call.caller(), || unsafe {
+                next::call(twin, [size, alignment])
+            }) {
+                0 => {}
+                block => return Outcome::value(block),
+            }
+        }
         Effect::AllocateInto => {
             let mut error = 0;
             blocks::allocate(size, call.caller(), || {

@@ -161,8 +161,8 @@ pub enum Entry {
     Realloc,
     /// Takes a block, two more arguments and the original function.
     Free,
-    /// Takes any arguments, and in a scratch register the address of a [`Hook`] that follows the
-    /// original function's address.
+    /// Takes any arguments, and in a scratch register the address of three words: the original
+    /// function, its twin for [`Effect::New`], and a [`Hook`].
     General,
 }
 
@@ -172,6 +172,9 @@ pub enum Entry {
 pub enum Effect {
     /// Returns a new block, or 0.
     Allocate,
+    /// Returns a new block, or throws. No unwinder knows a placed agent's frames, so its twin that
+    /// does not throw is called in its stead, and it is jumped to only if that fails.
+    New,
     /// Stores a new block at the address that is passed as the block, and returns an error number.
     AllocateInto,
     /// Returns a new block that a string fills, or 0.

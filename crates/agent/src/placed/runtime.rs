@@ -69,6 +69,12 @@ unsafe extern "C" fn strlen(text: *const u8) -> usize {
 
 /// The precompiled `core` asks this on aarch64, to learn of faster atomic instructions.
 #[unsafe(no_mangle)]
-extern "C" fn __getauxval(_: usize) -> usize {
+extern "C" fn getauxval(_: usize) -> usize {
     0
+}
+
+/// Its name for that in other releases of Rust.
+#[unsafe(no_mangle)]
+extern "C" fn __getauxval(kind: usize) -> usize {
+    getauxval(kind)
 }

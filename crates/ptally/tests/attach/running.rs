@@ -94,6 +94,24 @@ fn other_releases_of_glibc_give_the_same_totals() {
 }
 
 #[test]
+fn operator_new_counts_once_and_may_throw() {
+    let scratch = Scratch::new();
+    for allocator in ["-lc", "-l:libjemalloc.so.2", "-l:libtcmalloc_minimal.so.4"] {
+        scratch.compile(
+            "attach/throwing.cpp",
+            "throwing",
+            &["-Wl,--no-as-needed", allocator],
+        );
+        let mut program = start(&mut scratch.command("./throwing", &[]));
+        let ptally = attach(&scratch, &program.pid(), 1);
+        assert_eq!(ask(&mut program, ""), "caught", "{allocator}");
+        detach(ptally);
+        let totals = ["live", "allocated"].map(|metric| total(&folded(&scratch, metric), "by_new"));
+        assert_eq!(totals, [777, 1777], "{allocator}");
+    }
+}
+
+#[test]
 fn forked_workers_are_attached_with_their_idle_master() {
     let scratch = with_growing(&[]);
     let mut program = start(&mut scratch.command("./growing", &["master"]));
@@ -102,6 +120,8 @@ fn forked_workers_are_attached_with_their_idle_master() {
     assert_eq!([ask(&mut program, "g"), program.line()], ["done"; 2]);
     detach(ptally);
     check_growth(&scratch, 2);
+    let split = "select count(distinct upid) from ledger_timeline where path = 'heap/live/earlier'";
+    assert_eq!(sql(&scratch, split), "2");
     assert_eq!([ask(&mut program, "c"), program.line()], ["same"; 2]);
 }
 

@@ -81,6 +81,9 @@ impl Heap {
         });
         let mut image = Image::new(upid, origin == Origin::Fork);
         image.write_to(self.placed, Pid(pid));
+        if followed.is_some() {
+            super::rings::open_modules(upid, model);
+        }
         if self.interval == 0 {
             image.blocks = LiveBlocks::dense();
         }

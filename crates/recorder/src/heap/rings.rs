@@ -5,10 +5,14 @@ use super::lanes::Lanes;
 use super::reader::Reader;
 use super::{Heap, Link};
 use crate::model::Model;
+use crate::modules::names_agent;
 use crate::processes::{ImageStart, Origin, SeenBy};
+use crate::unwind::note_mapping;
+use ptally_os::CodeMapping;
 use ptally_os::linux::injection::{self, Injectee};
 use ptally_os::linux::{tasks, vitals};
 use ptally_process::{Pid, Tid};
+use ptally_store::Upid;
 use ptally_wire::NewImage;
 use std::mem::swap;
 
@@ -125,6 +129,19 @@ impl Heap {
                 image.memory = None;
             }
         }
+    }
+}
+
+/// Opens all that `upid` has loaded. A placed agent tells of a library that can be unloaded only
+/// when it walks through one, and its file may be gone by then.
+pub(super) fn open_modules(upid: Upid, model: &mut Model) {
+    let row = &model.processes.get(upid).row;
+    let (thread, time) = (row.pid.main_thread(), row.start_ts);
+    let mappings = tasks::code_mappings(thread).unwrap_or_default();
+    let is_module = |it: &&CodeMapping| it.executable && it.inode != 0 && !names_agent(&it.path);
+    for mapping in mappings.iter().filter(is_module) {
+        let space = model.processes.space_mut(upid);
+        note_mapping(space, &mut model.modules, thread, mapping, None, time);
     }
 }
 

@@ -43,6 +43,13 @@ impl HeapView {
         self.ask_image(upid, |image| image.tally.has_ended())
     }
 
+    /// Whether the image got its hooks while it, or its parent, ran.
+    pub(crate) fn is_attached(&self, upid: Upid) -> bool {
+        self.ask_image(upid, |image| {
+            image.placed.is_some_and(|placed| placed.is_attached)
+        })
+    }
+
     /// Whether most of an image's anonymous RSS came to it by a fork.
     pub(crate) fn is_mostly_inherited(&self, upid: Upid, sizes: Sizes) -> bool {
         self.ask_image(upid, |image| {

@@ -96,6 +96,19 @@ impl Monitor {
         }
         self.request_walk(model, upid, Reason::Periodic, None, None, None);
     }
+
+    /// The same for the largest other processes whose heaps are recorded, which run on too.
+    fn take_ledgers_of_workers(&mut self, model: &mut Model, master: Upid) {
+        const MOST: usize = 3;
+        let running = model.processes.running().iter().copied();
+        let mut workers: Vec<_> = running
+            .filter(|&upid| upid != master && self.heap.is_attached(upid))
+            .collect();
+        workers.sort_by_key(|&upid| std::cmp::Reverse(model.processes.get(upid).row.peak_rss));
+        for upid in workers.into_iter().take(MOST) {
+            self.take_ledger(model, upid);
+        }
+    }
 }
 
 impl Source for Monitor {
@@ -150,6 +163,7 @@ impl Source for Monitor {
             && let Some(upid) = model.processes.latest(pid)
         {
             self.take_ledger(model, upid);
+            self.take_ledgers_of_workers(model, upid);
         }
         self.waiting.see_out();
         self.collect_ledgers(model, true);

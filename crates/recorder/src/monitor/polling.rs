@@ -1,12 +1,13 @@
 //! Polls the recorded processes' sizes, and asks for and collects their ledgers.
 
-use super::Monitor;
 use super::ledgers::{Request, WalkRequest};
 use super::rss_peak::RssPeak;
 use super::schedule::History;
+use super::{Monitor, Relation};
 use crate::heap::{Ticket, When};
 use crate::model::Model;
 use ptally_os::OpenError;
+use ptally_os::linux::tasks;
 use ptally_os::linux::vitals::{Sizes, Vitals};
 use ptally_process::Pid;
 use ptally_store::{Reason, Upid};
@@ -121,7 +122,18 @@ impl Monitor {
             has_walk: false,
             refused: false,
         };
-        self.watched.entry(upid).or_insert_with(new).vitals.sizes()
+        let is_new = !self.watched.contains_key(&upid);
+        let watched = self.watched.entry(upid).or_insert_with(new);
+        let sizes = watched.vitals.sizes()?;
+        // A worker that is found running has had its peak so far before the recording.
+        let start = model.processes.get(Upid(0)).row.start_ts;
+        if is_new
+            && matches!(self.options.relation, Relation::Other(first) if first != pid)
+            && tasks::start_time(pid).is_some_and(|born| born + YOUNG < start)
+        {
+            watched.peak.start_from(sizes.peak);
+        }
+        Some(sizes)
     }
 
     /// Polls a running image.

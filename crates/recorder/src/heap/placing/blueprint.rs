@@ -172,8 +172,16 @@ impl Blueprint {
         let mut ranked = Vec::new();
         for function in &program.functions {
             let Function { known, address, .. } = *function;
+            if known.hook.effect == Effect::New && function.twin.is_none() {
+                plan.unhooked.push(known.name);
+                continue;
+            }
             let entry = known.hook.entry(function.is_leaf);
-            let destination = Destination::Hook(entry, image.address(entry), known.hook);
+            let destination = Destination::Hook(
+                entry,
+                image.address(entry),
+                (known.hook, function.twin.unwrap_or(0)),
+            );
             let place = (address, &function.segment, known.hook.arguments);
             let found = detour(injectee, program, place, &mut taken, is_new).and_then(|detour| {
                 let stub = (islands.stub(&detour, address, destination))
@@ -200,8 +208,11 @@ impl Blueprint {
     /// Where the agent goes: where an earlier recording has left it, or else in new mappings.
     fn lay_out(program: &Program) -> Result<(Self, Image), Diagnostic> {
         let build = image::build();
-        let earlier =
-            (program.leftovers.agents.iter()).find(|orders| orders.remains.build == build);
+        let is_usable = |orders: &&Orders| {
+            let mut addresses = orders.islands.iter().map(|island| island[0]);
+            orders.remains.build == build && addresses.all(|address| address < 1 << 56)
+        };
+        let earlier = (program.leftovers.agents.iter()).find(is_usable);
         let ring_bytes = (wire::shared_bytes(MOST_SLOTS, 0) as u64).next_multiple_of(GRAIN);
         let length = GRAIN + Image::linked_at(0).end + ring_bytes;
         let address = (earlier.map(|orders| orders.address))

@@ -66,14 +66,17 @@ pub const OF_ALLOCATOR: &[Known] = &[
     releases("sdallocx"),
 ];
 
-/// The same, unless that is the C++ library or holds it. Its operators call those above.
+/// What the name of an [`Effect::New`]'s twin adds to its own.
+pub const NOTHROW: &str = "RKSt9nothrow_t";
+
+/// C++'s operators, if they are the allocator's. The C++ library's own call those above.
 pub const OPERATORS: &[Known] = &[
-    allocates("_Znwm", 1, 0),
-    allocates("_Znam", 1, 0),
+    known("_Znwm", Effect::New, 1, [NONE, 0, NONE]),
+    known("_Znam", Effect::New, 1, [NONE, 0, NONE]),
     allocates("_ZnwmRKSt9nothrow_t", 2, 0),
     allocates("_ZnamRKSt9nothrow_t", 2, 0),
-    allocates("_ZnwmSt11align_val_t", 2, 0),
-    allocates("_ZnamSt11align_val_t", 2, 0),
+    known("_ZnwmSt11align_val_t", Effect::New, 2, [NONE, 0, NONE]),
+    known("_ZnamSt11align_val_t", Effect::New, 2, [NONE, 0, NONE]),
     allocates("_ZnwmSt11align_val_tRKSt9nothrow_t", 3, 0),
     allocates("_ZnamSt11align_val_tRKSt9nothrow_t", 3, 0),
     releases("_ZdlPv"),
@@ -115,7 +118,9 @@ pub const OF_SHARED_LIBC: &[Known] = &[
 /// Hooks go in by this rank, so that no block is recorded whose end could be missed.
 pub fn rank(hook: Hook) -> u8 {
     match hook.effect {
-        Effect::Allocate | Effect::AllocateInto | Effect::Duplicate | Effect::Map => 2,
+        Effect::Allocate | Effect::New | Effect::AllocateInto | Effect::Duplicate | Effect::Map => {
+            2
+        }
         Effect::Reallocate | Effect::Remap => 1,
         _ => 0,
     }

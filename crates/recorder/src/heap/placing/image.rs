@@ -2,6 +2,7 @@
 
 use ptally_agent::placed::layout::Entry;
 use std::hash::{DefaultHasher, Hasher};
+use std::sync::OnceLock;
 
 /// The largest page of any kernel.
 pub const GRAIN: u64 = 64 << 10;
@@ -36,9 +37,12 @@ pub struct Image {
 
 /// What tells this image from another version's.
 pub fn build() -> u64 {
-    let mut hasher = DefaultHasher::new();
-    hasher.write(ptally_agent::placed::image());
-    hasher.finish()
+    static HASH: OnceLock<u64> = OnceLock::new();
+    *HASH.get_or_init(|| {
+        let mut hasher = DefaultHasher::new();
+        hasher.write(ptally_agent::placed::image());
+        hasher.finish()
+    })
 }
 
 impl Image {

@@ -3,7 +3,7 @@
 use super::functions::{self, Known};
 use super::remains::Leftovers;
 use crate::unwind::function_entries;
-use ptally_agent::placed::layout::Orders;
+use ptally_agent::placed::layout::{Effect, Orders};
 use ptally_base::Diagnostic;
 use ptally_os::linux::injection::Injectee;
 use ptally_process::{Address, Module, Process, Region};
@@ -26,6 +26,8 @@ pub struct Function {
     pub segment: Range<u64>,
     /// It is known to call no other function that is hooked.
     pub is_leaf: bool,
+    /// For an [`Effect::New`], the twin that may stand in for it, if there is one.
+    pub twin: Option<u64>,
 }
 
 pub struct Program {
@@ -167,6 +169,9 @@ impl Program {
                 ],
             );
 
+        // Those of an executable may be the program's own, whose twins do something else.
+        let has_plain_operators =
+            !std::ptr::eq(allocator, executable) || has(allocator, &["mi_new", "tc_new"]);
         let mut functions: Vec<Function> = Vec::new();
         let mut add = |module: Option<&Module>, all: &[Known]| {
             for &known in all {
@@ -176,7 +181,11 @@ impl Program {
                     && functions.iter().all(|other| other.address != address)
                 {
                     let is_leaf = known.name == "malloc" && (is_libcs || is_jemalloc);
+                    let twin =
+                        module.filter(|_| known.hook.effect == Effect::New && has_plain_operators);
+                    let name = [known.name, functions::NOTHROW].concat();
                     functions.push(Function {
+                        twin: twin.and_then(|module| find(module, &name)),
                         known,
                         address,
                         segment,

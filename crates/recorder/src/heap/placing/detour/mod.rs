@@ -65,17 +65,21 @@ impl Code {
 pub enum Destination {
     /// To the bootstrap at this address.
     Bootstrap(u64),
-    /// To `entry`, which is at this address.
-    Hook(Entry, u64, Hook),
+    /// To the entry that is at this address, with the function's twin or 0.
+    Hook(Entry, u64, (Hook, u64)),
 }
 
 impl Destination {
     /// What [`Entry::General`] is pointed to, which ends a stub.
     fn description(self, original: u64) -> Vec<u8> {
         match self {
-            Self::Hook(Entry::General, _, hook) => {
-                [&original.to_le_bytes()[..], &hook.bytes(), &[0; 3]].concat()
-            }
+            Self::Hook(Entry::General, _, (hook, twin)) => [
+                &original.to_le_bytes()[..],
+                &twin.to_le_bytes(),
+                &hook.bytes(),
+                &[0; 3],
+            ]
+            .concat(),
             _ => Vec::new(),
         }
     }
