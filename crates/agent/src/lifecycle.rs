@@ -84,9 +84,7 @@ fn open() -> bool {
     if !cfg!(placed) || placed::orders().is_new != 0 {
         seccomp::scan::inspect_all(session);
     }
-    if !cfg!(placed) {
-        crate::runtimes::look(session);
-    }
+    crate::runtimes::look(session);
     ring.wake_recorder();
     true
 }

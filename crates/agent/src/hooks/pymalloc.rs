@@ -7,11 +7,13 @@
 use super::blocks;
 use crate::arch::{Registers, pass_caller};
 use crate::elf::find::module_at;
-use crate::launch::environment;
+use crate::next::Next;
+use crate::placed::areas;
 use crate::session::{self, Mode};
 use crate::thread::Local;
 use crate::{next, own_stack, runtimes, sampled, sys};
 use core::ffi::CStr;
+use core::ops::Range;
 use core::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use ptally_frames::python::{LARGEST_SMALL_OBJECT, POOL_SIZES, PoolHeader};
 use ptally_wire::{ARENA, Event, Limitation, Span};
@@ -46,6 +48,7 @@ impl Function {
 static GET_ALLOCATOR: Function = Function::unknown();
 static SET_ALLOCATOR: Function = Function::unknown();
 static ALLOCATOR_NAME: Function = Function::unknown();
+static IS_INITIALIZED: Function = Function::unknown();
 static GET_ARENA_ALLOCATOR: Function = Function::unknown();
 static SET_ARENA_ALLOCATOR: Function = Function::unknown();
 /// The functions that the hooks stand before.
@@ -57,7 +60,11 @@ static FREE: Function = Function::unknown();
 static PRINT_STATISTICS: Function = Function::unknown();
 
 static HAS_HOOKED: AtomicBool = AtomicBool::new(false);
-static HAS_GIVEN_UP: AtomicBool = AtomicBool::new(false);
+/// The hooks are to go in at the next arena. From 3.12, Python's functions for that take a lock
+/// that can let go of the GIL, so they are called only as it starts.
+static IS_DUE: AtomicBool = AtomicBool::new(false);
+/// Where `_PyRuntime` holds the hook for arenas, as it does from 3.12; or else 0.
+static ARENA_HOOK_PLACE: AtomicUsize = AtomicUsize::new(0);
 
 /// `PYMEM_DOMAIN_MEM` and `PYMEM_DOMAIN_OBJ`.
 const DOMAINS: [usize; 2] = [1, 2];
@@ -68,17 +75,17 @@ type Allocator = [usize; 5];
 ///
 /// Until it has read its settings it may yet choose another allocator. So the hooks wait for its
 /// first arena, which shows that it has chosen this one.
-pub fn prepare(address: &dyn Fn(&CStr) -> usize) {
-    let is_initialized = Function::unknown();
+pub fn prepare(address: &dyn Fn(&CStr) -> usize, runtime: Range<usize>) {
     let functions = [
         (&GET_ALLOCATOR, c"PyMem_GetAllocator"),
         (&SET_ALLOCATOR, c"PyMem_SetAllocator"),
         (&ALLOCATOR_NAME, c"_PyMem_GetCurrentAllocatorName"),
         (&GET_ARENA_ALLOCATOR, c"PyObject_GetArenaAllocator"),
         (&SET_ARENA_ALLOCATOR, c"PyObject_SetArenaAllocator"),
-        (&is_initialized, c"Py_IsInitialized"),
+        (&IS_INITIALIZED, c"Py_IsInitialized"),
     ];
     MAP_ARENA.0.store(0, Relaxed);
+    ARENA_HOOK_PLACE.store(0, Relaxed);
     PRINT_STATISTICS.0.store(0, Relaxed);
     HAS_HOOKED.store(false, Relaxed);
     let records_blocks = session::interval() != u64::MAX;
@@ -89,10 +96,41 @@ pub fn prepare(address: &dyn Fn(&CStr) -> usize) {
         function.0.store(address(name), Relaxed);
     }
     MAP_ARENA.0.store(arena_allocator()[1], Relaxed);
-    watch_arenas();
+    hook_arenas();
+    let mut words = runtime.step_by(8).take(512);
+    ARENA_HOOK_PLACE.store(
+        words
+            .find(|&at| word_at(at) == map_arena as *const () as usize)
+            .unwrap_or(0),
+        Relaxed,
+    );
+    resume();
+}
+
+/// Puts the hooks into a Python that runs already, as at the start of each attached recording.
+pub fn resume() {
     // SAFETY: it has no arguments, and reads one flag.
-    if unsafe { is_initialized.call([]) } as u32 != 0 {
+    if MAP_ARENA.0.load(Relaxed) != 0 && unsafe { IS_INITIALIZED.call([]) } as u32 != 0 {
         hook_objects();
+    }
+}
+
+/// Gives Python its own functions back, unless other hooks have come to stand before ours.
+/// Returns what was there.
+fn unhook_objects() -> Option<Allocator> {
+    let hooked = HAS_HOOKED.load(Relaxed).then(|| allocator_of(DOMAINS[0]))?;
+    let is_on_top = hooked[1] == malloc as *const () as usize && hooked == allocator_of(DOMAINS[1]);
+    is_on_top.then(|| {
+        let real = [&MALLOC, &CALLOC, &REALLOC, &FREE].map(|function| function.0.load(Relaxed));
+        set_allocator([hooked[0], real[0], real[1], real[2], real[3]]);
+        hooked
+    })
+}
+
+/// Makes objects cost nothing more, once an attached recording is over.
+pub fn leave() {
+    if unhook_objects().is_some() {
+        HAS_HOOKED.store(false, Relaxed);
     }
 }
 
@@ -104,18 +142,34 @@ fn arena_allocator() -> [usize; 3] {
     allocator
 }
 
-/// Hooks the mapping of arenas. From 3.12, a Python that is started anew has forgotten its hooks.
-pub fn watch_arenas() {
-    let real = MAP_ARENA.0.load(Relaxed);
-    if real != 0
-        && session::is_recording()
-        && let [context, map, unmap] = arena_allocator()
-        && map == real
-    {
+fn hook_arenas() {
+    let [context, map, unmap] = arena_allocator();
+    if map == MAP_ARENA.0.load(Relaxed) {
         let hooked = [context, map_arena as *const () as usize, unmap];
         // SAFETY: the function copies that structure.
         unsafe { SET_ARENA_ALLOCATOR.call([hooked.as_ptr() as usize]) };
+        HAS_HOOKED.store(false, Relaxed);
+        IS_DUE.store(true, Relaxed);
     }
+}
+
+fn word_at(place: usize) -> usize {
+    // SAFETY: it is a word of `_PyRuntime`, whose module is loaded.
+    unsafe { (place as *const usize).read_volatile() }
+}
+
+/// From 3.12, a Python that is started anew has forgotten its hooks.
+pub fn notice_restart() {
+    let place = ARENA_HOOK_PLACE.load(Relaxed);
+    if place != 0 && word_at(place) == MAP_ARENA.0.load(Relaxed) {
+        hook_arenas();
+    }
+}
+
+/// Whether the thread can record. A placed agent may have no room for its state.
+#[inline(always)]
+fn can_record() -> bool {
+    !cfg!(placed) || areas::is_available()
 }
 
 unsafe extern "C" fn map_arena(context: usize, bytes: usize) -> usize {
@@ -123,7 +177,11 @@ unsafe extern "C" fn map_arena(context: usize, bytes: usize) -> usize {
     const ARENA_SIZES: [usize; 2] = [256 << 10, 1 << 20];
     // SAFETY: Python's own arguments go to the function that it meant to call.
     let real = || unsafe { MAP_ARENA.call([context, bytes]) };
-    if !(ARENA_SIZES.contains(&bytes) && hook_objects()) {
+    let is_arena = ARENA_SIZES.contains(&bytes) && can_record();
+    if is_arena && IS_DUE.load(Relaxed) {
+        hook_objects();
+    }
+    if !is_arena || !HAS_HOOKED.load(Relaxed) {
         return real();
     }
     let arena = Local::get().call_allocator(real);
@@ -155,35 +213,40 @@ fn set_allocator(allocator: Allocator) {
     }
 }
 
-/// Puts the hooks in, if pymalloc stands alone. Returns whether they are in.
+/// Puts the hooks in, if pymalloc stands alone.
 #[cold]
-fn hook_objects() -> bool {
+fn hook_objects() {
+    static GET_VARIABLE: Next = Next::new(c"getenv");
     let Some(session) = session::running() else {
-        return HAS_HOOKED.load(Relaxed);
+        return;
     };
+    IS_DUE.store(false, Relaxed);
     // SAFETY: the function gives null or a static string.
     let name = unsafe { (ALLOCATOR_NAME.call([]) as *const core::ffi::c_char).as_ref() };
     // SAFETY: as above.
     let is_plain = name.is_some_and(|name| unsafe { CStr::from_ptr(name) } == c"pymalloc");
     // Python prints these statistics only while it finds its own functions in the table.
-    let prints = environment::current().value(b"PYTHONMALLOCSTATS=");
-    if is_plain && prints.is_none_or(<[u8]>::is_empty) {
+    let prints = GET_VARIABLE.address() != 0
+        // SAFETY: the function reads a name, and gives null or a string.
+        && unsafe { (GET_VARIABLE.call([c"PYTHONMALLOCSTATS".as_ptr() as usize]) as *const u8).as_ref() }
+            .is_some_and(|&first| first != 0);
+    if is_plain && !prints {
         let [context, real @ ..] = allocator_of(DOMAINS[0]);
         for (function, address) in [&MALLOC, &CALLOC, &REALLOC, &FREE].into_iter().zip(real) {
             function.0.store(address, Relaxed);
         }
+        // A placed agent's next recording may be of the other kind, with these hooks still in.
         let free = match session::mode() {
-            Mode::Exact => free_recorded,
-            _ => free,
+            Mode::Sampled if !cfg!(placed) => free,
+            _ => free_recorded,
         };
         let hooks = [malloc, calloc, realloc, free].map(|hook: Hook| hook as usize);
         set_allocator([context, hooks[0], hooks[1], hooks[2], hooks[3]]);
         hook_statistics();
         HAS_HOOKED.store(true, Relaxed);
-    } else if !HAS_HOOKED.load(Relaxed) && !HAS_GIVEN_UP.swap(true, Relaxed) {
+    } else if !HAS_HOOKED.load(Relaxed) {
         session.send_limitation(Limitation::SmallObjectsUnseen);
     }
-    HAS_HOOKED.load(Relaxed)
 }
 
 /// Finds the `PyMethodDef` of `sys._debugmallocstats`, which no symbol names, and hooks it.
@@ -209,15 +272,10 @@ fn hook_statistics() {
 
 /// Takes the hooks out meanwhile, or the arenas would be left out. No object is made in that time.
 unsafe extern "C" fn print_statistics(module: usize, argument: usize) -> usize {
-    let hooked = allocator_of(DOMAINS[0]);
-    let is_on_top = hooked[1] == malloc as *const () as usize && hooked == allocator_of(DOMAINS[1]);
-    if is_on_top {
-        let real = [&MALLOC, &CALLOC, &REALLOC, &FREE].map(|function| function.0.load(Relaxed));
-        set_allocator([hooked[0], real[0], real[1], real[2], real[3]]);
-    }
+    let hooked = unhook_objects();
     // SAFETY: Python's own arguments go to the function that it meant to call.
     let result = unsafe { PRINT_STATISTICS.call([module, argument]) };
-    if is_on_top {
+    if let Some(hooked) = hooked {
         set_allocator(hooked);
     }
     result
@@ -265,7 +323,7 @@ macro_rules! hook {
                 let $caller = Registers { pc, sp, fp };
                 // SAFETY: Python's own arguments go to the function that it meant to call.
                 let $call = move || unsafe { $real.call([context, $a, $b]) };
-                $full_way
+                if can_record() { $full_way } else { $call() }
             }
 
             // SAFETY: as above.
@@ -300,7 +358,11 @@ unsafe extern "C" fn free(context: usize, block: usize, unused: usize) -> usize 
 #[inline(never)]
 unsafe extern "C" fn free_recorded(context: usize, block: usize, _: usize) -> usize {
     // SAFETY: Python's own arguments go to the function that it meant to call.
-    blocks::release(block, move || unsafe { FREE.call([context, block]) })
+    let real = move || unsafe { FREE.call([context, block]) };
+    match can_record() {
+        true => blocks::release(block, real),
+        false => real(),
+    }
 }
 
 /// An object that came from `malloc` stays there however it shrinks, and those hooks follow it.

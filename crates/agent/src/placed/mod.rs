@@ -182,6 +182,7 @@ pub(crate) fn leave_if_over() {
     if !HAS_LEFT.swap(true, SeqCst) {
         sampled::clear();
         thread::discard_memos();
+        crate::hooks::pymalloc::leave();
         ring.header.placing.store(stage::LEFT, SeqCst);
     }
     if ring.has_recorder_died() && !HAS_UNDONE.load(Relaxed) && !HAS_UNDONE.swap(true, SeqCst) {

@@ -49,6 +49,12 @@ pub fn look(session: Session) -> bool {
     let found = elf::links().find_map(|link| Some((link, link.symbol(Python::MARK)?)));
     let evaluator = found.map_or(0, |(_, evaluator)| evaluator);
     if EVALUATOR.swap(evaluator, Relaxed) == evaluator {
+        // A placed agent looks once in each recording.
+        if cfg!(placed) && is_present() {
+            hooks::pymalloc::resume();
+        } else if cfg!(placed) && evaluator != 0 {
+            session.send_limitation(Limitation::UnknownPython);
+        }
         return true;
     }
     THIS_THREAD.store(0, SeqCst);
@@ -92,7 +98,7 @@ fn start(session: Session, symbol: &dyn Fn(&CStr) -> Option<Range<usize>>) -> bo
     // SAFETY: `THIS_THREAD` is 0, and only one thread at a time looks.
     unsafe { *PYTHON.0.get() = Some(python) };
     THIS_THREAD.store(address(c"PyGILState_GetThisThreadState"), Release);
-    hooks::pymalloc::prepare(&address);
+    hooks::pymalloc::prepare(&address, symbol(c"_PyRuntime").unwrap_or_default());
     true
 }
 
@@ -103,7 +109,7 @@ fn deaths_at(code: u64) -> &'static AtomicU32 {
 
 unsafe extern "C" fn destroy_code(code: usize) {
     deaths_at(code as u64).fetch_add(1, Relaxed);
-    hooks::pymalloc::watch_arenas();
+    hooks::pymalloc::notice_restart();
     // SAFETY: Python's own argument goes to the function that it meant to call.
     unsafe { next::call(DESTROY_CODE.load(Relaxed), [code]) };
 }

@@ -6,6 +6,7 @@ mod support;
 
 mod harm;
 mod launched;
+mod python;
 mod refusals;
 mod running;
 
