@@ -253,7 +253,7 @@ impl<'p> Python<'p> {
                 .iter()
                 .filter_map(|object| blocks.find(object.0))
             {
-                self.blocks[hit.block as usize].is_pinned = true;
+                self.pin(hit.block);
                 add(module, MODULE_ITSELF, hit.block);
             }
         }
@@ -276,9 +276,12 @@ impl<'p> Python<'p> {
                 }
             }
         }
-        for block in pinned {
-            self.blocks[block as usize].is_pinned = true;
-        }
+        pinned.into_iter().for_each(|block| self.pin(block));
+    }
+
+    /// Leaves `block` to the roots that it has been given.
+    pub fn pin(&mut self, block: u32) {
+        self.blocks[block as usize].is_pinned = true;
     }
 
     /// The part of a block's `range` that may have references.

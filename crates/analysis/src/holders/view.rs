@@ -74,9 +74,12 @@ pub fn sharing_sentence(sharers: &Sharers) -> String {
 /// What to name first, unless there are no blocks.
 pub fn largest(holders: &Holders) -> Option<Largest> {
     let mut roots = holders.roots();
-    let shared = holders.sharers.first();
-    if let Some((sharers, bytes)) = shared.zip(roots.get_mut(SHARED)) {
-        *bytes = sharers.retained;
+    // Roots that are too many to name tell nothing, unless they have most of the heap.
+    let half = holders.retained_under("") / 2;
+    let shared = (holders.sharers.iter())
+        .find(|sharers| !sharers.roots.is_empty() || sharers.retained > half);
+    if let Some(bytes) = roots.get_mut(SHARED) {
+        *bytes = shared.map_or(0, |sharers| sharers.retained);
     }
     let (root, retained) = roots.into_iter().max_by_key(|&(_, bytes)| bytes)?;
     let tree = holders.tree();

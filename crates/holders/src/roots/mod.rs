@@ -27,7 +27,7 @@ pub(crate) enum Rank {
     /// Globals and thread-local variables.
     Variables,
     Stacks,
-    /// The books of Go's runtime, and what the C library keeps of ended threads.
+    /// The books of Go's runtime and of CPython, and what the C library keeps of ended threads.
     Runtime,
     /// Memory of which nothing is known.
     Mappings,
@@ -154,9 +154,9 @@ pub(crate) fn find<'p>(
     if let Some(python) = &mut finder.scanner.python {
         python.add_globals(finder.scanner.blocks, &mut finder.roots);
     }
+    finder.python_frames(steps);
     finder.threads();
     finder.goroutines();
-    finder.python_frames(steps);
     finder.globals();
     finder.mappings();
     finder.roots.finish()

@@ -235,6 +235,20 @@ impl Finder<'_, '_, '_> {
             .map(|python| python.heap.locals());
         for locals in all.unwrap_or_default() {
             let thread = names.get(&locals.thread).copied().unwrap_or_default();
+            for hit in locals
+                .states
+                .iter()
+                .filter_map(|state| blocks.find(state.0))
+            {
+                let root = self
+                    .roots
+                    .index(Root::named(Rank::Runtime, &[GLOBALS, "[interpreter]"]));
+                self.roots.add(root, hit.block, Hold::Strong, Via::UNKNOWN);
+                self.scanner
+                    .python
+                    .iter_mut()
+                    .for_each(|python| python.pin(hit.block));
+            }
             let root = self
                 .roots
                 .index(Root::named(Rank::Frames, &[THREADS, thread, "locals"]));

@@ -65,7 +65,7 @@ fn globals_of_the_systems_python_hold_objects_and_numpys_memory() {
 #[test]
 #[ignore = "scripts/test-conda runs it"]
 fn globals_of_each_python_hold_their_objects() {
-    for version in ["3.12", "3.13", "3.14"] {
+    for version in ["3.9", "3.10", "3.12", "3.13", "3.14"] {
         eprintln!("{version}");
         check_python(&conda(&format!("pythons/{version}/bin/python3")), &[]);
     }

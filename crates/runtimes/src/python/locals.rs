@@ -2,7 +2,8 @@
 
 use super::Structures;
 use super::objects::PythonHeap;
-use ptally_frames::python::Step;
+use ptally_frames::Memory;
+use ptally_frames::python::{Interpreters, Step};
 use ptally_process::pthreads::State;
 use ptally_process::{Address, Tid, WORD};
 use std::ops::Range;
@@ -18,6 +19,8 @@ const ALIGNMENT: u64 = 4;
 pub struct Locals {
     /// The thread, if it was found.
     pub thread: Option<Tid>,
+    /// Its state and its interpreter's. They lead to all that Python has, and hold little of it.
+    pub states: Vec<Address>,
     /// Each variable that is set, as `function.name`, with its object. The outermost come first.
     pub variables: Vec<(String, Address)>,
     /// The mappings with its frames, which also hold values that have no name.
@@ -38,6 +41,7 @@ impl PythonHeap<'_> {
             let Some(mut steps) = python.steps(memory, state) else {
                 continue;
             };
+            let interpreter = memory.field(state, Interpreters::INTERPRETER_OF_THREAD);
             let own = python.thread_id(memory, state).map(Address);
             let mut descriptors = process.thread_descriptors().iter();
             let thread = descriptors.find_map(|descriptor| match descriptor.state {
@@ -46,6 +50,11 @@ impl PythonHeap<'_> {
             });
             let mut locals = Locals {
                 thread,
+                states: [state]
+                    .into_iter()
+                    .chain(interpreter)
+                    .map(Address)
+                    .collect(),
                 ..Locals::default()
             };
             while let (frame, Some(step), 1..) = (steps.next_frame(), steps.next(), steps_left) {
