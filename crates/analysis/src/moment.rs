@@ -7,7 +7,7 @@ use crate::coverage::Coverage;
 use crate::stacks::is_interpreter;
 use ptally_base::units::elapsed;
 use ptally_ledger::carry::{self, Held, Holdings, Walk};
-use ptally_ledger::{Entry, Explanation, path};
+use ptally_ledger::{Entry, Explanation, StackBytes, path};
 use ptally_store::{At, Error, Filter, LedgerInfo, Metric, Process, Reason, Recording, Sample};
 use std::collections::BTreeMap;
 
@@ -54,7 +54,7 @@ pub struct Moment {
     pub info: LedgerInfo,
     /// Why that one.
     pub when: When,
-    /// Whether no ledger was taken then. `info` has the moment's time and the id of the end's
+    /// Whether no ledger was taken then. `info` has the moment's time and the id of a later
     /// ledger, to which the blocks that were freed since are given back.
     pub is_rewound: bool,
     /// Known unless the end or a time was asked for.
@@ -122,8 +122,8 @@ impl Moment {
                 return Ok(moment);
             }
         }
-        if let Some(ts) = moment.process.heap_peak_ts.filter(|_| own.contains(&last)) {
-            (moment.info, moment.is_rewound) = (LedgerInfo { ts, ..last }, true);
+        if let (Some(ts), Some(&torn)) = (moment.process.heap_peak_ts, own.last()) {
+            (moment.info, moment.is_rewound) = (LedgerInfo { ts, ..torn }, true);
         }
         Ok(moment)
     }
@@ -155,17 +155,19 @@ impl Moment {
     fn is_before_teardown(&self, recording: &Recording, one: &LedgerInfo) -> Result<bool, Error> {
         Ok(match self.teardown {
             Some(_) if one.reason == Reason::End => false,
-            // It began at some time between two snapshots.
-            Some(teardown) if one.ts > teardown.ts => {
+            // It began at some time between two snapshots, and a walk reads on after its start.
+            Some(teardown) if one.ts.saturating_add(SHORTEST_PAUSE) > teardown.ts => {
                 let entries = recording.ledger_entries(one.id)?;
                 let in_use = under(&entries, &[path::LIVE, "runtime"]);
-                is_near(in_use, teardown.in_use.min(one.rss / 2), STEADY_PERCENT)
+                // Blocks that were never touched are in no row, so the free rows are asked too.
+                is_near(in_use, teardown.in_use, STEADY_PERCENT)
+                    || under(&entries, &["heap/free", path::UNSPLIT]) < one.rss / 10
             }
             _ => true,
         })
     }
 
-    /// Turns the ledger at the `end` into that of the heap's peak.
+    /// Turns a ledger at or near the `end` into that of the heap's peak.
     pub(crate) fn rewind(
         &self,
         recording: &Recording,
@@ -193,7 +195,17 @@ impl Moment {
                 ..Holdings::default()
             })
         };
-        let walk = Walk::new(&end, holdings(Metric::Live)?, &Walk::default());
+        let mut then = holdings(Metric::Live)?;
+        if self.info.reason != Reason::End {
+            // In the midst of the teardown, only the ledger itself knows what was left.
+            let held = |stack: &StackBytes| Held {
+                stack: stack.stack,
+                requested: stack.resident,
+                ..Held::default()
+            };
+            then.stacks = end.stacks.iter().map(held).collect();
+        }
+        let walk = Walk::new(&end, then, &Walk::default());
         let peak = carry::Moment {
             rss: end.rss,
             file_rss: 0,
@@ -207,7 +219,7 @@ impl Moment {
             pid: end.pid,
             name: end.name,
             notes: vec![
-                "no walk was made before the program freed its heap and exited. The rows are the last walk's with those blocks put back; `explain --at end` shows it as it was".to_owned(),
+                "no walk was made before the program freed its heap and exited. The rows are a later ledger's with those blocks put back; `explain --at end` shows the last".to_owned(),
             ],
             ..rewound
         })
