@@ -4,75 +4,79 @@ With `trace`, prints the bytes that tracemalloc finds for each of those lines.
 The objects are of types that have no free lists, so that each is a new block.
 """
 
+from __future__ import annotations
+
 import os
 import sys
 import threading
+from collections.abc import Generator, Iterator
 
 COUNT = 20000
-kept = [None] * 16
+kept: list[object] = [None] * 16
+slots: list[object]
 
 
-def small():
+def small() -> None:
     for at in range(COUNT):
         slots[at] = bytes(100)  # measured
 
 
-def large():
+def large() -> None:
     for at in range(COUNT // 20):
         slots[at] = b"x" * (3000 + at % 2)  # measured
 
 
-def grown():
+def grown() -> None:
     for at in range(COUNT // 4):
         slots[at] = grow(bytearray(), at % 8)
 
 
-def grow(buffer, steps):
+def grow(buffer: bytearray, steps: int) -> bytearray:
     for _ in range(steps):
         buffer += FILLING  # measured
     return buffer
 
 
-def shrunk():
+def shrunk() -> None:
     for at in range(COUNT // 4):
         slots[at] = buffer = bytearray(2000)
         del buffer[300:]  # measured
 
 
-def generator():
+def generator() -> Iterator[bytes]:
     while True:
         yield b"g" * (COUNT // 100)  # measured
 
 
-def generated():
+def generated() -> None:
     for at, value in zip(range(COUNT), generator()):
         slots[at] = value
 
 
 class Pause:
-    def __await__(self):
+    def __await__(self) -> Generator[None, None, None]:
         yield
 
 
-async def coroutine(at):
+async def coroutine(at: int) -> None:
     await Pause()
     for offset in range(COUNT // 10):
         slots[at + offset] = b"c" * (COUNT // 200)  # measured
 
 
-def awaited():
+def awaited() -> None:
     tasks = [coroutine(at).__await__() for at in range(0, COUNT, COUNT // 10)]
     for task in tasks * 2:
         next(task, None)
 
 
 class Worker(threading.Thread):
-    def run(self):
+    def run(self) -> None:
         for at in range(COUNT):
             slots[at] = b"t" * (COUNT // 80)  # measured
 
 
-def threaded():
+def threaded() -> None:
     worker = Worker()
     worker.start()
     worker.join()
@@ -88,7 +92,8 @@ if sys.argv[1:] == ["trace"]:
 
     tracemalloc.start()
 for index, work in enumerate([small, large, grown, shrunk, generated, awaited, threaded]):
-    slots = kept[index] = [None] * COUNT
+    slots = [None] * COUNT
+    kept[index] = slots
     work()
 if sys.argv[1:] == ["trace"]:
     statistics = tracemalloc.take_snapshot().statistics("lineno")
