@@ -13,6 +13,7 @@ pub const CONVINCING_CHAIN: usize = 8;
 
 /// `push rbp; mov rbp, rsp`.
 const FRAME_SETUP: [u8; 4] = [0x55, 0x48, 0x89, 0xe5];
+const ENDBR64: [u8; 4] = [0xf3, 0x0f, 0x1e, 0xfa];
 
 /// A call instruction.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -55,10 +56,22 @@ pub fn call_ending(code: &[u8]) -> Option<Call> {
     }
 }
 
+/// How far from its start `code` jumps, if that is all that it does.
+pub fn only_jump(code: &[u8]) -> Option<isize> {
+    if !X86_64 {
+        let word = u32::from_le_bytes(*code.first_chunk()?);
+        return (word >> 26 == 0b00_0101).then_some(((word << 6) as i32 >> 4) as isize);
+    }
+    let rest = code.strip_prefix(&ENDBR64).unwrap_or(code);
+    let [0xe9, a, b, c, d, ..] = *rest else {
+        return None;
+    };
+    Some((code.len() - rest.len() + 5) as isize + i32::from_le_bytes([a, b, c, d]) as isize)
+}
+
 /// Whether `code` begins with a linker's stub, which only jumps to a function elsewhere.
 pub fn is_stub(code: &[u8]) -> bool {
     if X86_64 {
-        const ENDBR64: [u8; 4] = [0xf3, 0x0f, 0x1e, 0xfa];
         let code = code.strip_prefix(&ENDBR64).unwrap_or(code);
         matches!(code, [0xff, 0x25, ..] | [0xf2, 0xff, 0x25, ..])
     } else {

@@ -42,6 +42,9 @@ fn may_call_undescribed(module: &Loaded, pc: usize) -> bool {
         Some(Call::Indirect) => true,
         Some(Call::Direct(distance)) => {
             let target = pc.wrapping_add_signed(distance);
+            // V8's collector reaches a function in assembly through one that only jumps there.
+            let jump = module.bytes_from(target).and_then(machine_code::only_jump);
+            let target = target.wrapping_add_signed(jump.unwrap_or(0));
             module.bytes_from(target).is_none_or(machine_code::is_stub)
                 || !is_described(module, target)
         }
