@@ -292,6 +292,10 @@ impl<M: Memory> Heap<'_, M> {
         (own.is_none() && !frame.is_current).then_some(())?;
         let is_interpreted = frame.interrupted.is_none() || self.interprets(frame);
         let place = is_interpreted.then(|| self.interpreted_place(frame, bytecode));
+        // Each `await` resumes through a new closure of a builtin, which needs no name of ours.
+        if place.flatten().is_none() && by_closure.is_some_and(|it| self.is_builtin(&it)) {
+            return frame.is_generated.then_some(Site::Stub(Stub::Builtin));
+        }
         let found = place
             .flatten()
             .and_then(|place| Some(self.running(&self.function_running(bytecode, frame)?, place)));

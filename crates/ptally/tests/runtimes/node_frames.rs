@@ -258,6 +258,23 @@ fn the_stacks_of_buffers_are_those_of_v8_in_node_22_and_24() {
 }
 
 #[test]
+#[ignore = "scripts/test-conda runs it"]
+fn what_the_collector_allocates_has_its_callers_in_node_22_and_24() {
+    for node in newer_nodes() {
+        let args = [
+            "--expose-gc",
+            "-e",
+            "(function collect() { gc(); gc(); })()",
+        ];
+        let recorded = Recorded::new("-e heap --interval 256", &node, &args);
+        let stacks = recorded.stacks("SELECT callsite_id, 1 FROM site");
+        let in_assembly = "PushAllRegistersAndIterateStack";
+        assert!(sum(&stacks, &["collect", in_assembly]) > 0.0, "{node:?}");
+        assert_eq!(sum(&stacks, &["[truncated]", in_assembly]), 0.0, "{node:?}");
+    }
+}
+
+#[test]
 fn the_first_screen_names_the_line_that_keeps_buffers() {
     let recorded = Recorded::new("", &system_node(), &[&script("js_service.js")]);
     let report = stdout_of(&mut recorded.scratch.ptally(&["report", "r.ptally"]));
@@ -270,6 +287,19 @@ fn the_first_screen_names_the_line_that_keeps_buffers() {
         first.is_some_and(|line| line.contains(&leak) && line.contains("remember")),
         "{report}"
     );
+}
+
+#[test]
+fn nearly_every_frame_of_a_service_that_awaits_is_named() {
+    let program = crate::support::in_project("xtask/workloads/messages.js");
+    let args = [program.to_str().unwrap(), "0.4"];
+    let stacks = Recorded::new("-e cpu", &system_node(), &args).stacks(CPU);
+    let all = sum(&stacks, &[]);
+    for gap in ["[unknown JavaScript]", "[truncated]"] {
+        let count = sum(&stacks, &[gap]);
+        assert!(count <= 0.02 * all, "{count} of {all} have {gap}");
+    }
+    assert!(sum(&stacks, &["main", "frame"]) > 0.0);
 }
 
 #[test]

@@ -60,8 +60,9 @@ impl SampleReader {
         };
         self.reader.recent.advance(time);
         let mut sampled = SampledStack::default();
-        // Returns whether the frame is new.
-        let mut visit = |native: NativeFrame, interrupted: Option<Interrupted>| {
+        // Returns whether the frame is new. Those that the leaf's own frame pointer leads to are
+        // sure enough to be looked up even without V8's slots, as a regular expression's must be.
+        let mut visit = |native: NativeFrame, interrupted: Option<Interrupted>, is_sure: bool| {
             let key = (native.fp, interrupted.map_or(native.pc, |_| 0));
             let frame = Frame {
                 native,
@@ -75,13 +76,13 @@ impl SampleReader {
             if is_new {
                 let may_be_code =
                     Address(native.pc).is_plausible() && stack.u8(native.pc).is_none();
-                let names = (may_be_code && frame.may_be_v8s())
+                let names = (may_be_code && (is_sure || frame.may_be_v8s()))
                     .then(|| self.reader.names_in(&frame, memory));
                 sampled.names.insert(key, names.unwrap_or_default());
             }
             is_new
         };
-        visit(leaf, Some(Interrupted::from_registers(registers)));
+        visit(leaf, Some(Interrupted::from_registers(registers)), true);
         let caller = |record: u64| {
             let fp = stack.u64(record).filter(|&fp| fp > record)?;
             let (pc, sp) = (stack.field(record, 8)?, record + 16);
@@ -93,7 +94,7 @@ impl SampleReader {
         let records = marked.map(|(index, _)| leaf.sp.wrapping_add(8 * index));
         for start in [leaf.fp].into_iter().chain(records) {
             let mut next = caller(start);
-            while let Some(frame) = next.filter(|&frame| visit(frame, None)) {
+            while let Some(frame) = next.filter(|&frame| visit(frame, None, start == leaf.fp)) {
                 next = caller(frame.fp);
             }
         }
