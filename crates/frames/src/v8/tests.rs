@@ -117,7 +117,7 @@ fn a_line_is_the_one_that_runs_or_else_the_functions_own() {
 #[test]
 fn a_closure_that_was_overwritten_gives_no_other_functions_name() {
     let mut heap = frame(true);
-    let slot = heap.0.len() - 4;
+    let slot = heap.0.len() - 2;
     heap.0[slot] += 8;
     assert_eq!(heap.read(false), None);
 }
