@@ -33,6 +33,10 @@ impl Extent {
         });
     }
 
+    pub fn start(&self) -> usize {
+        self.0[0].load(Relaxed)
+    }
+
     #[inline(always)]
     pub fn contains(&self, address: usize) -> bool {
         (self.0[0].load(Relaxed)..self.0[1].load(Relaxed))

@@ -1,5 +1,6 @@
 //! Follows the loader's list of modules, so that the recorder opens each while its file exists.
 
+use crate::hooks::offers::offer;
 use crate::modules::{announce, was_ever_announced};
 use crate::session::Session;
 use crate::{elf, generation};
@@ -25,6 +26,15 @@ pub fn announce_all(session: Session) {
         }
         true
     });
+    // Only now does the recorder know where the agent is.
+    let mut last_offer = None;
+    elf::each_loaded(|module| {
+        last_offer = offer(session, module).or(last_offer);
+        true
+    });
+    if let Some(position) = last_offer {
+        session.ring.wait_for_work(position);
+    }
 }
 
 /// Catches up with the loader. It waits until the recorder has opened any new library, since
@@ -34,7 +44,7 @@ pub fn refresh(session: Session) {
 }
 
 fn catch_up(session: Session) {
-    let (mut first, mut last_new) = (true, None);
+    let (mut first, mut last_new, mut last_offer) = (true, None, None);
     elf::each_loaded(|module| {
         if core::mem::take(&mut first) {
             if UNLOADS.swap(module.unloads, Relaxed) != module.unloads {
@@ -45,10 +55,14 @@ fn catch_up(session: Session) {
         if !was_ever_announced(module) {
             last_new = announce(session, module).or(last_new);
             crate::seccomp::scan::inspect(session, module);
+            last_offer = offer(session, module).or(last_offer);
         }
         crate::runtimes::notice(module);
         true
     });
+    if let Some(position) = last_offer {
+        session.ring.wait_for_work(position);
+    }
     if let Some(position) = last_new {
         session.ring.wait_until_read(position);
     }

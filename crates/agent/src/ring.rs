@@ -241,6 +241,25 @@ impl Ring {
         self.wait_for_reader(position, &mut Wait::new());
     }
 
+    /// The same for work that takes the recorder long, and that it does once for each module.
+    pub fn wait_for_work(&self, position: u64) {
+        const WORK_MILLIS: u64 = 2000;
+        let (header, mut wait) = (self.header, Wait::new());
+        while header.tail.0.load(SeqCst) < position
+            && wait.total < WORK_MILLIS * NANOS_PER_MILLI
+            && self.is_open()
+            && !self.is_stalled()
+        {
+            let heartbeat = header.heartbeat.load(SeqCst);
+            header.waiting.store(1, SeqCst);
+            self.wake_recorder();
+            if header.tail.0.load(SeqCst) < position {
+                wait.step(header, &header.heartbeat, heartbeat);
+            }
+        }
+        self.wait_until_read(position);
+    }
+
     /// Returns whether it has.
     fn wait_for_reader(&self, position: u64, wait: &mut Wait) -> bool {
         let header = self.header;

@@ -31,6 +31,8 @@ pub struct Local {
 
     /// The thread is using its [`StackCache`]; a signal handler that allocates must not.
     busy: Cell<bool>,
+    /// Within a hook of a built-in allocator, what tells the usable size of its blocks; or else 0.
+    pub measure: Cell<usize>,
     /// The id of the innermost scope's owner, or 0.
     pub owner: Cell<u64>,
     pub blocks: lane::Writer,

@@ -4,10 +4,10 @@ use crate::arch;
 
 /// Where each area starts. It ends where the next one does.
 pub const THREAD: usize = 0;
-pub const STACKS: usize = 160;
-pub const SIGNAL_STACKS: usize = 192;
-pub const SPINNING: usize = 240;
-pub const END: usize = 248;
+pub const STACKS: usize = 168;
+pub const SIGNAL_STACKS: usize = 200;
+pub const SPINNING: usize = 248;
+pub const END: usize = 256;
 
 // Initial-exec TLS, which Rust offers only through assembly. Other models may call malloc.
 core::arch::global_asm!(

@@ -5,7 +5,7 @@ use crate::debug_files::{DebugFile, DebugSearch, embedded_symbols};
 use crate::dwarf::Dwarf;
 use crate::file::{Container, Format, ObjectFile, Segment, Source, Stub};
 use crate::go::{GoTable, GoUnwind};
-use crate::symbols::{NamedSymbol, Symbol, SymbolIndex, Table};
+use crate::symbols::{Home, NamedSymbol, Symbol, SymbolIndex, SymbolKind, Table};
 use crate::warnings::Warnings;
 use std::fs::File;
 use std::path::{Path, PathBuf};
@@ -185,6 +185,33 @@ impl Module {
     /// Whether the file defines `name` for other modules.
     pub fn exports(&self, name: &str) -> bool {
         self.lists(Table::Dynamic, name)
+    }
+
+    /// Whether the file expects `name` of another module.
+    pub fn imports(&self, name: &str) -> bool {
+        let is_it = |symbol: &Symbol, own: &str| symbol.home == Home::Undefined && own == name;
+        (self.file.symbols(Table::Dynamic))
+            .is_ok_and(|table| !table.select(name.len(), is_it).is_empty())
+    }
+
+    /// The name and address of each function, in the file or its debug file, whose name has at most
+    /// `longest` bytes and `is_wanted`. One may come twice.
+    pub fn functions_named(
+        &self,
+        longest: usize,
+        is_wanted: impl Fn(&str) -> bool,
+    ) -> Vec<(String, u64)> {
+        let is_it = |symbol: &Symbol, name: &str| {
+            symbol.kind == SymbolKind::Function && symbol.home != Home::Undefined && is_wanted(name)
+        };
+        let full = |file: &ObjectFile| {
+            (file.symbols(Table::Full).ok()).filter(|table| !table.symbols.is_empty())
+        };
+        let full = full(&self.file).or_else(|| full(&self.debug_file()?.file));
+        let tables = self.file.symbols(Table::Dynamic).into_iter().chain(full);
+        tables
+            .flat_map(|table| table.select(longest, is_it))
+            .collect()
     }
 
     fn lists(&self, table: Table, name: &str) -> bool {

@@ -106,6 +106,25 @@ impl SymbolTable {
         })
     }
 
+    /// The symbols that `is_wanted` by their entry and their name, if that has at most `longest` bytes.
+    pub(crate) fn select(
+        &self,
+        longest: usize,
+        is_wanted: impl Fn(&Symbol, &str) -> bool,
+    ) -> Vec<(String, u64)> {
+        let found = self.names.parse_all(|names| {
+            let named = self.symbols.iter().filter_map(|symbol| {
+                let rest = names.get(symbol.name as usize..)?;
+                let name =
+                    std::ffi::CStr::from_bytes_until_nul(&rest[..rest.len().min(longest + 1)]);
+                let name = name.ok()?.to_str().ok()?;
+                is_wanted(symbol, name).then(|| (name.to_owned(), symbol.address))
+            });
+            Some(named.collect())
+        });
+        found.unwrap_or_default()
+    }
+
     /// Whether this is one of Arm's `$x` and `$d`, which only tell code from data.
     pub fn is_mapping_symbol(&self, symbol: &Symbol, file: &ObjectFile) -> bool {
         matches!(

@@ -88,6 +88,8 @@ impl<'a> Event<'a> {
             Self::Module(LoadedModule { image, code, bias, time, build_id, path: [start, end] }) =>
                 (K::Module, 0, at(code, image, 0), texts([bias, time], [build_id, start, end])),
             Self::Own { image, span } => (K::Own, 0, at(span, image, 0), None),
+            Self::Offer { image, code, island, entries } =>
+                (K::Offer, 0, [code, island, pair(image, entries)], None),
             Self::Pause { image, ticket, reason } =>
                 (K::Pause, 0, [ticket.into(), reason as u64, image.into()], None),
             Self::Exit { image, peak_rss } => (K::Exit, 0, [peak_rss, 0, image.into()], None),
@@ -160,6 +162,7 @@ impl<'a> Event<'a> {
                 Self::Module(LoadedModule { image, code: span, bias, time, build_id, path: [start, end] })
             }
             K::Own => Self::Own { image, span },
+            K::Offer => Self::Offer { image, code: a, island: b, entries: high },
             K::Pause => Self::Pause { image, ticket: a as u32, reason: PauseReason::from_number(b)? },
             K::Exit => Self::Exit { image, peak_rss: a },
             K::Unrecorded =>
@@ -252,6 +255,7 @@ mod tests {
             Event::Thread { image, thread, tid: pid, name: text },
             Event::Module(LoadedModule { image, code: span, bias: first, time: second, build_id: &[0, 1, 0], path: [b"/lib/", text] }),
             Event::Own { image, span },
+            Event::Offer { image, code: first, island: second, entries: one },
             Event::Pause { image, ticket: one, reason: PauseReason::Report },
             Event::Exit { image, peak_rss: first },
             Event::Unrecorded { image, pid, obstacle: Obstacle::Sandboxed, path: text },

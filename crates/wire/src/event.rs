@@ -229,6 +229,14 @@ pub enum Event<'a> {
         image: u32,
         span: Span,
     },
+    /// The module with `code` may have an allocator built in, and `island` has room for stubs. The
+    /// hooks' addresses are listed at `entries` from the start of the agent's code.
+    Offer {
+        image: u32,
+        code: u64,
+        island: u64,
+        entries: u32,
+    },
     /// The process waits for a ledger, until `ticket` is answered.
     Pause {
         image: u32,

@@ -20,6 +20,7 @@ numbered! {
         Thread,
         Module,
         Own,
+        Offer,
         Pause,
         Exit,
         Unrecorded,

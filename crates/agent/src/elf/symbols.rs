@@ -132,6 +132,32 @@ impl Link {
             })
     }
 
+    /// The names that the module expects of others.
+    pub fn imports(&self) -> impl Iterator<Item = &'static CStr> {
+        // SAFETY: a GNU hash table tells how many symbols it leaves out, and those come first. The
+        // names are in the module's table of strings.
+        unsafe {
+            let unhashed = |(hash, first)| {
+                slice::from_raw_parts(
+                    first as *const Symbol,
+                    *(hash as *const u32).add(1) as usize,
+                )
+            };
+            let tables = self.table(DT_GNU_HASH).zip(self.table(DT_SYMTAB));
+            let (all, strings) = (
+                tables.map(unhashed).or_else(|| self.symbols()),
+                self.table(DT_STRTAB),
+            );
+            let undefined = all
+                .unwrap_or_default()
+                .iter()
+                .filter(|symbol| symbol.section == 0);
+            undefined.filter_map(move |it| {
+                Some(CStr::from_ptr((strings? + it.name as usize) as *const _))
+            })
+        }
+    }
+
     /// Makes `name` lead to the function at `address` in `copy`, a copy of [`Self::symbols`].
     /// Older versions that are other functions stay as they are.
     pub fn redefine(&self, copy: &mut [Symbol], name: &CStr, address: usize) {

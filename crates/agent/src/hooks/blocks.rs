@@ -148,7 +148,8 @@ fn due_out_of_line(size: usize, caller: usize) -> bool {
 /// Whether one entry point of the allocator is calling another, which must not count twice.
 #[inline(always)]
 pub fn is_nested(local: &Local, caller: usize) -> bool {
-    local.in_allocator.get() && (ALLOCATOR.contains(caller) || AGENT.contains(caller))
+    local.in_allocator.get()
+        && (local.measure.get() != 0 || ALLOCATOR.contains(caller) || AGENT.contains(caller))
 }
 
 /// Whether this allocation is to be recorded.

@@ -11,6 +11,7 @@ mod loader;
 mod locking;
 mod malloc;
 mod mapping;
+pub(crate) mod offers;
 mod owners;
 mod patched;
 mod process;

@@ -22,12 +22,19 @@ pub(super) fn prepare() {
     own_stack::note_handler();
 }
 
+/// Four of jemalloc's pages, as it is built for the largest that the processor has.
+const LEAST_LARGE: usize = if cfg!(target_arch = "x86_64") {
+    16 << 10
+} else {
+    256 << 10
+};
+
 type Function = unsafe extern "C" fn(usize, usize, usize) -> usize;
 
 /// Whether the thread's calls can be recorded. Those that cannot are counted.
 #[inline(always)]
 fn can_record() -> bool {
-    areas::is_available() || {
+    !cfg!(placed) || areas::is_available() || {
         count_dropped();
         false
     }
@@ -40,16 +47,41 @@ fn count_dropped() {
     }
 }
 
-/// Defines a hook that takes two of the program's arguments and the original function.
+#[repr(C)]
+struct Described {
+    original: usize,
+    twin: usize,
+    measure: usize,
+    hook: Hook,
+}
+
+impl Described {
+    /// Runs `action` with the thread marked as within this function's allocator.
+    #[inline(always)]
+    fn within<T>(&self, action: impl FnOnce() -> T) -> T {
+        let measure = &Local::get().measure;
+        let outer = measure.replace(self.measure);
+        let result = action();
+        measure.set(outer);
+        result
+    }
+}
+
+/// Defines a hook that takes two of the program's arguments and the function's description.
 macro_rules! two_argument_hooks {
     ($($name:ident($a:ident, $b:ident, $caller:ident, $real:ident) => $action:expr;)*) => {$(
         #[unsafe(naked)]
-        unsafe extern "C" fn $name(a: usize, b: usize, original: usize) -> usize {
-            unsafe extern "C" fn full_way($a: usize, $b: usize, original: usize, pc: usize, sp: usize, fp: usize) -> usize {
+        unsafe extern "C" fn $name(a: usize, b: usize, described: &Described) -> usize {
+            unsafe extern "C" fn full_way($a: usize, $b: usize, described: &Described, pc: usize, sp: usize, fp: usize) -> usize {
+                let original = described.original;
                 // SAFETY: the program's own arguments go to the function it meant to call.
                 let $real = move || unsafe { core::mem::transmute::<usize, Function>(original)($a, $b, 0) };
                 let $caller = Registers { pc, sp, fp };
-                if can_record() { $action } else { $real() }
+                match (can_record(), described.measure) {
+                    (false, _) => $real(),
+                    (true, 0) => $action,
+                    (true, _) => described.within(|| $action),
+                }
             }
             arch::pass_caller!(full_way)
         }
@@ -63,15 +95,15 @@ two_argument_hooks! {
 }
 
 /// As [`malloc`], with no frame for a call that is not sampled. Both ways are tail calls.
-unsafe extern "C" fn leaf(size: usize, other: usize, original: usize) -> usize {
+unsafe extern "C" fn leaf(size: usize, other: usize, described: &Described) -> usize {
     // SAFETY: the program's own arguments go to the function it meant to call.
     unsafe {
         match Local::at_hand().filter(|local| size < local.gap.get()) {
             Some(local) => {
                 local.gap.set(local.gap.get() - size);
-                core::mem::transmute::<usize, Function>(original)(size, other, original)
+                core::mem::transmute::<usize, Function>(described.original)(size, other, 0)
             }
-            None => malloc(size, other, original),
+            None => malloc(size, other, described),
         }
     }
 }
@@ -97,19 +129,8 @@ unsafe extern "C" fn free(block: usize, b: usize, c: usize, original: usize) -> 
     }
 }
 
-#[repr(C)]
-struct Described {
-    original: usize,
-    twin: usize,
-    hook: Hook,
-}
-
 unsafe extern "C" fn perform(call: &Call, described: &Described) -> Outcome {
-    let &Described {
-        original,
-        twin,
-        hook,
-    } = described;
+    let &Described { original, hook, .. } = described;
     match hook.effect {
         // The child of a vfork borrows a thread's memory, and must leave it alone.
         Effect::Exit if sys::tid() != areas::libc_tid() => return Outcome::jump(original),
@@ -118,13 +139,32 @@ unsafe extern "C" fn perform(call: &Call, described: &Described) -> Outcome {
         _ if !can_record() => return Outcome::jump(original),
         _ => {}
     }
+    match described.measure {
+        0 => record(call, described),
+        _ => described.within(|| record(call, described)),
+    }
+}
+
+#[inline(never)]
+fn record(call: &Call, described: &Described) -> Outcome {
+    let &Described {
+        original,
+        twin,
+        hook,
+        ..
+    } = described;
     let argument = |index: u8| call.arguments.get(usize::from(index)).copied();
     let block = argument(hook.block).unwrap_or(0);
     let size = (argument(hook.size).unwrap_or(0)).saturating_mul(argument(hook.count).unwrap_or(1));
     // SAFETY: the program's own arguments go to the function it meant to call.
     let real = || unsafe { next::call::<6>(original, core::array::from_fn(|i| call.arguments[i])) };
     match hook.effect {
-        Effect::Allocate => return Outcome::value(blocks::allocate(size, call.caller(), real)),
+        Effect::AllocateLarge if size < LEAST_LARGE => {
+            return Outcome::value(Local::get().call_allocator(real));
+        }
+        Effect::Allocate | Effect::AllocateLarge => {
+            return Outcome::value(blocks::allocate(size, call.caller(), real));
+        }
         // The twin may be made of this very function.
         Effect::New if Local::get().in_allocator.get() => {}
         Effect::New => {
@@ -185,13 +225,26 @@ struct Listed(*const ());
 // SAFETY: the addresses are only read, by ptally.
 unsafe impl Sync for Listed {}
 
+/// Keeps out of the preloaded image what it never needs.
+const fn if_placed(address: *const ()) -> Listed {
+    Listed(if cfg!(placed) {
+        address
+    } else {
+        core::ptr::null()
+    })
+}
+
+/// The address of the list of entries.
+pub(super) fn entries() -> usize {
+    ENTRIES.as_ptr().expose_provenance()
+}
+
 /// In the order of [`placed::layout::Entry`].
 #[cfg_attr(placed, unsafe(export_name = "ptally_entries"))]
-#[allow(dead_code, reason = "only the placed image exports it")]
 static ENTRIES: [Listed; 8] = [
-    Listed(placed::start as *const ()),
-    Listed((&raw const placed::JOURNAL).cast()),
-    Listed(leaf as *const ()),
+    if_placed(placed::start as *const ()),
+    if_placed((&raw const placed::JOURNAL).cast()),
+    if_placed(leaf as *const ()),
     Listed(malloc as *const ()),
     Listed(calloc as *const ()),
     Listed(realloc as *const ()),

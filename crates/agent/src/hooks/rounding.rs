@@ -6,7 +6,8 @@ use core::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 const UNKNOWN: usize = 0;
 const GLIBC: usize = 1;
-/// The allocator's `malloc_usable_size`, or one of the two above.
+const UNMEASURED: usize = crate::placed::layout::UNMEASURED as usize;
+/// The allocator's `malloc_usable_size`, or one of the first two above.
 static USABLE_SIZE: AtomicUsize = AtomicUsize::new(UNKNOWN);
 
 pub fn measure_with(usable_size: Option<usize>) {
@@ -26,7 +27,11 @@ pub fn measure_as_glibc() {
 pub unsafe fn added(local: &Local, block: usize, size: usize) -> u32 {
     const FLAGS: usize = 7;
     const IS_MMAPPED: usize = 2;
-    let usable = match USABLE_SIZE.load(Relaxed) {
+    let measure = match local.measure.get() {
+        0 => USABLE_SIZE.load(Relaxed),
+        built_in => built_in,
+    };
+    let usable = match measure {
         // With memory tagging, the header has another tag than the block.
         GLIBC if block >> 56 == 0 => {
             // SAFETY: the word before a block is its chunk's size.
@@ -34,7 +39,7 @@ pub unsafe fn added(local: &Local, block: usize, size: usize) -> u32 {
             // A chunk in the heap may use the first word of the next one; a mapped chunk has none.
             (header & !FLAGS).wrapping_sub(8 + (header & IS_MMAPPED) * 4)
         }
-        UNKNOWN | GLIBC => return 0,
+        UNKNOWN | GLIBC | UNMEASURED => return 0,
         // tcmalloc allocates in its first call of this, which must not be recorded in turn.
         // SAFETY: as the caller promises.
         usable_size => local.call_allocator(|| unsafe { next::call(usable_size, [block]) }),

@@ -26,6 +26,14 @@ pub const MAGIC: u64 = u64::from_le_bytes(*b"ptallyP1");
 /// The most patches that a journal holds. It is a count, followed by that many [`Patch`]es.
 pub const MOST_PATCHES: usize = 512;
 
+/// In place of the function that tells the usable size of a built-in allocator's blocks: it has none.
+pub const UNMEASURED: u64 = 2;
+/// The room for stubs that a preloaded agent maps near a module.
+pub const ISLAND_BYTES: usize = 64 << 10;
+/// A module that imports none of these has no allocator built in. jemalloc, mimalloc and tcmalloc
+/// need the first, and Rust's standard library the second.
+pub const SIGNS_OF_ALLOCATOR: [&core::ffi::CStr; 2] = [c"madvise", c"__xpg_strerror_r"];
+
 /// Where [`ptally_wire::Header::placing`] stands.
 pub mod stage {
     /// The agent has mapped the ring, and waits.
@@ -64,7 +72,7 @@ pub struct Orders {
     /// Its slots.
     pub capacity: u64,
     /// The address, size and offset of further parts, mapped within a jump of the patched code.
-    pub islands: [[u64; 3]; 4],
+    pub islands: [[u64; 3]; 8],
     /// The program's [`crate::seccomp::Syscalls`] that are forbidden.
     pub forbidden: u64,
     /// The executable's ELF header.
@@ -151,18 +159,19 @@ pub enum Entry {
     Start,
     /// The journal.
     Journal,
-    /// Takes `malloc`'s argument, one more and the original function, which calls no other hook.
+    /// Takes `malloc`'s argument, one more and a description, where the function calls no other
+    /// hook. That is four words: the original function, its twin for [`Effect::New`], the measure
+    /// of a built-in allocator's blocks or 0, and a [`Hook`].
     Leaf,
     /// The same, where it may.
     Malloc,
-    /// Takes `calloc`'s arguments and the original function.
+    /// Takes `calloc`'s arguments and a description.
     Calloc,
-    /// Takes `realloc`'s arguments and the original function.
+    /// Takes `realloc`'s arguments and a description.
     Realloc,
     /// Takes a block, two more arguments and the original function.
     Free,
-    /// Takes any arguments, and in a scratch register the address of three words: the original
-    /// function, its twin for [`Effect::New`], and a [`Hook`].
+    /// Takes any arguments, and in a scratch register a description.
     General,
 }
 
@@ -172,6 +181,9 @@ pub enum Entry {
 pub enum Effect {
     /// Returns a new block, or 0.
     Allocate,
+    /// The same, as the slow way of a jemalloc whose quick way may be inlined. Only the blocks count
+    /// that are too large to be freed the quick way.
+    AllocateLarge,
     /// Returns a new block, or throws. No unwinder knows a placed agent's frames, so its twin that
     /// does not throw is called in its stead, and it is jumped to only if that fails.
     New,

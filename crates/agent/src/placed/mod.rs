@@ -201,14 +201,15 @@ fn undo(patch: &Patch) -> Option<()> {
     const READ_EXECUTE: usize = 5;
     const WRITE: usize = 2;
     let word = patch.word()? as usize;
-    // SAFETY: the word is code of a module that is never unloaded.
+    (sys::probe_address(word & !7) != Some(false)).then_some(())?;
+    // SAFETY: the word is code of a module that is still loaded.
     let now = unsafe { (word as *const [u8; 8]).read_volatile() };
     let old = patch.merge(now, &patch.old);
     let page = orders().page_size as usize;
     // SAFETY: the page stays executable throughout.
     let protect =
         |access| unsafe { sys::invoke(Syscall::Protect, [word & !(page - 1), page, access]) };
-    if now != old && protect(READ_EXECUTE | WRITE) == 0 {
+    if now == patch.merge(now, &patch.new) && protect(READ_EXECUTE | WRITE) == 0 {
         // SAFETY: a thread finds either the jump or the one instruction that it replaced.
         unsafe { arch::store_code(word, u64::from_le_bytes(old)) };
         protect(READ_EXECUTE);

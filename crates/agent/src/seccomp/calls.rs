@@ -68,6 +68,7 @@ syscalls! {
     MapData = MMAP(ANY, ANY, READ_WRITE, is(PRIVATE | FIXED), ANY, ANY);
     MapZeroes = MMAP(ANY, ANY, READ_WRITE, is(PRIVATE_ANONYMOUS_NORESERVE | FIXED), is(usize::MAX));
     MapRing = MMAP(ANY, ANY, READ_WRITE, is(1 | FIXED), ANY, ANY);
+    MapIsland = MMAP(ANY, ANY, is(5), is(PRIVATE_ANONYMOUS_NORESERVE), is(usize::MAX));
     Protect = MPROTECT(ANY, ANY, ANY);
     Discard = MADVISE(ANY, ANY, is(4));
     Unmap = MUNMAP(ANY, ANY);

@@ -148,6 +148,16 @@ impl Channel {
         };
     }
 
+    /// Whether `region`, of any process, is a mapping of it.
+    pub fn is_mapped_at(&self, region: &ptally_process::Region) -> bool {
+        use std::os::unix::fs::MetadataExt;
+        self.file.0.metadata().is_ok_and(|file| {
+            let device =
+                u64::from(libc::major(file.dev())) << 32 | u64::from(libc::minor(file.dev()));
+            (device, file.ino()) == (region.device, region.inode)
+        })
+    }
+
     /// The path by which agents open it.
     pub fn path(&self) -> String {
         self.file.path()

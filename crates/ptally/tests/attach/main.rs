@@ -4,6 +4,7 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+mod built_in;
 mod harm;
 mod launched;
 mod python;

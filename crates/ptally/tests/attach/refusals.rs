@@ -58,6 +58,14 @@ fn a_process_that_another_ptally_records() {
 }
 
 #[test]
+fn a_stripped_program_with_its_own_malloc() {
+    let scratch = with_growing(&["-l:libjemalloc_pic.a", "-lm", "-s"]);
+    let mut program = start(&mut scratch.command("./growing", &["busy"]));
+    assert_refuses(recorder(&scratch, &program.pid(), ""), "allocator built in");
+    assert_untouched(&scratch, &mut program);
+}
+
+#[test]
 fn a_stripped_static_program() {
     let scratch = with_growing(&["-static", "-s"]);
     let mut program = start(&mut scratch.command("./growing", &["busy"]));

@@ -91,6 +91,20 @@ impl Heap {
             Event::Own { image, span } => {
                 self.images.get_mut(&image)?.own_ranges.push(span.range())
             }
+            Event::Offer {
+                image,
+                code,
+                island,
+                entries,
+            } => self.take_offer(
+                image,
+                &super::placing::Offer {
+                    code,
+                    island,
+                    entries,
+                },
+                model,
+            )?,
             Event::Pause {
                 image,
                 ticket,

@@ -302,6 +302,10 @@ impl Image {
         self.modules_ts.is_some()
     }
 
+    pub fn agent_start(&self) -> u64 {
+        self.agent.start
+    }
+
     pub fn set_agent(&mut self, range: Range<u64>) {
         self.agent = range;
     }

@@ -168,6 +168,11 @@ impl Link {
         self.channel.cells()
     }
 
+    /// Whether `region` is a process's mapping of the ring.
+    pub(super) fn is_ring(&self, region: &ptally_process::Region) -> bool {
+        self.channel.is_mapped_at(region)
+    }
+
     /// Whether `path` is that of one of the agent's images.
     pub(super) fn is_image(&self, path: &Path) -> bool {
         self.images.iter().any(|image| path == Path::new(image))

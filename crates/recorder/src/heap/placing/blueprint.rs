@@ -1,13 +1,14 @@
 //! Works out every byte that placing the agent will write, before any is written.
 
-use super::detour::{AROUND, Code, Destination, Detour, REACH, Stub};
-use super::functions::{self, ESSENTIAL};
+use super::detour::{Destination, Detour, REACH, Stub};
+use super::functions;
+use super::hooks::{Hooks, Planner};
 use super::image::{self, GRAIN, Image};
-use super::program::{Function, Program};
+use super::program::Program;
 use super::remains;
 use super::space::{self, Space};
 use ptally_agent::placed::bootstrap;
-use ptally_agent::placed::layout::{Effect, Entry, MAGIC, Orders, Patch, Remains};
+use ptally_agent::placed::layout::{Entry, MAGIC, MOST_PATCHES, Orders, Patch, Remains};
 use ptally_base::Diagnostic;
 use ptally_os::linux::injection::Injectee;
 use ptally_wire::{self as wire, Header};
@@ -18,27 +19,6 @@ use std::ops::Range;
 /// one recording stays within the next one's.
 pub const MOST_SLOTS: usize = 1 << 16;
 
-/// A plan for the function at `entry`, which keeps off what is `taken` and adds to that.
-fn detour(
-    injectee: &Injectee,
-    program: &Program,
-    (entry, segment, arguments): (u64, &Range<u64>, u8),
-    taken: &mut Vec<Range<u64>>,
-    is_at_rest: bool,
-) -> Option<Detour> {
-    let start = entry.saturating_sub(AROUND[0]).max(segment.start);
-    let length = (entry + AROUND[1]).min(segment.end).checked_sub(start)?;
-    let bytes = injectee.bytes(start, length as usize).ok()?;
-    let mut code = Code { start, bytes };
-    (program.leftovers.patches.iter()).for_each(|patch| code.undo(patch));
-    // A breakpoint or a probe has hidden its first instruction.
-    let is_trap =
-        code.bytes.get((entry - start) as usize) == Some(&0xcc) && cfg!(target_arch = "x86_64");
-    let detour = Detour::plan(code, entry, arguments, taken, is_at_rest).filter(|_| !is_trap)?;
-    taken.extend(detour.ranges());
-    Some(detour)
-}
-
 /// What leads the first thread that comes by to the bootstrap.
 pub struct Triggers {
     /// Where the bootstrap goes, after a journal of the patches.
@@ -48,7 +28,7 @@ pub struct Triggers {
 }
 
 impl Triggers {
-    /// Leads as many of `detours` to the bootstrap as there is room for, from the first.
+    /// Leads as many of `detours` to the bootstrap as there is room for, by their order.
     fn new(
         detours: &[(u64, &Detour)],
         space: &mut Space,
@@ -56,16 +36,13 @@ impl Triggers {
         naps: u64,
     ) -> Result<Self, Diagnostic> {
         let body = [bootstrap::code(), &words.to_le_bytes(), &naps.to_le_bytes()].concat();
-        let attempt = |count: usize| {
+        let attempt = |detours: &[(u64, &Detour)]| {
             let mut space = space.clone();
             // Stubs have the fewest places to choose from, so they choose first.
             let mut place = |&(entry, detour): &(u64, &Detour)| {
                 space.stub(detour, entry, Destination::Bootstrap(0))
             };
-            let drafts: Vec<_> = detours[..count]
-                .iter()
-                .map(&mut place)
-                .collect::<Option<_>>()?;
+            let drafts: Vec<_> = detours.iter().map(&mut place).collect::<Option<_>>()?;
             let mut bytes = MAGIC.to_le_bytes().to_vec();
             bytes.extend(remains::journal(&patches_of(&drafts)));
             let address = space.take(bytes.len() + body.len(), None)?;
@@ -83,7 +60,15 @@ impl Triggers {
                 space,
             ))
         };
-        let (triggers, rest) = (1..=detours.len()).rev().find_map(attempt).ok_or_else(|| {
+        let (mut chosen, mut best) = (Vec::new(), None);
+        for &detour in detours {
+            chosen.push(detour);
+            match attempt(&chosen) {
+                Some(found) => best = Some(found),
+                None => _ = chosen.pop(),
+            }
+        }
+        let (triggers, rest) = best.ok_or_else(|| {
             Diagnostic::new(
                 "its code leaves no padding for the few hundred bytes that start the agent",
             )
@@ -100,13 +85,13 @@ impl Triggers {
         naps: u64,
     ) -> Result<Self, Diagnostic> {
         let (entry, segment) = &program.entry_point;
-        let detour = detour(
+        let mut planner = Planner {
             injectee,
-            program,
-            (*entry, segment, 6),
-            &mut Vec::new(),
-            true,
-        );
+            leftovers: &[],
+            taken: Vec::new(),
+            is_at_rest: true,
+        };
+        let detour = planner.detour(*entry, segment, 6);
         let detour = detour.ok_or_else(|| unpatchable("entry point"))?;
         Self::new(&[(*entry, &detour)], space, program.words(), naps)
     }
@@ -144,12 +129,8 @@ pub struct Blueprint {
     /// What the bootstrap's file holds besides them, by offset.
     pub contents: Vec<(u64, Vec<u8>)>,
     pub file_bytes: u64,
-    /// In the order in which they go in.
-    pub stubs: Vec<Stub>,
-    /// The allocator's functions that are left as they are.
-    pub unhooked: Vec<&'static str>,
-    /// For the functions that allocate, the likeliest first.
-    allocating: Vec<(u64, Detour)>,
+    pub hooks: Hooks,
+    unloadable: Vec<(Range<u64>, Vec<u8>)>,
 }
 
 impl Blueprint {
@@ -166,43 +147,23 @@ impl Blueprint {
         let mut islands = Space(islands.map(|&[start, ..]| start..start + GRAIN).collect());
         // A new program still has the patch at its entry point, and its padding.
         let kept = (program.leftovers.patches.iter()).filter(|_| is_new);
-        let mut taken: Vec<_> = kept
-            .map(|it| it.address..it.address + u64::from(it.length))
-            .collect();
-        let mut ranked = Vec::new();
-        for function in &program.functions {
-            let Function { known, address, .. } = *function;
-            if known.hook.effect == Effect::New && function.twin.is_none() {
-                plan.unhooked.push(known.name);
-                continue;
+        let mut planner = Planner {
+            injectee,
+            leftovers: &program.leftovers.patches,
+            taken: kept
+                .map(|it| it.address..it.address + u64::from(it.length))
+                .collect(),
+            is_at_rest: is_new,
+        };
+        let spaces = &mut [&mut islands, caves];
+        plan.hooks = planner.hooks(&program.functions, spaces, |entry| image.address(entry));
+        match plan.hooks.missing {
+            Some(name) => Err(unpatchable(name)),
+            None if plan.hooks.patches().len() > MOST_PATCHES => {
+                Err(Diagnostic::new("it has too many allocators"))
             }
-            let entry = known.hook.entry(function.is_leaf);
-            let destination = Destination::Hook(
-                entry,
-                image.address(entry),
-                (known.hook, function.twin.unwrap_or(0)),
-            );
-            let place = (address, &function.segment, known.hook.arguments);
-            let found = detour(injectee, program, place, &mut taken, is_new).and_then(|detour| {
-                let stub = (islands.stub(&detour, address, destination))
-                    .or_else(|| caves.stub(&detour, address, destination))?;
-                Some((detour, stub))
-            });
-            let (rank, effect) = (functions::rank(known.hook), known.hook.effect);
-            match found {
-                Some((detour, stub)) => {
-                    ranked.push((rank, stub));
-                    plan.allocating
-                        .extend((rank > 0).then_some((address, detour)));
-                }
-                None if ESSENTIAL.contains(&known.name) => return Err(unpatchable(known.name)),
-                None if effect == Effect::Exit => {}
-                None => plan.unhooked.push(known.name),
-            }
+            None => Ok(plan),
         }
-        ranked.sort_by_key(|(rank, _)| *rank);
-        plan.stubs = ranked.into_iter().map(|(_, stub)| stub).collect();
-        Ok(plan)
     }
 
     /// Where the agent goes: where an earlier recording has left it, or else in new mappings.
@@ -216,6 +177,8 @@ impl Blueprint {
         let ring_bytes = (wire::shared_bytes(MOST_SLOTS, 0) as u64).next_multiple_of(GRAIN);
         let length = GRAIN + Image::linked_at(0).end + ring_bytes;
         let address = (earlier.map(|orders| orders.address))
+            // Processors predict near jumps better.
+            .or_else(|| space::island(&program.regions, program.orders.allocator, length, &[]))
             .or_else(|| space::far_from_all(&program.regions, length))
             .filter(|address| address.checked_add(2 * length).is_some())
             .ok_or_else(|| Diagnostic::new("its address space has no room for the agent"))?;
@@ -243,9 +206,8 @@ impl Blueprint {
             },
             contents: Vec::new(),
             file_bytes: length,
-            stubs: Vec::new(),
-            unhooked: Vec::new(),
-            allocating: Vec::new(),
+            hooks: Hooks::default(),
+            unloadable: program.unloadable.clone(),
         };
         if let Some(earlier) = earlier {
             (plan.orders.islands, plan.orders.unwind_index) =
@@ -267,6 +229,10 @@ impl Blueprint {
     /// is near that, and holds it.
     fn add_islands(&mut self, program: &Program) {
         let mut placed: Vec<Range<u64>> = Vec::new();
+        let agent = [Range {
+            start: self.orders.address,
+            end: self.orders.address + self.orders.length,
+        }];
         let mut entries = &program.unwind_entries[..];
         let hooked = program.functions.iter().map(|function| function.address);
         for code in entries
@@ -281,7 +247,12 @@ impl Blueprint {
                 .iter()
                 .all(|island| island.start.abs_diff(code) > REACH / 4 * 3)
                 && placed.len() < self.orders.islands.len()
-                && let Some(start) = space::island(&program.regions, code, bytes, &placed)
+                && let Some(start) = space::island(
+                    &program.regions,
+                    code,
+                    bytes,
+                    &[&placed[..], &agent].concat(),
+                )
             {
                 let index = unwind_index(start + GRAIN, entries);
                 if !index.is_empty() {
@@ -302,12 +273,36 @@ impl Blueprint {
         space: &mut Space,
         naps: u64,
     ) -> Result<Triggers, Diagnostic> {
-        let detours: Vec<_> = self.allocating.iter().map(|(at, it)| (*at, it)).collect();
-        Triggers::new(&detours, space, program.words(), naps)
+        const MOST: usize = 12;
+        let stays = |at: u64| {
+            !self
+                .unloadable
+                .iter()
+                .any(|(module, _)| module.contains(&at))
+        };
+        let mut allocating: Vec<_> = (self.hooks.planned.iter())
+            .filter(|it| functions::rank(it.function.known.hook) > 0 && stays(it.function.address))
+            .collect();
+        allocating.sort_by_key(|it| !functions::BUSIEST.contains(&it.function.known.name));
+        let detours = allocating
+            .iter()
+            .take(MOST)
+            .map(|it| (it.function.address, &it.detour));
+        Triggers::new(&detours.collect::<Vec<_>>(), space, program.words(), naps)
     }
 
-    pub fn patches(&self) -> Vec<Patch> {
-        patches_of(&self.stubs)
+    /// Drops the hooks of libraries that have been unloaded since they were planned.
+    pub fn drop_unloaded(&mut self, injectee: &Injectee) {
+        for (module, start) in &self.unloadable {
+            if !injectee
+                .bytes(module.start, start.len())
+                .is_ok_and(|now| now == *start)
+            {
+                self.hooks
+                    .planned
+                    .retain(|it| !module.contains(&it.function.address));
+            }
+        }
     }
 }
 

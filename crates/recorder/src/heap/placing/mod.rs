@@ -5,14 +5,19 @@
 //! All is written through `/proc/PID/mem`, so no thread is stopped or signalled.
 
 mod blueprint;
+mod built_in;
 mod detour;
 mod functions;
+mod hooks;
 mod image;
+mod offers;
 mod placement;
 mod program;
 mod remains;
 mod space;
 mod tending;
+
+pub(super) use offers::Offer;
 
 use super::{Heap, HeapView, Obstacle};
 use crate::Waker;
@@ -133,11 +138,7 @@ impl Placer {
                 let mut heap = self.heap.borrow_mut();
                 heap.add_ring(link, pid, agent, self.is_attached);
                 heap.drain(model);
-                if !unhooked.is_empty() && pid == self.pid {
-                    let text = format!(
-                        "these functions could not be hooked safely, so calls of them may be missing: {}",
-                        unhooked.join(", ")
-                    );
+                if let Some(text) = hooks::note(&unhooked).filter(|_| pid == self.pid) {
                     model.note(ptally_os::now(), model.processes.latest(pid), text);
                 }
             }

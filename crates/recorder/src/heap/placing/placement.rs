@@ -307,19 +307,15 @@ impl Placement {
     }
 
     fn hook(&mut self, link: Link) -> Result<Progress, Refusal> {
-        let (injectee, blueprint) = (
-            &self.injectee,
-            self.blueprint.as_ref().expect("it was served"),
-        );
-        let patches = blueprint.patches();
+        let blueprint = self.blueprint.as_mut().expect("it was served");
+        let injectee = &self.injectee;
+        blueprint.drop_unloaded(injectee);
+        let patches = blueprint.hooks.patches();
         let journal = remains::journal(&patches);
         let (count, entries) = journal.split_at(8);
         injectee.write(blueprint.orders.remains.journal + 8, entries)?;
         injectee.write(blueprint.orders.remains.journal, count)?;
-        for stub in &blueprint.stubs {
-            stub.write(injectee)?;
-        }
-        (patches.iter()).try_for_each(|patch| remains::apply(injectee, patch))?;
+        blueprint.hooks.apply(injectee)?;
         let placing = &link.header().placing;
         placing.store(stage::PATCHED, SeqCst);
         channel::futex_wake(placing);
@@ -327,7 +323,7 @@ impl Placement {
         Ok(Progress::Hooked {
             link,
             agent: blueprint.orders.address,
-            unhooked: blueprint.unhooked.clone(),
+            unhooked: blueprint.hooks.unhooked.clone(),
         })
     }
 
@@ -355,7 +351,7 @@ impl Placement {
 
     /// All that may be in place, here or in a forked child.
     pub fn patches(&self) -> Vec<Patch> {
-        let hooks = self.blueprint.iter().flat_map(Blueprint::patches);
+        let hooks = self.blueprint.iter().flat_map(|it| it.hooks.patches());
         self.triggers.iter().copied().chain(hooks).collect()
     }
 

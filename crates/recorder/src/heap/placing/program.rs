@@ -1,13 +1,18 @@
 //! What must be known of a program to place the agent in it. Reading it changes nothing.
 
+use super::built_in;
 use super::functions::{self, Known};
+use super::hooks::{Function, segment_at};
 use super::remains::Leftovers;
+use crate::modules;
 use crate::unwind::function_entries;
 use ptally_agent::placed::layout::{Effect, Orders};
-use ptally_base::Diagnostic;
+use ptally_base::{Diagnostic, open_ordinary};
 use ptally_os::linux::injection::Injectee;
 use ptally_process::{Address, Module, Process, Region};
 use std::ops::Range;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
 
 /// How far the program has come.
 #[derive(Clone, Copy, PartialEq)]
@@ -18,18 +23,6 @@ pub enum Moment {
     Loaded,
 }
 
-/// A function to hook.
-pub struct Function {
-    pub known: Known,
-    pub address: u64,
-    /// The segment that holds it.
-    pub segment: Range<u64>,
-    /// It is known to call no other function that is hooked.
-    pub is_leaf: bool,
-    /// For an [`Effect::New`], the twin that may stand in for it, if there is one.
-    pub twin: Option<u64>,
-}
-
 pub struct Program {
     /// Those that do not depend on where the agent goes.
     pub orders: Orders,
@@ -38,6 +31,8 @@ pub struct Program {
     /// The bytes of executable pages that belong to no segment, in modules that are never unloaded.
     pub caves: Vec<Range<u64>>,
     pub leftovers: Leftovers,
+    /// The modules with hooks that could be unloaded, and the first bytes of each.
+    pub unloadable: Vec<(Range<u64>, Vec<u8>)>,
     /// The executable's entry point, and the segment that holds it.
     pub entry_point: (u64, Range<u64>),
     /// If the executable has no `.eh_frame_hdr`: each function's address and its entry's, in order.
@@ -46,15 +41,6 @@ pub struct Program {
 
 fn numbers(range: &Range<Address>) -> Range<u64> {
     range.start.0..range.end.0
-}
-
-fn segment_at(process: &Process, address: u64) -> Option<Range<u64>> {
-    let mut segments = process
-        .module_at(Address(address))?
-        .code
-        .iter()
-        .map(numbers);
-    segments.find(|segment| segment.contains(&address))
 }
 
 /// The modules in the order in which the loader searches them, and its `r_debug`.
@@ -96,6 +82,24 @@ fn cave_of_vdso(process: &Process) -> Option<Range<u64>> {
         .checked_add(process.u64(vdso.start + 40)?)?
         .checked_add(headers)?;
     (end < vdso.end.0).then_some(end..vdso.end.0)
+}
+
+/// The entry points of the allocators that are built into `module`.
+fn built_into(process: &Process, module: &Module, is_executable: bool) -> Vec<Function> {
+    let (path, start) = (Path::new(&module.path), module.range.start);
+    let inode = process.region_at(start).map(|region| region.inode);
+    let open = |place: PathBuf| {
+        let file = open_ordinary(&place, |file| Some(file.ino()) == inode).ok()?;
+        ptally_binary::Module::open(file, path).ok()
+    };
+    let Some(object) = modules::places(process.snapshot().pid, path, start.0).find_map(open) else {
+        return Vec::new();
+    };
+    let found = built_in::entry_points(&object, is_executable);
+    found
+        .iter()
+        .filter_map(|it| it.loaded(process, module.bias))
+        .collect()
 }
 
 impl Program {
@@ -190,6 +194,7 @@ impl Program {
                         address,
                         segment,
                         is_leaf,
+                        measure: None,
                     });
                 }
             }
@@ -206,6 +211,35 @@ impl Program {
             // Before glibc 2.34, `dlclose` was in a library of its own.
             let in_libc = |known: &Known| find(libc, known.name).map(|_| libc);
             (functions::OF_SHARED_LIBC.iter()).for_each(|known| add(in_libc(known), &[*known]));
+        }
+
+        let mut unloadable = Vec::new();
+        for module in process
+            .modules()
+            .iter()
+            .filter(|_| moment == Moment::Loaded)
+        {
+            let is_executable = std::ptr::eq(module, executable);
+            let mut found = built_into(&process, module, is_executable);
+            // Blocks from its `malloc` may be freed through functions that have no name.
+            let is_unnamed =
+                |object: &ptally_binary::Module| object.imports("madvise") && found.is_empty();
+            if is_executable
+                && std::ptr::eq(module, allocator)
+                && object.as_ref().is_some_and(is_unnamed)
+            {
+                let why = "it has an allocator built in, and no symbols for all its entry points";
+                return Err(Diagnostic::new(why).help("install its debug file"));
+            }
+            found.retain(|new| functions.iter().all(|other| other.address != new.address));
+            if !found.is_empty() && !lasting().any(|other| std::ptr::eq(other, module)) {
+                let start = process.bytes(module.range.start..module.range.start + 1024);
+                unloadable.push((numbers(&module.range), start.unwrap_or_default()));
+            }
+            for old in &mut functions {
+                old.is_leaf &= found.iter().all(|new| new.segment != old.segment);
+            }
+            functions.extend(found);
         }
 
         let stack = (process.regions().iter()).find(|region| region.name == "[stack]");
@@ -242,6 +276,7 @@ impl Program {
             leftovers: Leftovers::find(injectee, process.regions(), &caves),
             regions: process.regions().to_vec(),
             functions,
+            unloadable,
             caves,
             entry_point: (entry, segment_at(&process, entry).unwrap_or_default()),
             unwind_entries: entries.into_iter().flatten().map(biased).collect(),

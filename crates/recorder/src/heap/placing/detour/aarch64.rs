@@ -135,7 +135,7 @@ impl Detour {
             }
             Destination::Hook(Entry::General, ..) => stub.load(17, address),
             Destination::Hook(Entry::Free, ..) => stub.load(3, original),
-            Destination::Hook(..) => stub.load(2, original),
+            Destination::Hook(..) => stub.load(2, address),
         }
         let (Destination::Bootstrap(to) | Destination::Hook(_, to, _)) = destination;
         stub.load(16, to);

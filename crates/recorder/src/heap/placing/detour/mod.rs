@@ -60,27 +60,40 @@ impl Code {
     }
 }
 
+/// What an entry is told of its function, besides the original. An address is 0 if there is none.
+#[derive(Clone, Copy)]
+pub struct Description {
+    pub hook: Hook,
+    pub twin: u64,
+    pub measure: u64,
+}
+
 /// Where a stub leads.
 #[derive(Clone, Copy)]
 pub enum Destination {
     /// To the bootstrap at this address.
     Bootstrap(u64),
-    /// To the entry that is at this address, with the function's twin or 0.
-    Hook(Entry, u64, (Hook, u64)),
+    /// To the entry that is at this address.
+    Hook(Entry, u64, Description),
 }
 
 impl Destination {
-    /// What [`Entry::General`] is pointed to, which ends a stub.
+    /// What the entry is pointed to.
     fn description(self, original: u64) -> Vec<u8> {
         match self {
-            Self::Hook(Entry::General, _, (hook, twin)) => [
-                &original.to_le_bytes()[..],
-                &twin.to_le_bytes(),
-                &hook.bytes(),
-                &[0; 3],
-            ]
-            .concat(),
-            _ => Vec::new(),
+            Self::Bootstrap(_) | Self::Hook(Entry::Free, ..) => Vec::new(),
+            Self::Hook(
+                _,
+                _,
+                Description {
+                    hook,
+                    twin,
+                    measure,
+                },
+            ) => {
+                let words = [original, twin, measure].map(u64::to_le_bytes);
+                [words.as_flattened(), &hook.bytes(), &[0; 3]].concat()
+            }
         }
     }
 }

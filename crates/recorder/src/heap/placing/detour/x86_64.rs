@@ -309,9 +309,12 @@ impl Detour {
             }
             Destination::Hook(Entry::General, ..) => stub.refer(&LEA_R11, description),
             Destination::Hook(Entry::Free, ..) => stub.refer(&LEA_RCX, original),
-            Destination::Hook(..) => stub.refer(&LEA_RDX, original),
+            Destination::Hook(..) => stub.refer(&LEA_RDX, description),
         }?;
-        stub.refer(&[0xff, 0x25], address)?;
+        match distance(stub.here() + JUMP_BYTES as u64, to) {
+            Some(near) => stub.1.extend([&[0xe9][..], &near, &[0xcc]].concat()),
+            None => stub.refer(&[0xff, 0x25], address)?,
+        }
 
         let mut code = vec![(address, stub.1)];
         if let Some(veneer) = place.veneer {
