@@ -5,10 +5,12 @@
 #![forbid(unsafe_code)]
 
 mod bytes;
+mod core_sample;
 mod memory;
 mod random;
 mod text;
 
+pub use core_sample::CoreSample;
 pub use memory::{Distorted, garble, garbled};
 pub use random::Random;
 

@@ -7,6 +7,7 @@
 pub mod annotate;
 pub mod answer;
 pub mod budget;
+mod cores;
 pub mod coverage;
 pub mod diff;
 pub mod growth;
@@ -25,4 +26,5 @@ pub mod trial;
 pub mod watch;
 pub mod workers;
 
-pub use source::{Content, Expected, Source, open, open_cgroup};
+pub use cores::Core;
+pub use source::{Content, Expected, Source, open, open_cgroup, open_under};

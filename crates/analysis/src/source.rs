@@ -1,5 +1,6 @@
 //! The one way in: what a name on the command line stands for.
 
+use crate::cores::{self, Core};
 use crate::coverage::Coverage;
 use crate::live::{Selection, Selector};
 use anyhow::{Context, Result, bail, ensure};
@@ -30,6 +31,8 @@ pub enum Content {
     Recording(Recording),
     /// One moment of one process: a saved map, an `about:memory` report or our own JSON.
     Ledger(Box<Explanation>),
+    /// A core file.
+    Core(Box<Core>),
     /// Processes that run now. There is at least one, and none has been read yet.
     Running(Selection),
 }
@@ -46,9 +49,24 @@ pub enum Expected {
     Running,
 }
 
-/// Opens a recording, a saved ledger, standard input as `-`, a pid or the processes of a name.
+/// Opens a recording, a core, a saved ledger, standard input as `-`, a pid or the processes of a name.
 pub fn open(name: impl AsRef<Path>, process: Option<&str>, expected: Expected) -> Result<Source> {
-    let content = content_of(name.as_ref(), process, expected)?;
+    open_under(name, process, expected, None)
+}
+
+/// The same, with a folder under which a core's binaries are looked for first.
+pub fn open_under(
+    name: impl AsRef<Path>,
+    process: Option<&str>,
+    expected: Expected,
+    root: Option<&Path>,
+) -> Result<Source> {
+    let content = content_of(name.as_ref(), process, expected, root)?;
+    ensure!(
+        root.is_none() || matches!(content, Content::Core(_)),
+        "--root is for a core, and {} is none",
+        name.as_ref().display()
+    );
     Source::new(&name.as_ref().to_string_lossy(), process, content)
 }
 
@@ -69,7 +87,12 @@ pub fn open_cgroup(name: &str, process: Option<&str>) -> Result<Source> {
     Source::new(name, process, Content::Running(selection))
 }
 
-fn content_of(path: &Path, process: Option<&str>, expected: Expected) -> Result<Content> {
+fn content_of(
+    path: &Path,
+    process: Option<&str>,
+    expected: Expected,
+    root: Option<&Path>,
+) -> Result<Content> {
     let text = path.to_string_lossy();
     if let Ok(pid) = text.parse()
         && !(expected == Expected::Recording && path.is_file())
@@ -94,6 +117,9 @@ fn content_of(path: &Path, process: Option<&str>, expected: Expected) -> Result<
         || (is_stream && expected != Expected::Anything)
     {
         return Ok(Content::Recording(Recording::open(path)?));
+    }
+    if path.is_file() && cores::is_core(path) {
+        return Ok(Content::Core(Core::open(path, root)?.into()));
     }
     // In a build folder, `server` is also the name of the program's own file.
     if is_stream || (path.is_file() && !is_program(path)) {
@@ -135,7 +161,7 @@ impl Source {
                 Coverage::of(recording, process).with_context(|| format!("cannot use {name}"))?
             }
             Content::Ledger(ledger) => Coverage::of_ledger(ledger),
-            Content::Running(_) => Coverage::default(),
+            Content::Core(_) | Content::Running(_) => Coverage::default(),
         };
         Ok(Self {
             name: name.to_owned(),
@@ -154,7 +180,7 @@ impl Source {
     pub fn recording(&self) -> Option<&Recording> {
         match &self.content {
             Content::Recording(recording) => Some(recording),
-            Content::Ledger(_) | Content::Running(_) => None,
+            Content::Ledger(_) | Content::Core(_) | Content::Running(_) => None,
         }
     }
 
@@ -165,6 +191,10 @@ impl Source {
             Content::Ledger(_) => (
                 "is a single ledger",
                 "`ptally explain` shows it, and with -o saves it as a recording",
+            ),
+            Content::Core(_) => (
+                "is a core",
+                "`ptally explain` and `ptally holders` read it, and with -o save a recording",
             ),
             Content::Running(_) => ("names a process", "`ptally record -p PID` makes one"),
         };
@@ -182,6 +212,7 @@ impl Source {
         let (what, help) = match self.content {
             Content::Running(selection) => return Ok(selection),
             Content::Recording(_) => ("a recording", "`ptally report` shows it"),
+            Content::Core(_) => ("a core", "`ptally explain` shows it"),
             Content::Ledger(_) => ("a single ledger", "`ptally explain` shows it"),
         };
         bail!(

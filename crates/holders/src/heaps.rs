@@ -69,7 +69,10 @@ impl<'p> Heaps<'p> {
                 "found no heap in {} whose blocks can be read",
                 process.snapshot().name
             ));
-            return Err(fact.help("`ptally explain` shows where its memory is"));
+            let notes = process.snapshot().notes.first();
+            return Err(
+                fact.help(notes.map_or("`ptally explain` shows where its memory is", |note| note))
+            );
         }
         if blocks.len() > MOST / 2 {
             return Err(Diagnostic::new(format!(

@@ -129,7 +129,7 @@ pub fn find(target: &dyn Target, host: &dyn Host) -> Result<Holders, Diagnostic>
         is_in_doubt: !doubts.is_empty(),
     }
     .run(fields, steps);
-    holders.notes = heaps.notes;
+    holders.notes = [&process.snapshot().notes[..], &heaps.notes].concat();
     explain_unheld(&mut holders, &doubts, process, heaps.go.is_some());
     Ok(holders)
 }

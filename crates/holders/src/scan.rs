@@ -128,6 +128,7 @@ impl Scanner<'_, '_> {
         let mut graph = Graph::with_nodes(blocks.len() as usize + roots.all.len());
         let mut classes = Classes::new(blocks.len());
         let (bounds, vtables) = (blocks.bounds(), Vtables::locate(process));
+        let may_be_vtable = |word| vtables.as_ref().is_some_and(|all| all.may_hold(word));
         for block in 0..blocks.len() {
             if block.is_multiple_of(BLOCKS_BETWEEN_REPORTS) {
                 host.progress(Stage::Scanning {
@@ -157,17 +158,11 @@ impl Scanner<'_, '_> {
                 }
             }
             reader.pieces(wanted, |start, words| {
-                let first = Address(u64::from_le_bytes(words[0]));
-                if start == range.start
-                    && class == Class::UNKNOWN
-                    && vtables
-                        .as_ref()
-                        .is_some_and(|vtables| vtables.may_hold(first))
-                {
-                    class = classes.by_first_word(process, first, fields, steps);
-                }
+                let mut first =
+                    (start == range.start).then(|| Address(u64::from_le_bytes(words[0])));
                 pointers(blocks, &bounds, start, words, |pointer| {
                     let offset = pointer.at - range.start;
+                    first = first.filter(|_| offset != 0);
                     let mut hold = Some(pointer.hold().min(most));
                     let mut via = Via::between(offset, pointer.hit.offset);
                     if let Some(python) = python {
@@ -183,6 +178,11 @@ impl Scanner<'_, '_> {
                         }
                     }
                 });
+                if let Some(first) =
+                    first.filter(|&first| class == Class::UNKNOWN && may_be_vtable(first))
+                {
+                    class = classes.by_first_word(process, first, fields, steps);
+                }
             });
             classes.set(block, class);
             graph.end_node();
@@ -209,7 +209,9 @@ impl Scanner<'_, '_> {
         let mut doubts: Vec<_> = incomplete
             .map(|name| format!("a part of the heap of {name} could not be split into blocks"))
             .collect();
-        if self.reader.met_swap {
+        if self.reader.met_swap && self.process.snapshot().is_core {
+            doubts.push("the core has lost some pages".to_owned());
+        } else if self.reader.met_swap {
             doubts
                 .push("some pages are in swap, and reading them would bring them back".to_owned());
         }

@@ -7,6 +7,7 @@
 
 mod address;
 pub mod cgroup;
+pub mod core_file;
 mod descriptors;
 mod environment;
 pub mod fake;

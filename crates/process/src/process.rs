@@ -282,6 +282,8 @@ impl<'a> Process<'a> {
     pub fn obstacle<'t>(&self, otherwise: &'t str) -> &'t str {
         let met = self.memory.obstacles.get();
         match (met.swapped, met.changed) {
+            (true, _) if self.snapshot.is_core => "the core has lost some of the pages to read",
+            (false, _) if self.snapshot.is_core => otherwise,
             (true, true) => "some of the pages to read are in swap, and others were changing",
             (true, false) => "some of the pages to read are in swap",
             (false, true) => "the process was changing its memory, and --pause holds it still",

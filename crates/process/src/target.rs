@@ -76,6 +76,8 @@ pub struct Snapshot {
     pub pages: Option<Pages>,
     /// Set if the system showed the map, but would not let the memory be read.
     pub is_memory_denied: bool,
+    /// Whether it is from a core. Pages that the core has lost are then given as swapped.
+    pub is_core: bool,
     /// Whether it was forked and has not called exec.
     pub is_fork: bool,
     /// The live threads, the main one first.
@@ -99,6 +101,7 @@ impl Default for Snapshot {
             regions: Vec::new(),
             pages: None,
             is_memory_denied: false,
+            is_core: false,
             is_fork: false,
             threads: Vec::new(),
             start_of_brk: None,

@@ -2,7 +2,7 @@
 
 use crate::{output, progress, render};
 use ptally_analysis::holders::{self, Reading, Stage};
-use ptally_analysis::{Expected, ledgers, open};
+use ptally_analysis::{Expected, ledgers, open_under};
 use ptally_base::units::{count, size};
 use ptally_base::{Mirror, printable};
 use ptally_formats::{json, json_line};
@@ -24,9 +24,10 @@ const MOST_SHARERS: usize = 3;
 Examples:
   ptally holders 4182                   a running process, which is not stopped
   ptally holders 4182 --pause           a leak check of a busy one
+  ptally holders core.4182.zst          a core, compressed or not
   ptally holders 4182 -o before.ptally  save them, for `ptally diff before.ptally 4182` later")]
 pub struct Args {
-    /// A pid, a process name, or holders that were saved
+    /// A pid, a process name, a core, or holders that were saved
     target: String,
     /// Of several processes, the one to read [default: the largest]
     #[arg(long, value_name = "PID|NAME")]
@@ -37,6 +38,9 @@ pub struct Args {
     /// Show every row
     #[arg(long)]
     all: bool,
+    /// For a core: a folder with its binaries, such as a container's image
+    #[arg(long, value_name = "DIR")]
+    root: Option<PathBuf>,
     /// Print JSON
     #[arg(long)]
     json: bool,
@@ -73,7 +77,12 @@ fn show_stage(stage: Stage) {
 
 impl Args {
     pub fn run(self, out: &mut dyn Write) -> anyhow::Result<()> {
-        let source = open(&self.target, self.process.as_deref(), Expected::Anything)?;
+        let source = open_under(
+            &self.target,
+            self.process.as_deref(),
+            Expected::Anything,
+            self.root.as_deref(),
+        )?;
         if let Some(path) = &self.output {
             anyhow::ensure!(
                 source.recording().is_none(),

@@ -117,6 +117,7 @@ impl<'a> Gauge<'a> {
         };
         let (ledgers, interval) = match &source.content {
             Content::Ledger(ledger) => (only(ledger), None),
+            Content::Core(core) => (only(&core.ledger()), None),
             Content::Running(running) => (only(&running.snapshot(process, Depth::Blocks)?), None),
             Content::Recording(recording) => (
                 ledgers_of(recording, process, at)?,

@@ -247,13 +247,20 @@ impl Request<'_> {
             && before.number(key::START_UNIX)? == after.number(key::START_UNIX)?)
     }
 
+    /// Whether the other side has holders, or both are cores.
+    fn compares_holders(&self, side: usize) -> Result<bool> {
+        let are_cores =
+            (self.sources.iter()).all(|source| matches!(source.content, Content::Core(_)));
+        Ok(are_cores || holders::saved_in(self.sources[1 - side])?.is_some())
+    }
+
     fn side(&self, side: usize) -> Result<Side> {
         let (source, at) = (self.sources[side], self.moments[side]);
         source.require_moment(at)?;
         let process = source.process.as_deref();
         let (ledger, taken) = match &source.content {
             Content::Ledger(ledger) => (Some((**ledger).clone()), 0),
-            Content::Running(_) if holders::saved_in(self.sources[1 - side])?.is_some() => {
+            Content::Running(_) | Content::Core(_) if self.compares_holders(side)? => {
                 let reading = holders::Reading {
                     pauses: false,
                     wants_ledger: true,
@@ -261,6 +268,7 @@ impl Request<'_> {
                 };
                 (Some(holders::of(source, &reading)?), 0)
             }
+            Content::Core(core) => (Some(core.ledger()), 0),
             Content::Running(running) => (Some(running.snapshot(process, Depth::Blocks)?), 0),
             Content::Recording(recording) => match recording.find_ledger(process, at) {
                 Ok((_, info)) => {

@@ -1,19 +1,9 @@
 //! The holders of a process that runs now.
 
-use super::Stage;
+use super::Reading;
 use anyhow::Result;
 use ptally_ledger::Explanation;
 use ptally_process::Pid;
-
-/// How a process is read.
-pub struct Reading<'a> {
-    /// Whether it is stopped while its memory is copied.
-    pub pauses: bool,
-    /// Whether the rest of its ledger is wanted too.
-    pub wants_ledger: bool,
-    /// Is told how far the work has come.
-    pub progress: &'a (dyn Fn(Stage) + Sync),
-}
 
 /// Fails, since only Linux lets us read a heap.
 #[cfg(not(target_os = "linux"))]
@@ -29,35 +19,12 @@ pub use linux::of_process;
 
 #[cfg(target_os = "linux")]
 mod linux {
-    use super::{Explanation, Pid, Reading, Result, Stage};
+    use super::{Explanation, Pid, Reading, Result};
     use ptally_base::units::{duration, size};
     use ptally_os::LiveProcess;
     use ptally_os::linux::{Rest, spare_memory, with_paused};
     use ptally_process::{Frozen, Module, Target, pages_to_copy};
     use std::time::Instant;
-
-    struct Host<'a> {
-        process: &'a LiveProcess,
-        has_run: &'a dyn Fn() -> bool,
-        reading: &'a Reading<'a>,
-    }
-
-    impl ptally_holders::Host for Host<'_> {
-        fn binary(&self, module: &Module) -> Option<ptally_binary::Module> {
-            let mut regions = self.process.snapshot().regions.iter();
-            let first = regions.find(|region| region.start == module.range.start)?;
-            ptally_binary::Module::open(self.process.open_backing(first)?, module.path.as_ref())
-                .ok()
-        }
-
-        fn has_run(&self) -> bool {
-            (self.has_run)()
-        }
-
-        fn progress(&self, stage: Stage) {
-            (self.reading.progress)(stage);
-        }
-    }
 
     fn read(
         target: &dyn Target,
@@ -65,22 +32,12 @@ mod linux {
         has_run: &dyn Fn() -> bool,
         reading: &Reading,
     ) -> Result<Explanation> {
-        let host = Host {
-            process,
-            has_run,
-            reading,
+        let binary = |module: &Module| {
+            let mut regions = process.snapshot().regions.iter();
+            let first = regions.find(|region| region.start == module.range.start)?;
+            ptally_binary::Module::open(process.open_backing(first)?, module.path.as_ref()).ok()
         };
-        let holders = Some(ptally_holders::find(target, &host)?);
-        let snapshot = target.snapshot();
-        let ledger = match reading.wants_ledger {
-            true => ptally_ledger::explain(target, &Default::default()),
-            false => Explanation {
-                pid: snapshot.pid,
-                name: snapshot.name.clone(),
-                ..Explanation::default()
-            },
-        };
-        Ok(Explanation { holders, ..ledger })
+        reading.read(target, &binary, has_run)
     }
 
     /// Finds the holders of `pid`.

@@ -2,11 +2,13 @@
 
 mod change;
 mod live;
+mod reading;
 mod view;
 
 pub use change::{Change, changes};
-pub use live::{Reading, of_process};
+pub use live::of_process;
 pub use ptally_holders::Stage;
+pub use reading::Reading;
 pub use view::{CAVEAT, Largest, largest, sharing_sentence, shown_tree};
 
 use crate::{Content, Source};
@@ -25,6 +27,11 @@ pub fn of(source: &Source, reading: &Reading) -> Result<Explanation> {
         _ if reading.pauses => bail!("--pause is for running processes, and {name} is a file"),
         Content::Recording(recording) => last_ledger(recording, process)?,
         Content::Ledger(ledger) => (**ledger).clone(),
+        Content::Core(core) => {
+            reading.read(core.target(), &|module| core.binary(&module.path), &|| {
+                false
+            })?
+        }
     };
     ensure!(
         ledger.holders.is_some(),
@@ -41,7 +48,7 @@ pub fn saved_in(source: &Source) -> Result<Option<Holders>> {
     Ok(match &source.content {
         Content::Recording(recording) => last_ledger(recording, source.process.as_deref())?.holders,
         Content::Ledger(ledger) => ledger.holders.clone(),
-        Content::Running(_) => None,
+        Content::Core(_) | Content::Running(_) => None,
     })
 }
 

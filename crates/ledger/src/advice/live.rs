@@ -40,7 +40,12 @@ pub(super) fn advise(process: &Process, claims: &mut Claims, explanation: &Expla
     // In a recording, the rows that stacks account for have other names.
     let is_block = |row: &str| [path::LIVE, path::UNRECORDED, path::INHERITED].contains(&row);
     let is_recorded = explanation.hooks.is_some();
-    let holders = format!("`ptally holders {pid}` names the variables that hold it");
+    let source = if process.snapshot().is_core {
+        "CORE".to_owned()
+    } else {
+        pid.to_string()
+    };
+    let holders = format!("`ptally holders {source}` names the variables that hold it");
     let next = match host {
         Host::Jvm(_) => format!(
             "if direct buffers hold it, -XX:MaxDirectMemorySize bounds them; with \

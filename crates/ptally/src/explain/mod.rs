@@ -11,7 +11,7 @@ use ptally_analysis::coverage::Coverage;
 use ptally_analysis::ledgers;
 use ptally_analysis::live::{self, Depth, Group, Selection};
 use ptally_analysis::owners::Rules;
-use ptally_analysis::{Content, Expected, Source, open, open_cgroup};
+use ptally_analysis::{Content, Expected, Source, open_cgroup, open_under};
 use ptally_base::{Diagnostic, Mirror};
 use ptally_formats::{json, json_line};
 use ptally_ledger::Explanation;
@@ -33,7 +33,7 @@ const EXAMPLES: &str = "Examples:
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Args {
-    /// A pid, a process name, a recording or a saved map
+    /// A pid, a process name, a recording, a core or a saved map
     #[arg(required_unless_present = "cgroup", conflicts_with = "cgroup")]
     target: Option<String>,
     /// The processes of a cgroup: its path, a systemd unit or a container's id
@@ -61,6 +61,9 @@ pub struct Args {
     /// Show only the verdict, the findings and the tree
     #[arg(long)]
     brief: bool,
+    /// For a core: a folder with its binaries, such as a container's image
+    #[arg(long, value_name = "DIR")]
+    root: Option<PathBuf>,
     /// Print JSON
     #[arg(long)]
     json: bool,
@@ -100,7 +103,7 @@ impl Args {
         );
         let source = match &self.cgroup {
             Some(name) => open_cgroup(name, process)?,
-            None => open(target, process, Expected::Anything)?,
+            None => open_under(target, process, Expected::Anything, self.root.as_deref())?,
         };
         let Explained {
             answer,
@@ -164,6 +167,7 @@ impl Args {
                 let answer = Answer::of_recording(&source, question)?;
                 (answer, Some(source.coverage))
             }
+            Content::Core(core) => (Answer::of_ledger(core.ledger(), &source.name, false), None),
             Content::Ledger(ledger) => (Answer::of_ledger(*ledger, &source.name, false), None),
         };
         Ok(Explained {

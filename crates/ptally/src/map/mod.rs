@@ -10,7 +10,7 @@ use json::Json;
 use ptally_analysis::ledgers::{self, Wanted};
 use ptally_analysis::live::Depth;
 use ptally_analysis::owners::Rules;
-use ptally_analysis::{Content, Expected, open};
+use ptally_analysis::{Content, Expected, open_under};
 use ptally_base::Diagnostic;
 use ptally_formats::json_line;
 use ptally_ledger::Explanation;
@@ -29,7 +29,7 @@ const EXAMPLES: &str = "Examples:
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Args {
-    /// A pid, a process name, a recording or a saved map
+    /// A pid, a process name, a recording, a core or a saved map
     target: String,
     /// Print the kernel's rows, neither folded nor split between owners
     #[arg(long)]
@@ -43,6 +43,9 @@ pub struct Args {
     /// Of several processes, the one to map [default: the largest]
     #[arg(long, value_name = "PID|NAME")]
     process: Option<String>,
+    /// For a core: a folder with its binaries, such as a container's image
+    #[arg(long, value_name = "DIR")]
+    root: Option<std::path::PathBuf>,
     /// Print JSON
     #[arg(long)]
     json: bool,
@@ -61,7 +64,12 @@ fn parse_address(text: &str) -> Result<Address, String> {
 impl Args {
     fn read(&self) -> anyhow::Result<Explanation> {
         let process = self.process.as_deref();
-        let source = open(&self.target, process, Expected::Anything)?;
+        let source = open_under(
+            &self.target,
+            process,
+            Expected::Anything,
+            self.root.as_deref(),
+        )?;
         refuse_moment(&source, self.at)?;
         Ok(match source.content {
             Content::Running(selection) => {
@@ -77,6 +85,7 @@ impl Args {
                 render::warn(&source.coverage, false);
                 map
             }
+            Content::Core(core) => ptally_ledger::map(core.target()),
             Content::Ledger(map) => {
                 ensure!(
                     !map.regions.is_empty(),

@@ -33,7 +33,7 @@ fn fuzz_a_heap_of_python() {
 
 #[test]
 fn fuzz_a_heap_of_go() {
-    survive_garbling(&start_go(Path::new("go"), "-s -w"), 4);
+    survive_garbling(&start_go(&Scratch::new(), Path::new("go"), "-s -w"), 4);
 }
 
 /// A process with one page in swap, which must not be read.

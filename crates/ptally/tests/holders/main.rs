@@ -4,6 +4,7 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+mod cores;
 mod damaged;
 mod leaks;
 mod native;

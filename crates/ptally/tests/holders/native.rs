@@ -7,6 +7,12 @@ pub fn known_c(scratch: &Scratch, flags: &[&str]) -> Command {
     Command::new(scratch.compile("holders/known.c", "known", flags))
 }
 
+pub fn known_rust(scratch: &Scratch) -> Command {
+    let mut build = scratch.command("rustc", &["--edition=2024", "-g"]);
+    stdout_of(build.arg(target_source("holders/known.rs")));
+    scratch.command(scratch.path("known"), &[])
+}
+
 /// Thread-local variables have their names only on x86-64.
 fn start(command: &mut Command) -> Known {
     let mut known = Known::start(command);
@@ -179,9 +185,7 @@ fn containers_of_cxx_fold_into_classes_and_fields() {
 #[test]
 fn statics_of_rust_have_their_fields() {
     let scratch = Scratch::new();
-    let mut build = scratch.command("rustc", &["--edition=2024", "-g"]);
-    stdout_of(build.arg(target_source("holders/known.rs")));
-    let holders = Known::start(&mut Command::new(scratch.path("known"))).check(&["--pause"]);
+    let holders = Known::start(&mut known_rust(&scratch)).check(&["--pause"]);
     assert!(
         holders.retained_under("globals/known::CACHE/known::Page/body") >= 4000 * 700,
         "{holders:#?}"

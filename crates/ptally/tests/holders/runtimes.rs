@@ -94,8 +94,7 @@ fn the_cache_of_a_gunicorn_worker_is_named_first() {
     );
 }
 
-pub fn start_go(go: &Path, link_flags: &str) -> Known {
-    let scratch = Scratch::new();
+pub fn start_go(scratch: &Scratch, go: &Path, link_flags: &str) -> Known {
     let mut build = Command::new(go);
     build
         .args(["build", "-buildvcs=false", "-ldflags", link_flags, "-o"])
@@ -105,11 +104,16 @@ pub fn start_go(go: &Path, link_flags: &str) -> Known {
             .current_dir(target_source("holders/go_holders"))
             .env("CGO_ENABLED", "0"),
     );
-    Known::start(&mut Command::new(scratch.path("known")))
+    Known::start(
+        scratch
+            .command(scratch.path("known"), &[])
+            .env("GOTRACEBACK", "crash")
+            .stderr(std::process::Stdio::null()),
+    )
 }
 
 fn check_go(go: &Path) {
-    let known = start_go(go, "");
+    let known = start_go(&Scratch::new(), go, "");
     let holders = known.check(&["--pause"]);
     assert_near(
         "live",
@@ -127,7 +131,7 @@ fn check_go(go: &Path) {
     );
     assert!(holders.retained_under("globals/main.store/pages") >= 1000 * 3000);
 
-    let stripped = start_go(go, "-s -w");
+    let stripped = start_go(&Scratch::new(), go, "-s -w");
     let holders = holders_of(&[&stripped.running.pid(), "--pause"]);
     let roots = holders.roots();
     let (root, &bytes) = roots.iter().max_by_key(|(_, bytes)| **bytes).unwrap();
