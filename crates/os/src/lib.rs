@@ -18,6 +18,7 @@ mod registers;
 #[cfg(not(target_os = "android"))]
 pub mod sampling;
 pub mod secrets;
+mod sparse;
 pub mod title;
 
 pub use backoff::Backoff;
@@ -25,6 +26,7 @@ pub use cache::prefetch;
 pub use clock::now;
 pub use code_mapping::CodeMapping;
 pub use registers::Registers;
+pub use sparse::data_extents;
 
 #[cfg(target_os = "linux")]
 pub use linux::seccomp::pipe;

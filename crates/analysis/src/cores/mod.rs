@@ -39,6 +39,10 @@ impl Bytes for Opened {
     fn read(&self, offset: u64, buffer: &mut [u8]) -> bool {
         self.0.read_exact_at(buffer, offset).is_ok()
     }
+
+    fn data_extents(&self) -> Option<Vec<std::ops::Range<u64>>> {
+        ptally_os::data_extents(&self.0).ok()
+    }
 }
 
 fn bytes_of(file: File) -> std::io::Result<Box<dyn Bytes>> {

@@ -1,8 +1,10 @@
 //! A Linux core file as a [`Target`].
 //!
-//! A core does not say which pages were resident. A page that it stores and that is not all zeros
-//! stands in for a resident one: neither the kernel nor gdb stores anything else for an untouched
-//! page. A page that a truncated core has lost is treated as one in swap, which cannot be read.
+//! A core does not say which pages were resident. The kernel leaves a hole in the file for each
+//! untouched page, so the rest stand in for the resident ones. gdb and a plain copy store zeros
+//! there, and in a file without holes only the pages that are not all zeros do.
+//!
+//! A page that a truncated core has lost is treated as one in swap, which cannot be read.
 
 mod elf;
 mod notes;
@@ -26,6 +28,11 @@ pub trait Bytes {
 
     /// Fills `buffer` from `offset` on, if there are that many.
     fn read(&self, offset: u64, buffer: &mut [u8]) -> bool;
+
+    /// The offsets that are not in holes, if that is known.
+    fn data_extents(&self) -> Option<Vec<Range<u64>>> {
+        None
+    }
 }
 
 impl Bytes for Vec<u8> {
@@ -126,12 +133,18 @@ impl CoreFile {
             files: BTreeMap::new(),
             binaries: Vec::new(),
         };
-        let pages = core.survey(&segments);
+        let data = core
+            .bytes
+            .data_extents()
+            .map(|all| all.into_iter().map(Range::of).collect());
+        let data = data.filter(|data: &Runs| data.bytes() < core.bytes.size());
+        let pages = core.survey(&segments, data.as_ref());
         core.add_regions(&segments, &notes, &pages);
-        core.snapshot.notes.push(String::from(
-            "a core does not record residency: its pages that are not all zeros stand in for the \
-             resident ones. So those in swap count, and most pages of files do not",
-        ));
+        core.snapshot.notes.push(format!(
+"a core does not record residency: the pages that {} stand in for the resident ones. So \
+ those in swap count, and most pages of files do not",
+if data.is_some() { "its sparse file stores" } else { "are not all zeros" }
+));
         if let lost @ 1.. = pages.swapped.bytes() {
             let note = format!(
                 "the core is truncated: it lacks {} of the memory, so this is partial",
@@ -153,9 +166,11 @@ impl CoreFile {
         self.snapshot.notes.push(text);
     }
 
-    fn survey(&mut self, segments: &[Segment]) -> Pages {
+    /// `data` has the offsets that a sparse file stores.
+    fn survey(&mut self, segments: &[Segment], data: Option<&Runs>) -> Pages {
         let (mut pages, page) = (Pages::default(), self.snapshot.page_size);
         let (mut buffer, zeros) = (vec![0; READ_AT_ONCE as usize], vec![0; page as usize]);
+        let mut lost = Vec::new();
         for segment in segments {
             let start = Address(segment.address);
             let kept = segment
@@ -165,6 +180,21 @@ impl CoreFile {
                 * page;
             self.stored
                 .extend((kept > 0).then(|| (start..start + kept, segment.offset)));
+            lost.push(start + kept..(start + segment.file_size).align_down(page));
+            // Where pages lie across the file's blocks, its holes are not theirs.
+            if let Some(data) = data.filter(|_| segment.offset.is_multiple_of(page)) {
+                let offsets = Range::of(segment.offset..segment.offset + kept);
+                let at = |offset: Address| start + (offset - offsets.start);
+
+                let runs = data.within(offsets.clone());
+                pages.resident.extend(
+                    runs.map(|run| at(run.start).align_down(page)..at(run.end).align_up(page)),
+                );
+                pages
+                    .uncharged
+                    .extend(pages.resident.gaps(start..start + kept));
+                continue;
+            }
             for done in (0..kept).step_by(READ_AT_ONCE as usize) {
                 let piece = &mut buffer[..(kept - done).min(READ_AT_ONCE) as usize];
                 let is_read = self.bytes.read(segment.offset + done, piece);
@@ -180,10 +210,8 @@ impl CoreFile {
                     set.push(at..at + page);
                 }
             }
-            pages
-                .swapped
-                .push(start + kept..(start + segment.file_size).align_down(page));
         }
+        pages.swapped = pages.swapped.iter().chain(lost).collect();
         pages
     }
 
@@ -254,7 +282,7 @@ impl CoreFile {
                 region.share = Share::Shared;
             }
             region.resident = pages.resident.bytes_in(region.range());
-            region.proportional = region.resident;
+
             // Of a file's private mapping a core stores all, if any page was written, or else only
             // the ELF header.
             let is_header = region.is_file() && region.offset == 0 && !region.protection.write;

@@ -90,7 +90,17 @@ fn cores_of_gdb_and_of_the_kernel_have_the_holders_and_the_heap_of_the_process()
             let dumped = ledger(&core);
             assert_eq!((dumped.pid, &dumped.name), (live.pid, &live.name));
             assert_eq!(dumped.heaps[0].live, live.heaps[0].live);
-            assert!(dumped.notes.concat().contains("does not record residency"));
+            let notes = dumped.notes.concat();
+            assert!(notes.contains("does not record residency"));
+            // Most of this program's pages are zeros, which only holes tell from untouched ones.
+            if !core.contains("dump.") && notes.contains("sparse") {
+                assert_near(
+                    "resident",
+                    dumped.resident_under("heap"),
+                    live.resident_under("heap"),
+                    2.0,
+                );
+            }
             let map = ptally(&["map", &core]);
             assert!(
                 map.contains("libc.so.6") && map.contains("stack: known"),
@@ -141,7 +151,11 @@ fn a_core_may_be_compressed_or_truncated_and_its_program_elsewhere() {
         let packed = scratch.path(&format!("packed.{ending}"));
         let ran = crate::support::output(&mut scratch.command(packer, &["-1", "-c", &core]));
         std::fs::write(&packed, ran.stdout).unwrap();
-        assert_eq!(holders_of(&[&text(&packed)]), whole, "{packer}");
+        assert_eq!(
+            holders_of(&[&text(&packed)]).entries,
+            whole.entries,
+            "{packer}"
+        );
     }
 
     // Another build has taken its place, and it has another name.
