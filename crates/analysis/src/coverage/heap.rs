@@ -2,7 +2,7 @@
 
 use super::{Examined, Gap, NOISE, ProcessBytes, grouped};
 use ptally_ledger::{Explanation, HeapSummary, path};
-use ptally_store::{Error, LedgerInfo, PYTHON_HEAP, Process, Reason, Recording, Upid};
+use ptally_store::{Error, GO_HEAP, LedgerInfo, PYTHON_HEAP, Process, Reason, Recording, Upid};
 use serde::Serialize;
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -129,14 +129,16 @@ pub(super) fn share_seen(ledger: &Explanation) -> Option<f64> {
     Some(ledger.hooks_saw? * live as f64 / whole.max(1) as f64)
 }
 
-/// The processes whose hooks saw CPython's small objects. A forked child may have made none yet.
-pub(super) fn with_small_objects(
-    recording: &Recording,
-    all: &[Process],
-) -> Result<BTreeSet<Upid>, Error> {
+/// The processes that have stacks in the heap called `name`.
+fn with_heap(recording: &Recording, name: &str) -> Result<BTreeSet<Upid>, Error> {
     let sites = recording.sites()?.all().iter();
-    let small = sites.filter(|site| site.heap_name.as_deref() == Some(PYTHON_HEAP));
-    let mut hooked: BTreeSet<_> = small.map(|site| site.upid).collect();
+    let own = sites.filter(|site| site.heap_name.as_deref() == Some(name));
+    Ok(own.map(|site| site.upid).collect())
+}
+
+/// The processes whose hooks saw CPython's small objects. A forked child may have made none yet.
+fn with_small_objects(recording: &Recording, all: &[Process]) -> Result<BTreeSet<Upid>, Error> {
+    let mut hooked = with_heap(recording, PYTHON_HEAP)?;
     let mut commands = BTreeMap::new();
     for process in all {
         let of_parent = process.parent_upid.and_then(|parent| commands.get(&parent));
@@ -149,7 +151,20 @@ pub(super) fn with_small_objects(
 }
 
 /// What the hooks missed in the processes that had them.
-pub(super) fn gaps(examined: &[Examined], with_small_objects: &BTreeSet<Upid>) -> Vec<Gap> {
+pub(super) fn gaps(
+    recording: &Recording,
+    all: &[Process],
+    examined: &[Examined],
+) -> Result<Vec<Gap>, Error> {
+    let (python, go) = (
+        with_small_objects(recording, all)?,
+        with_heap(recording, GO_HEAP)?,
+    );
+    let has_stacks = |place: &Place, upid| match place {
+        Place::PythonArenas => python.contains(&upid),
+        Place::Runtime(name) => name == GO_HEAP && go.contains(&upid),
+        _ => false,
+    };
     let (mut heaps, mut frees) = (Vec::new(), Vec::new());
     for Examined { process, ledgers } in examined {
         if process.heap_unseen.is_some() {
@@ -167,7 +182,7 @@ pub(super) fn gaps(examined: &[Examined], with_small_objects: &BTreeSet<Upid>) -
                 share.bytes_at_end = if index + 1 == ledgers.len() { bytes } else { 0 };
             };
             for (place, bytes) in unseen(process, info, ledger) {
-                if place != Place::PythonArenas || !with_small_objects.contains(&process.upid) {
+                if !has_stacks(&place, process.upid) {
                     note(places.entry(place).or_insert_with(nothing), bytes);
                 }
             }
@@ -180,5 +195,9 @@ pub(super) fn gaps(examined: &[Examined], with_small_objects: &BTreeSet<Upid>) -
     let heaps = grouped(heaps.into_iter()).into_iter();
     let frees = grouped(frees.into_iter()).into_values();
     let heaps = heaps.map(|(place, processes)| Gap::UnseenHeap { place, processes });
-    (heaps.chain(frees.map(|processes| Gap::UnseenFrees { processes }))).collect()
+    let frees = frees.map(|processes| Gap::UnseenFrees { processes });
+    let polled = examined.iter().filter(|one| go.contains(&one.process.upid));
+    let processes: Vec<_> = polled.map(|one| one.process.into()).collect();
+    let profiles = (!processes.is_empty()).then_some(Gap::GoProfile { processes });
+    Ok(heaps.chain(frees).chain(profiles).collect())
 }

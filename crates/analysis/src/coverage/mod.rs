@@ -107,6 +107,11 @@ pub enum Gap {
         /// How much each process has there.
         processes: Vec<ProcessBytes>,
     },
+    /// Heaps that are known only by polling the profile that Go's runtime keeps.
+    GoProfile {
+        /// Their processes.
+        processes: Vec<ProcessName>,
+    },
     /// Blocks that the hooks count as live, and the allocator does not.
     UnseenFrees {
         /// How much of them each process has.
@@ -146,6 +151,7 @@ impl Gap {
                 | Self::Unhooked { .. }
                 | Self::UnseenHeap { .. }
                 | Self::UnseenFrees { .. }
+                | Self::GoProfile { .. }
         )
     }
 
@@ -226,10 +232,7 @@ impl Coverage {
         gaps.extend(lost.map(|count| Gap::LostEvents { count }));
         gaps.extend(unhooked(&selected));
         if recording.has_event(EventKind::Heap)? {
-            gaps.extend(heap::gaps(
-                &examined,
-                &heap::with_small_objects(recording, &all)?,
-            ));
+            gaps.extend(heap::gaps(recording, &all, &examined)?);
         }
         gaps.sort_by_key(|gap| !gap.is_warning());
 
@@ -267,6 +270,11 @@ impl Coverage {
             let largest = gap.shares().first().map_or(0, |share| share.bytes);
             match gap {
                 Gap::LostEvents { .. } | Gap::UnseenFrees { .. } => true,
+                // Every program of that runtime has some.
+                Gap::UnseenHeap {
+                    place: Place::Runtime(_),
+                    ..
+                } => largest > self.largest_heap / 4,
                 Gap::UnseenHeap { place, .. } if !place.is_bounded() => true,
                 Gap::UnseenHeap { .. } => largest > self.largest_heap.max(LEAST_SECOND_HEAP),
                 _ => largest > self.largest_heap.max(heap::LEAST_OUTSIDE),

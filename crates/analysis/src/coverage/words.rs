@@ -106,6 +106,11 @@ impl Display for Gap {
                 "the hooks did not see {}: it is {place}",
                 amount_of(processes)
             ),
+            Self::GoProfile { processes } => write!(
+                f,
+                "the stacks of {} are from Go's own profile, which is sampled and was polled: they leave out garbage, and the last moment before the end",
+                list(processes.iter())
+            ),
             Self::UnseenFrees { processes } => write!(
                 f,
                 "the hooks missed frees: they count {} as live, which its allocator does not",

@@ -81,6 +81,20 @@ fn check(go: &Path, flags: &[&str], is_launched: bool) {
         "allocated",
         by_pprof(&scratch, "alloc_space")
     ));
+    let budget = output(&mut scratch.ptally(&["check", "r.ptally", "--max", "peak=1G"]));
+    let said = String::from_utf8_lossy(&budget.stdout);
+    assert!(
+        said.contains("UNKNOWN") && said.contains("Go's own profile"),
+        "{said}"
+    );
+    let report = stdout_of(&mut scratch.ptally(&["report", "r.ptally"]));
+    assert!(
+        report
+            .lines()
+            .take(6)
+            .any(|line| line.contains("main.go:20")),
+        "{report}"
+    );
     let whole = "runtime.goexit;runtime.main;main.main;main.remember;main.inlined";
     let stacks = folded(&scratch, "live");
     assert!(stacks.contains_key(whole), "{stacks:?}");

@@ -127,6 +127,7 @@ function sideLines(ledger) {
     [ledger.hugetlb, "in hugetlb pages, outside RSS"],
     [ledger.page_tables, "of page tables, outside RSS"],
   ];
+  for (const { name, bytes } of ledger.outside ?? []) figures.push([bytes, `in ${name}, outside RSS`]);
   for (const { allocator, not_resident, predicted_release } of ledger.heaps) {
     figures.push([not_resident, `allocated from ${allocator} but not resident`]);
     figures.push([predicted_release, `would be returned by a purge of ${allocator}`]);
