@@ -127,6 +127,7 @@ interface Ledger {
   peak_rss: number | null;
   carried_from?: number;
   page_tables: number | null;
+  outside?: { name: string; bytes: number }[];
   hooks_saw: number | null;
   heaps: {
     allocator: string;
