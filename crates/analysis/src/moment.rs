@@ -171,8 +171,10 @@ impl Moment {
     pub(crate) fn rewind(
         &self,
         recording: &Recording,
-        end: Explanation,
+        mut end: Explanation,
     ) -> Result<Explanation, Error> {
+        // RSS did not fall, so the same pages were resident then.
+        let of_pages = take_first_touches(recording, &mut end)?;
         let filter = Filter::of_process(self.process.upid);
         let holdings = |metric| {
             let mut samples = recording.profile(metric, &filter)?;
@@ -212,9 +214,11 @@ impl Moment {
             shared_rss: 0,
             holdings: holdings(Metric::Peak)?,
         };
-        let Some(rewound) = walk.carry_to(&peak) else {
+        let Some(mut rewound) = walk.carry_to(&peak) else {
+            end.stacks.extend(of_pages);
             return Ok(end);
         };
+        rewound.stacks.extend(of_pages);
         Ok(Explanation {
             pid: end.pid,
             name: end.name,
@@ -224,6 +228,16 @@ impl Moment {
             ..rewound
         })
     }
+}
+
+/// Takes out of `ledger` the stacks that are from page faults.
+pub(crate) fn take_first_touches(
+    recording: &Recording,
+    ledger: &mut Explanation,
+) -> Result<Vec<StackBytes>, Error> {
+    let sites = recording.sites()?;
+    let is_touch = |one: &mut StackBytes| sites.get(one.stack).is_some_and(|its| its.is_of_pages());
+    Ok(ledger.stacks.extract_if(.., is_touch).collect())
 }
 
 /// Tells the samples of the heaps whose blocks `ledger` has measured by stack.

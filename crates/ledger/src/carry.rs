@@ -3,7 +3,7 @@
 //! The kernel tells the RSS of that moment, and the hooks what was allocated and mapped. Requested
 //! is not resident, so no row gains more than RSS did. What events do not cover is `unexplained`.
 
-use crate::{Entry, Explanation, SiteId, StackBytes, path};
+use crate::{Entry, Explanation, SiteId, StackBytes, path, touched};
 use ptally_process::How;
 use std::collections::BTreeMap;
 
@@ -46,6 +46,25 @@ pub struct Holdings {
     pub files: u64,
     /// The bytes of the arenas that its small objects lie in.
     pub arenas: u64,
+    /// What its page faults tell, if they are sampled.
+    pub touched: Option<Touched>,
+}
+
+/// The pages outside the hooked heap that a process has touched so far, kept or not.
+#[derive(Clone, Debug, Default)]
+pub struct Touched {
+    /// Up to when.
+    pub ts: u64,
+    /// Their bytes, for every site that is from a page fault.
+    pub by_stack: BTreeMap<SiteId, u64>,
+    /// The site of pages whose first touch was not seen.
+    pub unseen: SiteId,
+}
+
+impl Touched {
+    fn has(&self, site: SiteId) -> bool {
+        site == self.unseen || self.by_stack.contains_key(&site)
+    }
 }
 
 /// What is kept of a walk to carry it forward. The default stands for no walk at all.
@@ -238,10 +257,49 @@ impl Walk {
         for &held in &now.stacks {
             changes.entry(held.stack).or_default().now = held;
         }
-        for &walked in &self.totals.stacks {
+        let is_of_pages = |site| (now.touched.as_ref()).is_some_and(|its| its.has(site));
+        for &walked in (self.totals.stacks.iter()).filter(|one| !is_of_pages(one.stack)) {
             changes.entry(walked.stack).or_default().walked = walked;
         }
         changes
+    }
+
+    /// The stacks of first touches in `carried`. Those that the walk lacks share what it lacks
+    /// past the hooks, and get no more than they touched.
+    fn carry_touches(&self, now: &Touched, carried: &Explanation) -> BTreeMap<SiteId, u64> {
+        let walked = &self.totals;
+        let stacks = walked.stacks.iter().filter(|one| now.has(one.stack));
+        let mut sums: BTreeMap<_, _> = stacks.map(|one| (one.stack, one.resident)).collect();
+        let (before, after) = (
+            touched::past_the_hooks(walked),
+            touched::past_the_hooks(carried),
+        );
+        let all = sum(sums.values().copied());
+        let kept = ratio(all.saturating_sub(before.saturating_sub(after)), all);
+        (sums.values_mut()).for_each(|bytes| *bytes = scaled(*bytes, kept));
+        let then = self.holdings.touched.as_ref();
+        let found = sums.clone();
+        // A later walk lacks the pages that were given back before it.
+        let counted = match then {
+            Some(then) if then.ts <= now.ts => &then.by_stack,
+            _ => &found,
+        };
+        let gains = now.by_stack.iter().map(|(&site, &bytes)| {
+            (
+                site,
+                bytes.saturating_sub(counted.get(&site).map_or(0, |&its| its)),
+            )
+        });
+        let room = after.saturating_sub(before);
+        let share = ratio(room, sum(gains.clone().map(|gain| gain.1)));
+        for (site, bytes) in gains {
+            *sums.entry(site).or_default() += scaled(bytes, share);
+        }
+        // A walk from before the sampling has no stacks for what it found.
+        let whole = after + all.saturating_sub(before);
+        let unseen = whole.saturating_sub(sum(sums.values().copied()));
+        *sums.entry(now.unseen).or_default() += unseen;
+        sums
     }
 
     /// What was shared at the walk is taken to be so still, as are files mapped since.
@@ -382,7 +440,7 @@ impl Walk {
             ..entry
         });
         let entries: Vec<_> = entries.filter(|e| e.resident + e.swapped > 0).collect();
-        Some(Explanation {
+        let mut carried = Explanation {
             rss: moment.rss,
             pss: (walked.pss + moment.rss).saturating_sub(walked.rss),
             anonymous,
@@ -392,7 +450,13 @@ impl Walk {
             entries,
             stacks: stacks.filter(|s| s.resident + s.pinned > 0).collect(),
             ..Explanation::default()
-        })
+        };
+        if let Some(now) = &now.touched {
+            let sums = self.carry_touches(now, &carried);
+            carried.stacks.extend(touched::stacks_of(sums));
+            carried.stacks.sort_unstable_by_key(|one| one.stack);
+        }
+        Some(carried)
     }
 }
 
@@ -415,7 +479,7 @@ mod tests {
             arenas: 0,
             stacks: held.collect(),
             anonymous: [("pool".to_owned(), pool * MIB)].into(),
-            files: 0,
+            ..Holdings::default()
         }
     }
 
@@ -480,6 +544,25 @@ mod tests {
             "files 4, fragmented 30, requested 150",
             &[30, 120],
         );
+    }
+
+    #[test]
+    fn stacks_that_touched_pages_since_the_walk_share_the_growth() {
+        let now = |first, second| Holdings {
+            touched: Some(Touched {
+                ts: 1,
+                by_stack: [(SiteId(1), first * MIB), (SiteId(2), second * MIB)].into(),
+                unseen: SiteId(3),
+            }),
+            ..holdings(&[], 0)
+        };
+        let stacks = |now| {
+            let stacks = carried(94, now).unwrap().stacks.into_iter();
+            let mib = |one: StackBytes| (one.stack.0, (one.resident + MIB / 2) / MIB);
+            stacks.map(mib).collect::<Vec<_>>()
+        };
+        assert_eq!(stacks(now(60, 20)), [(1, 30), (2, 10)]);
+        assert_eq!(stacks(now(6, 2)), [(1, 6), (2, 2), (3, 32)]);
     }
 
     #[test]

@@ -27,6 +27,7 @@ mod small_objects;
 mod stacks;
 #[cfg(test)]
 mod tests;
+pub mod touched;
 mod tree;
 
 pub use engine::{explain, map};

@@ -33,6 +33,8 @@ pub struct Recorded<'a> {
     pub profiler_library: Option<String>,
     /// Mappings that the program made directly.
     pub mappings: Vec<OwnedMapping>,
+    /// Its page faults, if they are sampled.
+    pub touches: Option<&'a crate::touched::Touches>,
     /// What the program has said about its own memory.
     pub declared: Option<&'a crate::owners::Declared>,
 }

@@ -25,6 +25,8 @@ pub enum SeenBy {
     Tracer,
     /// The sampler of page faults.
     Faults,
+    /// The sampler of first touches.
+    Touches,
 }
 
 /// How an image came to be.
@@ -61,7 +63,7 @@ pub struct Image {
     pub runtimes: Runtimes,
     /// How it came to be.
     pub origin: Origin,
-    seen_by: [bool; 4],
+    seen_by: [bool; 5],
     /// Rows by tid; past [`THREADS_TOLD_APART`], by name.
     threads: FxHashMap<Tid, Thread>,
     pooled: FxHashMap<String, Utid>,
@@ -141,6 +143,11 @@ impl Processes {
         upid
     }
 
+    /// Notes that a source has found `upid` running, and will report only later images.
+    pub fn mark_seen(&mut self, upid: Upid, seen_by: SeenBy) {
+        self.images[upid.index()].seen_by[seen_by as usize] = true;
+    }
+
     /// Like [`Processes::begin`], for a source that knows only the kernel's short name for the
     /// program. A new image gets its arguments if it still runs that program, and else that name.
     pub fn begin_named(&mut self, start: ImageStart, short_name: &str) -> Upid {
@@ -193,7 +200,7 @@ impl Processes {
             space: AddressSpace::default(),
             runtimes: Runtimes::default(),
             origin: start.origin,
-            seen_by: [false; 4],
+            seen_by: [false; 5],
             threads,
             pooled,
         });

@@ -58,6 +58,10 @@ impl Recording {
     /// Fails unless the recording can tell `metric` for at least one of `processes`.
     pub fn require(&self, metric: Metric, processes: &[Process]) -> Result<(), Error> {
         let (name, event) = (metric.name(), metric.event());
+        let has_pages = |site: &Site| site.is_of_pages() && includes(processes, site.upid);
+        if metric == Metric::Resident && self.sites()?.all().iter().any(has_pages) {
+            return Ok(());
+        }
         if !self.has_event(event)? {
             let event = event.name();
             return Err(Error::Absent(

@@ -251,6 +251,10 @@ pub struct Callsite {
 pub const GO_HEAP: &str = "go";
 /// The [`Site::heap_name`] of CPython's objects of up to 512 bytes.
 pub const PYTHON_HEAP: &str = "python.pymalloc";
+/// That of pages which no hook explains, under the stack that first touched them.
+pub const TOUCHED_HEAP: &str = "pages.touched";
+/// That of such pages whose first touch was not seen.
+pub const UNSEEN_TOUCH_HEAP: &str = "pages.unseen";
 
 /// What figures are keyed by.
 #[derive(Clone, Debug, Default, PartialEq)]

@@ -1,7 +1,7 @@
 //! What figures are keyed by.
 
 use crate::ids::id_at;
-use crate::{Error, Recording, Site};
+use crate::{Error, Recording, Site, TOUCHED_HEAP, UNSEEN_TOUCH_HEAP};
 use ptally_ledger::SiteId;
 use std::sync::Arc;
 
@@ -25,6 +25,16 @@ impl Sites {
             Some(site) if site.id == id => Some(id.index()),
             _ => self.0.binary_search_by_key(&id, |site| site.id).ok(),
         }
+    }
+}
+
+impl Site {
+    /// Whether its figures are pages, estimated from page faults, and not blocks.
+    pub fn is_of_pages(&self) -> bool {
+        matches!(
+            self.heap_name.as_deref(),
+            Some(TOUCHED_HEAP | UNSEEN_TOUCH_HEAP)
+        )
     }
 }
 

@@ -1,5 +1,6 @@
 //! The findings that only stacks tell: memory that grows, and much memory from one place.
 
+use super::{Profile, touched};
 use crate::coverage::Coverage;
 use crate::growth::{Growth, Search};
 use crate::moment::Moment;
@@ -20,7 +21,7 @@ pub(super) fn all(
     coverage: &Coverage,
     processes: &[Process],
     subject: Option<(&Moment, &mut Explanation)>,
-    [held, of_large_row]: [Option<&Ranking>; 2],
+    (held, memory): (Option<&Ranking>, Option<&Profile>),
 ) -> Result<Vec<Finding>> {
     let shutdown = subject.as_ref().and_then(|(moment, _)| {
         let teardown = moment.teardown.filter(|its| its.is_of_interpreter)?;
@@ -61,6 +62,11 @@ pub(super) fn all(
     };
     let held = held.filter(|_| !coverage.missed_frees_of(moment.process.upid));
     let mut more = leaks.clone();
+    let of_large_row = memory.map(|memory| &memory.ranking);
+    if let Some(memory) = memory.filter(|memory| memory.is_from_faults) {
+        let causes = blame(&memory.ranking, LEAST_HELD.max(share));
+        more.extend(causes.iter().map(|cause| first_touched(ledger, cause)));
+    }
     for ranking in held.into_iter().chain(of_large_row.filter(is_resident)) {
         let mut rows = ranking.rows.clone();
         rows.retain(|row| !row.sites.iter().any(|(site, _)| growing.contains(site)));
@@ -121,6 +127,18 @@ fn within(ledger: &Explanation, moment: &Moment, metric: Metric, finding: Findin
     Finding {
         rows: rows.map(|&row| row.to_owned()).collect(),
         saves: Some(saves.fold(0, u64::saturating_add)),
+        ..finding
+    }
+}
+
+fn first_touched(ledger: &Explanation, cause: &Blamed) -> Finding {
+    let rows = touched::ROWS.into_iter();
+    let rows = rows.filter(|row| ledger.resident_under(row) > 0);
+    let finding = holding(cause);
+    Finding {
+        text: format!("was first touched {cause}, by an estimate from page faults"),
+        rows: rows.map(str::to_owned).collect(),
+        saves: Some(finding.bytes),
         ..finding
     }
 }

@@ -89,6 +89,8 @@ pub struct Profile {
     pub is_sampled: bool,
     /// Whether they lack much of the heap, which the hooks did not see.
     pub is_partial: bool,
+    /// Whether any are estimated from page faults.
+    pub is_from_faults: bool,
     /// The stacks. [`Ranking::functions`] makes a table of them.
     pub ranking: Ranking,
 }
@@ -141,7 +143,12 @@ impl Profile {
         ranking: Ranking,
     ) -> Result<Option<Self>, Error> {
         let is_sampled = is_of_blocks(ranking.metric) && recording.number(key::INTERVAL)? > Some(0);
+        let sites = recording.sites()?;
+        let is_from_faults = ranking.metric == Metric::Resident
+            && (ranking.rows.iter().flat_map(|row| &row.sites))
+                .any(|&(site, _)| sites.get(site).is_some_and(|site| site.is_of_pages()));
         Ok((ranking.total.value > 0).then_some(Self {
+            is_from_faults,
             title,
             is_sampled,
             is_partial: is_of_blocks(ranking.metric)

@@ -3,6 +3,7 @@
 mod from_stacks;
 mod large_row;
 mod next;
+mod touched;
 mod verdict;
 
 pub use large_row::{LargeRow, Profile};
@@ -10,7 +11,7 @@ pub use next::Step;
 pub use verdict::of_group as verdict_of_group;
 
 use crate::coverage::{self, Gap};
-use crate::moment::Moment;
+use crate::moment::{Moment, take_first_touches};
 use crate::owners::Rules;
 use crate::stacks::{Ranking, Reader, StackRow};
 use crate::{Source, ledgers, workers};
@@ -19,6 +20,7 @@ use ptally_base::units::size;
 use ptally_ledger::{Explanation, Finding, FindingKind};
 use ptally_store::{At, Error, Metric};
 use rustc_hash::FxHashSet;
+use touched::Touched;
 
 /// What is asked of a recording.
 #[derive(Clone, Copy, Default)]
@@ -115,11 +117,15 @@ impl Answer {
             if source.process.is_none() {
                 workers::add_forks(recording, &mut ledger)?;
             }
+            let of_pages = take_first_touches(recording, &mut ledger)?;
             held = large_row::held(reader, moment, &ledger)?;
             answer.large_row = LargeRow::of(&ledger);
             answer.memory = large_row::stacks(source, reader, moment, &ledger, held.as_ref())?;
             answer.notes = notes_of(&ledger);
             answer.notes.retain(|note| !answer.caveats.contains(note));
+            answer.add_touched(Touched::of(reader, &of_pages)?);
+            ledger.stacks.extend(of_pages);
+            ledger.stacks.sort_by_key(|one| one.stack);
             answer.ledger = Some(ledger);
         }
         if answer.moment.is_none() {
@@ -141,6 +147,19 @@ impl Answer {
         }
         answer.next = next::after_recording(&answer, source, question.is_of_one_process);
         Ok(answer)
+    }
+
+    /// Shows who first touched the memory that no hook explains, where that says the most.
+    fn add_touched(&mut self, touched: Touched) {
+        self.notes.splice(..0, touched.note());
+        if touched.says_more(self.memory.as_ref(), self.large_row.as_ref()) {
+            self.memory = Some(touched.into_profile());
+            if let Some(row) = &mut self.large_row {
+                row.metric = touched::ROWS
+                    .contains(&row.path)
+                    .then_some(Metric::Resident);
+            }
+        }
     }
 
     /// Whether the stacks of the findings say nearly all that `memory` would.
@@ -166,7 +185,7 @@ impl Answer {
         held: Option<&Ranking>,
     ) -> Result<()> {
         let subject = self.moment.as_ref().zip(self.ledger.as_mut());
-        let large = [held, self.memory.as_ref().map(|memory| &memory.ranking)];
+        let large = (held, self.memory.as_ref());
         for finding in from_stacks::all(reader, &source.coverage, processes, subject, large)? {
             let stacks = ledgers::culprits(reader, &finding)?;
             self.findings.push(Diagnosis { finding, stacks });

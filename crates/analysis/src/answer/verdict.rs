@@ -75,6 +75,9 @@ fn mostly(profile: &Profile, bytes: u64) -> Option<String> {
     let half = bytes.max(profile.ranking.total.value.unsigned_abs()) / 2;
     let cause = blame(&profile.ranking, half).into_iter().next()?;
     Some(match profile.ranking.metric {
+        _ if profile.is_from_faults => {
+            format!(", mostly first touched by {} (estimated)", cause.line)
+        }
         Metric::Pinned => format!(", mostly blocks from {}", cause.line),
         _ => format!(", mostly from {}", cause.line),
     })

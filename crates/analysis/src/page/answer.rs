@@ -52,6 +52,7 @@ pub fn card(finding: &Finding, stacks: &[StackRow], metric: Option<Metric>) -> V
 fn metric_of(profile: &Profile, answer: &Answer) -> Metric {
     let is_peak = (answer.moment.as_ref()).is_none_or(|moment| moment.when == When::Peak);
     match profile.ranking.metric {
+        metric if profile.is_from_faults => metric,
         // A ledger measures only the heaps that it walks.
         Metric::Resident if is_peak => Metric::Peak,
         Metric::Resident => Metric::Live,
@@ -93,6 +94,7 @@ pub fn describe(answer: &Answer, time: impl Fn(u64) -> f64) -> Value {
     let finding = |Diagnosis { finding, stacks }: &Diagnosis| {
         let metric = match finding.kind {
             FindingKind::Fragmentation => Some(Metric::Pinned),
+            FindingKind::LiveStacks if memory.is_some_and(|its| its.is_from_faults) => of_memory,
             FindingKind::LiveStacks if finding.rows.iter().any(|row| row == "mmap") => {
                 Some(Metric::Mapped)
             }

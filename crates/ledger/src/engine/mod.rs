@@ -81,6 +81,7 @@ pub(crate) fn run<'a>(
         (claims.findings).extend(crate::forks::findings(process, &explanation.entries));
     }
     crate::advice::add(process, &mut claims, &mut explanation);
+    crate::touched::add_stacks(process, recorded, &claims, &mut explanation);
     conclusions::draw(claims, &mut explanation);
     explanation
 }

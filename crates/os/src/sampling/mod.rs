@@ -62,6 +62,8 @@ pub struct Record {
 pub enum Kind {
     /// The thread used one more period of CPU time.
     Sample(Box<Sample>),
+    /// It had a page fault at this address.
+    Faulted(u64),
     /// It mapped code.
     Mapped(CodeMapping),
     /// It runs a new program of this name.
@@ -90,6 +92,8 @@ pub struct Sample {
     pub cpu: Option<u32>,
     /// Tells apart two events that sample one thread on one CPU.
     pub event: u64,
+    /// The address of the page fault, if it is of one.
+    pub address: u64,
     /// Whether it was in the kernel. The registers are then those that it entered with.
     pub in_kernel: bool,
     /// Its registers, unless it is a 32-bit thread or is too close to its end to have any.

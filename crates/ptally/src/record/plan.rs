@@ -195,6 +195,8 @@ impl<'a> Plan<'a> {
             ledgers: is_running || self.records(Event::Heap) || self.records(Event::Faults),
             every: self.options.every,
             exact: self.options.exact,
+            is_attached: is_running,
+            faults: self.records(Event::Faults),
             relation: match is_running || self.args.detach {
                 true => Relation::Other(pid),
                 false => Relation::Child,

@@ -5,6 +5,7 @@ mod support;
 
 mod blocks;
 mod faults;
+mod first_touch;
 mod harm;
 mod order;
 mod peaks;

@@ -12,10 +12,17 @@ mod pump;
 mod samples;
 #[cfg(target_os = "linux")]
 mod start;
+#[cfg(target_os = "linux")]
+mod touches;
 
 #[cfg(target_os = "linux")]
 pub use faults::Faults;
 pub(crate) use late_names::name_jit_frames;
+#[cfg(target_os = "linux")]
+pub(crate) use {
+    samples::Touch,
+    touches::{TOUCH_PERIOD, TouchSampler},
+};
 
 use crate::model::{Model, Place};
 use crate::source::Source;

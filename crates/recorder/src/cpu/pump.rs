@@ -21,6 +21,10 @@ struct Queue {
 }
 
 impl Queue {
+    fn settle(&mut self, time: u64) {
+        self.settled = self.settled.max(time);
+    }
+
     fn push(&mut self, record: Record) {
         if let Kind::Sample(sample) = &record.kind {
             if self.stack_bytes > MOST_WAITING_BYTES {
@@ -80,7 +84,7 @@ impl Shared {
                 stopping = lock(&self.queue).stopping;
                 let before = ptally_os::now();
                 engine.drain(&mut |record| self.deliver(record));
-                lock(&self.queue).settled = if stopping { u64::MAX } else { before };
+                lock(&self.queue).settle(if stopping { u64::MAX } else { before });
             }
         });
         engine.totals()
@@ -119,6 +123,14 @@ impl Pump {
     #[cfg(target_os = "linux")]
     pub fn insert(&mut self, records: impl Iterator<Item = Record>) {
         self.early.extend(records);
+    }
+
+    /// Settles all records up to now, of which `drain` gives those that the engine has yet to read.
+    #[cfg(target_os = "linux")]
+    pub fn catch_up(&self, drain: impl FnOnce(&mut dyn FnMut(Record))) {
+        let before = ptally_os::now();
+        drain(&mut |record| self.shared.deliver(record));
+        lock(&self.shared.queue).settle(before);
     }
 
     /// The records that have settled, in order of time.

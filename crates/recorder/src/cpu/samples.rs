@@ -15,12 +15,23 @@ use ptally_store::{Metric, PerfSample, Upid};
 use rustc_hash::FxHashMap;
 use std::sync::Arc;
 
+/// One page fault. That of a sample is told twice: with its stack, and without.
+#[cfg_attr(not(target_os = "linux"), expect(dead_code))]
+pub(crate) struct Touch {
+    pub upid: Upid,
+    pub time: u64,
+    pub address: u64,
+    pub place: Option<Place>,
+}
+
 #[derive(Default)]
 pub(super) struct Samples {
     /// How many periods the stored samples stand for.
     pub taken: u64,
     /// How many records the kernel had no room for.
     pub lost: u64,
+    /// Where the samples go instead, if they are of first touches.
+    pub touches: Option<Vec<Touch>>,
     unwinder: Unwinder,
     /// By pid.
     processes: FxHashMap<Pid, Process>,
@@ -73,6 +84,20 @@ impl Samples {
         }
     }
 
+    #[cfg(target_os = "linux")]
+    pub fn of_touches(early: Arc<EarlyReaders>) -> Self {
+        Self {
+            touches: Some(Vec::new()),
+            ..Self::with_early(early)
+        }
+    }
+
+    /// The processes that have not ended.
+    #[cfg(target_os = "linux")]
+    pub fn pids(&self) -> impl Iterator<Item = Pid> {
+        self.processes.keys().copied()
+    }
+
     pub fn with_early(early: Arc<EarlyReaders>) -> Self {
         Self {
             early: Some(early),
@@ -95,7 +120,11 @@ impl Samples {
     }
 
     fn seen_by(&self) -> SeenBy {
-        self.faults.map_or(SeenBy::Kernel, |_| SeenBy::Faults)
+        match (&self.touches, self.faults) {
+            (Some(_), _) => SeenBy::Touches,
+            (_, Some(_)) => SeenBy::Faults,
+            _ => SeenBy::Kernel,
+        }
     }
 
     /// Takes in `records`, which are in order of time.
@@ -126,6 +155,18 @@ impl Samples {
         };
         match kind {
             Kind::Lost(records) => self.lost += records,
+            Kind::Faulted(address) => {
+                if let (Some(touches), Some(process)) =
+                    (&mut self.touches, self.processes.get(&pid))
+                {
+                    touches.push(Touch {
+                        upid: process.upid,
+                        time,
+                        address,
+                        place: None,
+                    });
+                }
+            }
             Kind::Executed(name) => {
                 self.processes.insert(
                     pid,
@@ -309,7 +350,8 @@ impl Samples {
         for note in runtimes.take_notes() {
             model.note(time, Some(process.upid), note);
         }
-        let in_kernel = sample.in_kernel && !matches!(seen, Some(Seen::Later(..)));
+        let in_kernel =
+            sample.in_kernel && self.touches.is_none() && !matches!(seen, Some(Seen::Later(..)));
         frames.extend(in_kernel.then(|| Frame::Kernel("[kernel]".into())));
         let name = process.threads.get(&tid).map_or("", |thread| &thread.name);
         let row = PerfSample {
@@ -320,12 +362,20 @@ impl Samples {
             callsite: model.stacks.intern(frames),
             unwind_error: end.error().map(str::to_owned),
         };
+        let place = Place {
+            upid: process.upid,
+            utid: row.utid,
+            callsite: row.callsite,
+        };
+        if let Some(touches) = &mut self.touches {
+            return touches.push(Touch {
+                upid: place.upid,
+                time,
+                address: sample.address,
+                place: Some(place),
+            });
+        }
         if let Some(faults) = self.faults {
-            let place = Place {
-                upid: process.upid,
-                utid: row.utid,
-                callsite: row.callsite,
-            };
             return model.count(place, Metric::Faults, faults.into());
         }
         self.taken += u64::from(sample.periods);

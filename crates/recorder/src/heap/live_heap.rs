@@ -109,6 +109,7 @@ impl LiveHeap {
             forked: self.forked,
             attached: self.attached,
             most_inherited: self.most_inherited,
+            touches: None,
             declared: Some(&self.declared),
             profiler_ranges: self.own_ranges.iter().cloned().map(Range::of).collect(),
             profiler_library: Some(format!("/memfd:{}", wire::IMAGE_NAME)),

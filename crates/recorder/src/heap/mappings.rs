@@ -111,6 +111,21 @@ impl Mappings {
         pieces
     }
 
+    /// Whether an anonymous mapping holds `address`.
+    pub fn is_anonymous_at(&self, address: u64) -> bool {
+        let below = self.ranges.range(..=address).next_back();
+        below.is_some_and(|(_, mapped)| {
+            mapped.content == Content::Anonymous && mapped.range.contains(&address)
+        })
+    }
+
+    /// The bytes of anonymous mappings that each stack has now.
+    pub fn anonymous(&self) -> impl Iterator<Item = (CallsiteId, u64)> {
+        let sums = self.sums.by_stack.iter();
+        sums.filter(|(key, own)| key.1 == Content::Anonymous && own.now > 0)
+            .map(|(key, own)| (key.0, own.now as u64))
+    }
+
     pub fn total(&self) -> u64 {
         self.sums.total as u64
     }

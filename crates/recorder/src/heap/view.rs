@@ -3,6 +3,8 @@
 use super::image::Image;
 use super::{Heap, Holdings, LiveHeap, Options, Pause, When, owners};
 use crate::model::Model;
+use crate::modules::ModuleId;
+use crate::stacks::Frame;
 use ptally_os::linux::vitals::Sizes;
 use ptally_store::{Reason, Upid};
 use std::cell::RefCell;
@@ -27,6 +29,36 @@ impl HeapView {
     /// How the heap is recorded, if it is.
     pub(crate) fn options(&self) -> Option<Options> {
         self.ask(|heap| heap.options.clone())
+    }
+
+    /// Whether the heap of the program called `name` is wanted.
+    pub(crate) fn records(&self, name: &str) -> bool {
+        self.ask(|heap| (heap.options.as_ref()).is_some_and(|options| options.names(name)))
+    }
+
+    /// The most that the hooks saw live in an image, and the modules and bytes of its direct
+    /// anonymous mappings.
+    pub(crate) fn peak_and_mappers(
+        &self,
+        upid: Upid,
+        model: &Model,
+    ) -> (u64, Vec<(Option<ModuleId>, u64)>) {
+        let module_of = |callsite| match model.stacks.leaf_first(callsite).next() {
+            Some(&Frame::Native { module, .. }) => Some(module),
+            _ => None,
+        };
+        self.ask_image(upid, |image| {
+            let mappers = image.mappings.anonymous();
+            let mappers = mappers.map(|(callsite, bytes)| (module_of(callsite), bytes));
+            (image.tally.peak.size.max(0) as u64, mappers.collect())
+        })
+    }
+
+    /// Whether `address` is sure to be in no block that the hooks saw.
+    pub(crate) fn is_past_hooks(&self, upid: Upid, address: u64) -> bool {
+        !self.ask_image(upid, |image| {
+            !image.partial && !image.mappings.is_anonymous_at(address)
+        })
     }
 
     /// Reads the events that have come since the agent was last polled.

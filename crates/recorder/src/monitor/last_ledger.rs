@@ -62,6 +62,7 @@ impl Monitor {
             reason,
             ticket,
         } = pause;
+        self.first_touch.catch_up(&self.heap, model);
         let now = ptally_os::now();
         let is_end = reason == Reason::End;
         let sizes = is_end

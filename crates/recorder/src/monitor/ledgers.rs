@@ -2,7 +2,8 @@
 
 use crate::Waker;
 use crate::heap::{Holdings, LiveHeap, Ticket};
-use ptally_ledger::carry::{Moment, Walk};
+use ptally_ledger::carry::{self, Moment, Touched, Walk};
+use ptally_ledger::touched::Touches;
 use ptally_ledger::{Explanation, Recorded};
 use ptally_os::OpenError;
 use ptally_process::Pid;
@@ -28,6 +29,7 @@ pub(super) struct Request {
     pub name: String,
     pub reason: Reason,
     pub holdings: Holdings,
+    pub touched: Option<Touched>,
     /// How to walk the process, if at all.
     pub walk: Option<WalkRequest>,
     /// With no walk, or one that comes too late, an earlier one is carried forward to these sizes.
@@ -36,6 +38,7 @@ pub(super) struct Request {
 
 pub(super) struct WalkRequest {
     pub live_heap: Option<LiveHeap>,
+    pub touches: Option<Touches>,
     /// The process waits until this is answered.
     pub ticket: Option<Ticket>,
     /// It is let go at this time, to exit or exec. What is read after that is worthless.
@@ -150,7 +153,11 @@ impl Past {
             ..carried
         };
         let walked = request.walk.map(|asked| walk(pid, asked));
-        let (ts, holdings) = (request.holdings.ts.unwrap_or(now), request.holdings.named());
+        let ts = request.holdings.ts.unwrap_or(now);
+        let holdings = carry::Holdings {
+            touched: request.touched,
+            ..request.holdings.named()
+        };
         let mut carried = Vec::new();
         if let Some(Ok(walked)) = &walked {
             self.last = Walk::new(walked, holdings, &self.last);
@@ -211,6 +218,7 @@ fn walk(pid: Pid, mut request: WalkRequest) -> Result<Explanation, OpenError> {
     let target = ptally_os::open(pid)?;
     let mut recorded =
         (request.live_heap.as_mut()).map_or_else(Recorded::default, LiveHeap::recorded);
+    recorded.touches = request.touches.as_ref();
     recorded.is_waiting = request.ticket.is_some();
     let explanation = ptally_ledger::explain(&target, &recorded);
     // Memory that was unmapped under the walk is in its RSS, and was not there to be read.

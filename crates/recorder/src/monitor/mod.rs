@@ -1,5 +1,6 @@
 //! The [`Monitor`] source: polls each process's RSS and its cgroup's limit, and takes ledgers.
 
+mod first_touch;
 mod last_ledger;
 mod ledgers;
 mod polling;
@@ -12,6 +13,7 @@ use crate::heap::HeapView;
 use crate::model::Model;
 use crate::session::nanos;
 use crate::source::Source;
+use first_touch::FirstTouch;
 use last_ledger::Waiting;
 use ledgers::Ledgers;
 use polling::Watched;
@@ -43,6 +45,10 @@ pub struct Options {
     pub every: Option<Duration>,
     /// Whether detail matters more than cost.
     pub exact: bool,
+    /// Whether page faults were asked for, so that they are sampled also where there are no hooks.
+    pub faults: bool,
+    /// Whether the process ran before the recording.
+    pub is_attached: bool,
     /// What the recorded process is to ptally.
     pub relation: Relation,
 }
@@ -52,6 +58,7 @@ pub struct Monitor {
     options: Options,
     heap: HeapView,
     ledgers: Ledgers,
+    first_touch: FirstTouch,
     schedule: Schedule,
     watched: FxHashMap<Upid, Watched>,
     waiting: Waiting,
@@ -73,6 +80,7 @@ impl Monitor {
             options,
             heap,
             ledgers: Ledgers::start(waker)?,
+            first_touch: FirstTouch::new(options.faults, options.is_attached),
             schedule: Schedule::new(options.every.map(nanos), ptally_os::now()),
             watched: FxHashMap::default(),
             waiting: Waiting::default(),
@@ -113,6 +121,7 @@ impl Monitor {
 
 impl Source for Monitor {
     fn poll(&mut self, model: &mut Model) {
+        self.first_touch.poll(&self.heap, model);
         self.handle_pauses(model);
         self.collect_ledgers(model, false);
         self.waiting.release_overdue(ptally_os::now());
@@ -133,6 +142,9 @@ impl Source for Monitor {
     }
 
     fn longest_sleep(&mut self, now: u64) -> Duration {
+        if self.first_touch.has_backlog() {
+            return Duration::ZERO;
+        }
         Duration::from_nanos(self.waiting.next_turn(now).saturating_sub(now))
     }
 
@@ -158,6 +170,7 @@ impl Source for Monitor {
 
     fn wind_down(&mut self, model: &mut Model, command_has_ended: bool) {
         self.command_has_ended = command_has_ended;
+        self.first_touch.catch_up(&self.heap, model);
         if let Relation::Other(pid) = self.options.relation
             && !command_has_ended
             && let Some(upid) = model.processes.latest(pid)
@@ -170,6 +183,8 @@ impl Source for Monitor {
     }
 
     fn finish(&mut self, model: &mut Model) {
+        self.first_touch.catch_up(&self.heap, model);
+        self.first_touch.stop();
         let now = ptally_os::now();
         for upid in model.processes.running().clone() {
             self.poll_process(model, upid, now);

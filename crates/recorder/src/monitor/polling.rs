@@ -59,6 +59,7 @@ impl Monitor {
         for upid in in_turn.take(POLLS_PER_TICK).copied().collect::<Vec<_>>() {
             self.last_polled = upid;
             if let Some(sizes) = self.poll_process(model, upid, now) {
+                self.first_touch.consider(upid, sizes, &self.heap, model);
                 self.schedule_ledgers(model, upid, sizes, now);
             }
             walked = walked.or((!was_busy && self.ledgers.is_busy()).then_some(upid));
@@ -86,6 +87,7 @@ impl Monitor {
         {
             model.release(upid);
             self.ledgers.forget(upid);
+            self.first_touch.forget(upid);
         }
     }
 
@@ -108,6 +110,7 @@ impl Monitor {
             && let Some(reason) =
                 (self.schedule).due(&mut watched.history, row.pid, sizes.rss, near_limit, now)
         {
+            self.first_touch.catch_up(&self.heap, model);
             self.request_walk(model, upid, reason, None, None, None);
         }
     }
@@ -171,6 +174,7 @@ impl Monitor {
         if self.options.ledgers && model.processes.get(upid).row.pid != Pid::default() {
             let walk = WalkRequest {
                 live_heap: self.heap.live_heap(upid, reason, model),
+                touches: self.first_touch.touches(upid),
                 ticket,
                 deadline,
             };
@@ -196,6 +200,7 @@ impl Monitor {
             name: row.name.clone(),
             reason,
             holdings: self.heap.holdings(upid, When::Now, model),
+            touched: self.first_touch.totals(upid),
             walk,
             sizes,
         });
@@ -216,6 +221,7 @@ impl Monitor {
                         watched.history.walked(rss, taken.cost);
                     }
                     raise_peak_rss(model, taken.upid, peak.unwrap_or(0).max(rss));
+                    self.first_touch.walked(taken.upid, &ledger.explanation);
                     model.batch.ledgers.push(ledger);
                 }
                 None | Some(Ok(_) | Err(OpenError::Gone(_) | OpenError::NoMemory { .. })) => {}

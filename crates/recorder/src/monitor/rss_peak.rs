@@ -47,6 +47,9 @@ impl Monitor {
         }
         // While the process stays there, a walk may yet do better.
         let has_passed = !is_close(sizes.rss, peak.sizes.rss);
+        if has_passed && peak.sizes.rss > peak.reported {
+            self.first_touch.catch_up(&self.heap, model);
+        }
         if rose {
             // The allocations behind the rise may be newer than the events read so far.
             self.heap.catch_up(model);
@@ -106,6 +109,7 @@ impl Monitor {
                 name: row.name.clone(),
                 reason: Reason::Peak,
                 holdings: holdings.clone(),
+                touched: self.first_touch.totals(upid),
                 walk: None,
                 sizes: Some(peak.sizes),
             });

@@ -17,7 +17,7 @@ use ring::Ring;
 use std::fs::File;
 use std::io::{self, Read};
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, PoisonError, Weak};
 use std::time::Duration;
 
 /// The most stack that the kernel copies into one sample, less room for the other fields.
@@ -35,6 +35,7 @@ const LEAST_BUFFER_BYTES: usize = 128 * 1024;
 
 /// Faults come in bursts, hundreds to the millisecond, so each takes less room.
 const FAULT_STACK_BYTES: usize = 8 * 1024;
+const TOUCH_STACK_BYTES: usize = 16 * 1024;
 
 /// What makes a thread's next sample due.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -43,6 +44,10 @@ pub enum Trigger {
     CpuTime(Duration),
     /// This many page faults.
     Faults(u32),
+    /// The same, with deeper stacks, which a prompt reader can have at once.
+    Touches(u32),
+    /// Each page fault. Nothing is told but its address.
+    FaultAddresses,
 }
 
 impl Trigger {
@@ -108,7 +113,7 @@ impl Sampler {
         let trigger = trigger.into();
         let cpus = online_cpus()?;
         let share = ALL_BUFFERS_BYTES / cpus.len().next_power_of_two();
-        let most = if trigger.is_slow() {
+        let most = if trigger.is_slow() || trigger == Trigger::FaultAddresses {
             2 * SMALL_BUFFER_BYTES
         } else {
             LARGE_BUFFER_BYTES
@@ -175,6 +180,12 @@ impl Sampler {
         Ok(())
     }
 
+    /// A way to read its records from another thread than the one that waits for them.
+    pub fn tap(&self) -> Tap {
+        let share = |buffer: &Buffer| (buffer.cpu, Arc::downgrade(&buffer.ring));
+        Tap(self.buffers.iter().map(share).collect())
+    }
+
     /// How much of its stack a sample carries at most.
     pub fn stack_bytes(&self) -> usize {
         self.attributes.sample_stack_user as usize
@@ -184,6 +195,29 @@ impl Sampler {
     pub fn samples_kernel(&self) -> bool {
         self.attributes.exclude_kernel() == 0
     }
+}
+
+/// The buffers of a [`Sampler`], by CPU.
+pub struct Tap(Vec<(i32, Weak<Mutex<Ring>>)>);
+
+impl Tap {
+    /// Passes on the records that no one has read yet.
+    pub fn drain(&self, each: &mut dyn FnMut(Record)) {
+        for (cpu, ring) in &self.0 {
+            if let Some(ring) = ring.upgrade() {
+                drain(&ring, *cpu, each);
+            }
+        }
+    }
+}
+
+fn drain(ring: &Mutex<Ring>, cpu: i32, each: &mut dyn FnMut(Record)) {
+    let mut ring = ring.lock().unwrap_or_else(PoisonError::into_inner);
+    ring.drain(|bytes| {
+        if let Some(record) = record::parse(bytes, cpu as u32) {
+            each(record);
+        }
+    });
 }
 
 impl Engine for Sampler {
@@ -250,15 +284,12 @@ impl Engine for Sampler {
     }
 
     fn drain(&mut self, each: &mut dyn FnMut(Record)) {
-        for Buffer { cpu, ring, .. } in &mut self.buffers {
-            let mut ring = ring.lock().unwrap_or_else(PoisonError::into_inner);
-            ring.drain(|bytes| {
-                if let Some(record) = record::parse(bytes, *cpu as u32) {
-                    if matches!(record.kind, Kind::Mapped(_)) {
-                        self.backoff = Backoff::since(record.time);
-                    }
-                    each(record);
+        for Buffer { cpu, ring, .. } in &self.buffers {
+            drain(ring, *cpu, &mut |record| {
+                if matches!(record.kind, Kind::Mapped(_)) {
+                    self.backoff = Backoff::since(record.time);
                 }
+                each(record);
             });
         }
     }
@@ -294,7 +325,8 @@ fn batch_time(trigger: Trigger, attributes: &sys::perf_event_attr, buffer: usize
                 .saturating_mul(samples.saturating_sub(1))
                 .min(LONGEST)
         }
-        Trigger::Faults(_) => Duration::ZERO,
+        Trigger::Touches(_) => Duration::from_millis(1),
+        Trigger::Faults(_) | Trigger::FaultAddresses => Duration::ZERO,
     }
 }
 
@@ -350,6 +382,12 @@ fn attributes(trigger: Trigger, begin: Begin, kernel: bool, buffer: usize) -> sy
             count.into(),
             FAULT_STACK_BYTES,
         ),
+        Trigger::Touches(count) => (
+            sys::PERF_COUNT_SW_PAGE_FAULTS,
+            count.into(),
+            TOUCH_STACK_BYTES,
+        ),
+        Trigger::FaultAddresses => (sys::PERF_COUNT_SW_PAGE_FAULTS, 1, 0),
     };
     let mut attr = sys::perf_event_attr {
         size: sys::PERF_ATTR_SIZE_VER5,
@@ -364,8 +402,8 @@ fn attributes(trigger: Trigger, begin: Begin, kernel: bool, buffer: usize) -> sy
     attr.sample_period = period;
     // This cannot be changed later, when the program turns out to need a prompt reader.
     attr.wakeup_watermark = match trigger {
-        Trigger::CpuTime(_) => attr.sample_stack_user / 2,
-        Trigger::Faults(_) => buffer as u32 / 4,
+        Trigger::CpuTime(_) | Trigger::Touches(_) => attr.sample_stack_user / 2,
+        Trigger::Faults(_) | Trigger::FaultAddresses => buffer as u32 / 4,
     };
     attr.set_use_clockid(1);
     attr.set_watermark(1);
@@ -374,12 +412,16 @@ fn attributes(trigger: Trigger, begin: Begin, kernel: bool, buffer: usize) -> sy
     attr.set_enable_on_exec((begin == Begin::AtExec).into());
     attr.set_exclude_kernel((!kernel).into());
     attr.set_exclude_hv(1);
+    attr.set_sample_id_all(1);
+    if trigger == Trigger::FaultAddresses {
+        (attr.sample_type, attr.sample_regs_user) = (record::ADDRESS_FIELDS, 0);
+        return attr;
+    }
     attr.set_mmap(1);
     attr.set_mmap2(1);
     attr.set_comm(1);
     attr.set_comm_exec(1);
     attr.set_task(1);
-    attr.set_sample_id_all(1);
     attr
 }
 

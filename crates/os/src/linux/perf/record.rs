@@ -7,13 +7,16 @@ use ptally_process::{Pid, Tid};
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 
-pub(super) const SAMPLE_FIELDS: u64 = (sys::PERF_SAMPLE_TID
-    | sys::PERF_SAMPLE_TIME
-    | sys::PERF_SAMPLE_ID
-    | sys::PERF_SAMPLE_REGS_USER
-    | sys::PERF_SAMPLE_STACK_USER) as u64;
+pub(super) const ADDRESS_FIELDS: u64 =
+    (sys::PERF_SAMPLE_TID | sys::PERF_SAMPLE_TIME | sys::PERF_SAMPLE_ADDR | sys::PERF_SAMPLE_ID)
+        as u64;
+pub(super) const SAMPLE_FIELDS: u64 =
+    ADDRESS_FIELDS | (sys::PERF_SAMPLE_REGS_USER | sys::PERF_SAMPLE_STACK_USER) as u64;
 
-/// Other records end with the first three sample fields: thread, time and event.
+/// The size of a sample that has only [`ADDRESS_FIELDS`].
+const ADDRESS_SAMPLE_BYTES: usize = 40;
+
+/// Other records end with three of the sample's fields: thread, time and event.
 const TRAILER_BYTES: usize = 24;
 
 /// rax to rip, then r8 to r15.
@@ -69,6 +72,9 @@ pub(super) fn parse(bytes: &[u8], cpu: u32) -> Option<Record> {
         (pid, tid, time) = (trailer.u32()?, trailer.u32()?, trailer.u64()?);
     }
     let kind = match kind {
+        sys::PERF_RECORD_SAMPLE if bytes.len() == ADDRESS_SAMPLE_BYTES => {
+            Kind::Faulted(fields.u64()?)
+        }
         sys::PERF_RECORD_SAMPLE => Kind::Sample(Box::new(sample(fields, misc, cpu)?)),
         sys::PERF_RECORD_MMAP2 => Kind::Mapped(mapping(fields)?),
         sys::PERF_RECORD_COMM => {
@@ -105,7 +111,7 @@ pub(super) fn parse(bytes: &[u8], cpu: u32) -> Option<Record> {
 }
 
 fn sample(mut fields: Fields, misc: u32, cpu: u32) -> Option<Sample> {
-    let (event, abi) = (fields.u64()?, fields.u64()?);
+    let (address, event, abi) = (fields.u64()?, fields.u64()?, fields.u64()?);
     let mut registers = Registers::default();
     if abi != u64::from(sys::PERF_SAMPLE_REGS_ABI_NONE) {
         for position in 0..Registers::COUNT {
@@ -124,6 +130,7 @@ fn sample(mut fields: Fields, misc: u32, cpu: u32) -> Option<Sample> {
         periods: 1,
         cpu: Some(cpu),
         event,
+        address,
         in_kernel: misc & sys::PERF_RECORD_MISC_CPUMODE_MASK == sys::PERF_RECORD_MISC_KERNEL,
         registers: (abi == u64::from(sys::PERF_SAMPLE_REGS_ABI_64)).then_some(registers),
         stack: room.get(..used)?.to_vec(),

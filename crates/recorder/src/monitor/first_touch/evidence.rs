@@ -1,0 +1,53 @@
+//! What a process's files tell of its heap.
+
+use crate::model::Model;
+use crate::modules::ModuleId;
+use memchr::memmem;
+use ptally_binary::Module;
+use ptally_runtimes::frames::RUNTIMES;
+use ptally_runtimes::python;
+use ptally_store::Upid;
+use std::fs::File;
+use std::path::Path;
+
+/// What starts the messages of jemalloc, mimalloc and tcmalloc, which stripping leaves in.
+const MESSAGES: [&str; 3] = ["<jemalloc>: ", "mimalloc: ", "tcmalloc: "];
+
+/// Whether `module` has an allocator built in that is not the process's `malloc`.
+pub(super) fn has_own_allocator(module: ModuleId, model: &Model) -> bool {
+    const PIECE: u64 = 1 << 20;
+    const OVERLAP: u64 = 16;
+    const MOST_BYTES: u64 = 64 << 20;
+    let Some(object) = &model.modules.get(module).object else {
+        return false;
+    };
+    let file = object.file();
+    let Some(constants) = file.section(".rodata") else {
+        return false;
+    };
+    let has_message = |at: u64| {
+        let length = (PIECE + OVERLAP).min(constants.size - at);
+        let bytes = file.part_of(constants, at, length).unwrap_or_default();
+        (MESSAGES.iter()).any(|text| memmem::find(&bytes, text.as_bytes()).is_some())
+    };
+    let mut pieces = (0..constants.size.min(MOST_BYTES)).step_by(PIECE as usize);
+    !object.exports("malloc") && pieces.any(has_message)
+}
+
+/// Whether the image runs Go, Java or JavaScript. A collector moves objects or reuses their pages,
+/// so the first touch says nothing of them.
+pub(super) fn has_collected_heap(upid: Upid, executable: &Path, model: &Model) -> bool {
+    let runtimes = (RUNTIMES.iter()).filter(|runtime| runtime.symbol != python::RUNTIME.symbol);
+    // Libraries go by their names, since reading all their symbols would keep events waiting.
+    let is_library = |id| {
+        let name = model.modules.get(id).path.file_name().unwrap_or_default();
+        let mut libraries = runtimes.clone().flat_map(|runtime| runtime.libraries);
+        libraries.any(|start| name.as_encoded_bytes().starts_with(start.as_bytes()))
+    };
+    let is_built_in = |module: Module| {
+        module.is_go() || (runtimes.clone()).any(|runtime| module.exports(runtime.symbol))
+    };
+    model.processes.get(upid).space.modules().any(is_library)
+        || File::open(executable)
+            .is_ok_and(|file| Module::open(file, executable).is_ok_and(is_built_in))
+}
