@@ -34,18 +34,37 @@ pub enum Report {
 /// Dropping it also takes the hooks out.
 pub struct Tender {
     reports: Receiver<Report>,
-    /// The thread ends when the sender is dropped.
+    /// The search ends when the sender is dropped, and then the thread.
     running: Option<(Sender<()>, JoinHandle<()>)>,
+}
+
+#[derive(Clone)]
+struct Reporter {
+    reports: Sender<Report>,
+    waker: Waker,
+}
+
+impl Reporter {
+    fn send(&self, report: Report) {
+        let _ = self.reports.send(report);
+        self.waker.wake();
+    }
 }
 
 struct Tending {
     root: Pid,
     placements: Vec<Placement>,
+    options: Options,
+    reporter: Reporter,
+}
+
+/// Finds workers and arms them, which takes too long for the thread that tends.
+struct Search {
+    root: Pid,
     /// The workers that have been looked at.
     seen: FxHashSet<Pid>,
-    options: Options,
-    reports: Sender<Report>,
-    waker: Waker,
+    armed: Sender<Placement>,
+    reporter: Reporter,
 }
 
 impl Tender {
@@ -56,15 +75,31 @@ impl Tender {
         waker: Waker,
     ) -> io::Result<Self> {
         let ((tell, reports), (stop, stopped)) = (mpsc::channel(), mpsc::channel());
-        let tending = Tending {
-            root: first.injectee.pid,
-            placements: vec![first],
-            seen: FxHashSet::default(),
-            options,
+        let (root, (armed, arrivals)) = (first.injectee.pid, mpsc::channel());
+        let reporter = Reporter {
             reports: tell,
             waker,
         };
-        let work = move || tending.run(&stopped, with_workers);
+        let search = Search {
+            root,
+            seen: FxHashSet::default(),
+            armed,
+            reporter: reporter.clone(),
+        };
+        let tending = Tending {
+            root,
+            placements: vec![first],
+            options,
+            reporter,
+        };
+        let look = move || match with_workers {
+            true => search.run(&stopped),
+            false => drop((stopped.recv(), search)),
+        };
+        thread::Builder::new()
+            .name("ptally-workers".to_owned())
+            .spawn(look)?;
+        let work = move || tending.run(&arrivals);
         let thread = thread::Builder::new()
             .name("ptally-placer".to_owned())
             .spawn(work)?;
@@ -99,32 +134,21 @@ impl Drop for Tender {
 }
 
 impl Tending {
-    fn run(mut self, stopped: &Receiver<()>, with_workers: bool) {
-        let (mut next_search, mut found) = (Instant::now(), Vec::new());
+    /// Goes on until the search has ended.
+    fn run(mut self, arrivals: &Receiver<Placement>) {
         loop {
             let start = Instant::now();
             self.advance();
-            let mut pause = match self.placements.iter().any(Placement::is_pending) {
+            let pause = match self.placements.iter().any(Placement::is_pending) {
                 true => POLL.max(4 * start.elapsed()).min(4 * POLL),
-                false => SEARCH,
+                false => Duration::MAX,
             };
-            // One at a time, so that those which are armed are not kept waiting.
-            if let Some(worker) = found.pop() {
-                self.attach(worker);
-                pause = Duration::ZERO;
-            } else if with_workers && start >= next_search {
-                found = self.new_workers();
-                (next_search, pause) = (start + SEARCH.max(100 * start.elapsed()), Duration::ZERO);
-            }
-            if stopped.recv_timeout(pause) != Err(RecvTimeoutError::Timeout) {
-                return;
+            match arrivals.recv_timeout(pause) {
+                Ok(placement) => self.placements.push(placement),
+                Err(RecvTimeoutError::Timeout) => {}
+                Err(RecvTimeoutError::Disconnected) => return,
             }
         }
-    }
-
-    fn report(&self, report: Report) {
-        let _ = self.reports.send(report);
-        self.waker.wake();
     }
 
     fn advance(&mut self) {
@@ -136,14 +160,34 @@ impl Tending {
                 .flatten()
             {
                 if let Progress::Hooked { link, .. } = &progress {
-                    pass_wakes_on(link.clone(), self.waker.clone());
+                    pass_wakes_on(link.clone(), self.reporter.waker.clone());
                 }
-                self.report(Report::Progress(pid, progress));
+                self.reporter.send(Report::Progress(pid, progress));
+            }
+        }
+    }
+}
+
+impl Search {
+    fn run(mut self, stopped: &Receiver<()>) {
+        let goes_on = |pause| stopped.recv_timeout(pause) == Err(RecvTimeoutError::Timeout);
+        loop {
+            let start = Instant::now();
+            let workers = self.new_workers();
+            let pause = SEARCH.max(100 * start.elapsed());
+            for worker in workers {
+                if !goes_on(Duration::ZERO) {
+                    return;
+                }
+                self.attach(worker);
+            }
+            if !goes_on(pause) {
+                return;
             }
         }
     }
 
-    /// The youngest first.
+    /// The youngest first, since a server's helpers start before the workers that are busy.
     fn new_workers(&mut self) -> Vec<Pid> {
         let mut workers = injection::workers(self.root);
         let present: FxHashSet<_> = workers.iter().copied().collect();
@@ -156,19 +200,20 @@ impl Tending {
         workers
     }
 
-    fn attach(&mut self, worker: Pid) {
+    fn attach(&self, worker: Pid) {
         let found = Report::Found(worker, tasks::parent(worker).unwrap_or(self.root));
         match Placement::attach(worker) {
             Ok(placement) => {
-                self.report(found);
-                self.placements.push(placement);
+                self.reporter.send(found);
+                let _ = self.armed.send(placement);
             }
             // It was forked with the hooks in place, and announces itself.
             Err(Refusal::Recorded) => {}
             Err(Refusal::Other(_)) if tasks::process_of(worker.main_thread()).is_none() => {}
             Err(Refusal::Other(why)) => {
-                self.report(found);
-                self.report(Report::Progress(worker, Progress::Failed(why)));
+                self.reporter.send(found);
+                self.reporter
+                    .send(Report::Progress(worker, Progress::Failed(why)));
             }
         }
     }
