@@ -297,12 +297,13 @@ fn teardown(
             return Ok(Some(found(start)));
         }
     }
-    // The hooks do not see the objects of every runtime.
+    // The hooks do not see the objects of every runtime, or the blocks of every allocator.
     let Some(before) = earlier.last().filter(|_| is_of_interpreter) else {
         return Ok(None);
     };
-    let in_use = under(&recording.ledger_entries(before.id)?, &["runtime"]);
-    let left = under(&entries, &["runtime"]);
+    let unseen = ["runtime", path::UNRECORDED];
+    let in_use = under(&recording.ledger_entries(before.id)?, &unseen);
+    let left = under(&entries, &unseen);
     Ok((is_teardown(in_use, left) && left <= in_use / 2).then(|| found((before.ts, in_use))))
 }
 
