@@ -38,7 +38,7 @@ pub fn record(plan: &Plan, pid: Pid) -> Result<ExitCode> {
             let explain = |why: Diagnostic| {
                 why.context(format!("cannot attach to pid {pid}"))
                     .help(format!(
-                        "`ptally record -p {pid}` follows its ledger from outside, without stacks"
+                        "`ptally record -p {pid}` follows its ledger from outside, without stacks; with `-e faults` it estimates who touches new pages"
                     ))
             };
             if let Some(placer) = placer.map_err(explain)? {
