@@ -4,7 +4,7 @@ use super::{Finder, Name, Rank, Root, Variable};
 use crate::graph::{Hold, Via};
 use crate::scan::Shape;
 use ptally_binary::symbols::Binding;
-use ptally_binary::{Module as Binary, Storage, demangle};
+use ptally_binary::{Module as Binary, Storage};
 use ptally_ledger::holders::GLOBALS;
 use ptally_process::{Address, Module, Runs, WORD, pthreads};
 use std::collections::BTreeMap;
@@ -26,7 +26,7 @@ fn variable_at(binary: &Binary, address: u64) -> Option<(String, Range<u64>)> {
         variables.min_by_key(|named| (named.symbol.binding == Binding::Local, named.name.len()))?;
     let start = best.symbol.address;
     Some((
-        demangle::short(&best.name),
+        super::variable_name(&best.name),
         start..start.saturating_add(best.symbol.size),
     ))
 }

@@ -16,6 +16,11 @@ use std::ops::Range;
 /// No container's own pointers lie further apart than this.
 const CONTAINER_SIZE: u64 = 80;
 
+/// A variable's name as its source has it. GCC adds a tag to one whose type has a `std::string`.
+fn variable_name(symbol: &str) -> String {
+    ptally_binary::demangle::short(symbol).replace("[abi:cxx11]", "")
+}
+
 /// A block that roots of several ranks hold belongs to the first of them. Without that, one stale
 /// word on a stack would make a whole global tree `shared`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]

@@ -4,7 +4,7 @@ use super::{Finder, Rank, Root, Variable};
 use crate::graph::{Hold, Via};
 use crate::steps::{Sort, Steps};
 use ptally_binary::symbols::{SymbolKind, Table};
-use ptally_binary::{Detail, Storage, demangle};
+use ptally_binary::{Detail, Storage};
 use ptally_ledger::holders::{GLOBALS, THREADS};
 use ptally_ledger::path::UNEXPLAINED;
 use ptally_process::pthreads::{self, Descriptor, State};
@@ -168,7 +168,7 @@ impl Finder<'_, '_, '_> {
             .filter(|symbol| symbol.kind == SymbolKind::ThreadLocal && symbol.size > 0)
             .map(|symbol| {
                 let range = symbol.address..symbol.address.saturating_add(symbol.size);
-                (demangle::short(&table.name(symbol)), range)
+                (super::variable_name(&table.name(symbol)), range)
             })
             .collect();
         variables.sort_by_key(|(_, range)| range.end);

@@ -54,6 +54,8 @@ struct Ring {
 
 std::unordered_map<int, std::unique_ptr<Session>> g_sessions;
 
+std::string g_banner;
+
 static void report(const char *root) {
     printf("\"%s\": %zu, ", root, held);
     held = 0;
@@ -73,6 +75,8 @@ int main() {
     report("globals/shop::catalogue/items");
     for (int i = 0; i < 1000; i++) shop::catalogue.visitors.push_back(std::make_shared<Session>());
     report("globals/shop::catalogue/visitors");
+    g_banner.assign(50000, 'x');
+    report("globals/g_banner");
     printf("\"leaked\": []}\n");
     fflush(stdout);
     char letter;
