@@ -43,9 +43,9 @@ pub fn lasting() -> impl Iterator<Item = Loaded> {
 /// A library that stays loaded meanwhile. Its header is at its bias, unless it was prelinked.
 fn library(link: &Link) -> Option<Loaded> {
     let bias = link.bias;
+    (sys::probe_address(bias) == Some(true)).then_some(())?;
     // SAFETY: the page is readable.
-    (sys::probe_address(bias) == Some(true))
-        .then(|| unsafe { Loaded::at(bias, bias, link.name) })?
+    unsafe { Loaded::at(bias, bias, link.name) }
 }
 
 /// The index that ptally made for `module`, if that is the executable.

@@ -181,8 +181,8 @@ fn record(call: &Call, described: &Described) -> Outcome {
             let mut error = 0;
             blocks::allocate(size, call.caller(), || {
                 error = real() as u32;
-                // SAFETY: on success the allocator has stored the block's address there.
                 if error == 0 {
+                    // SAFETY: on success the allocator has stored the block's address there.
                     unsafe { *(block as *const usize) }
                 } else {
                     0
@@ -190,8 +190,8 @@ fn record(call: &Call, described: &Described) -> Outcome {
             });
             return Outcome::value(error as usize);
         }
-        // SAFETY: such a function returns a string.
         Effect::Duplicate => {
+            // SAFETY: such a function returns a string.
             return Outcome::value(unsafe { blocks::duplicate(call.caller(), real) });
         }
         Effect::Reallocate => {

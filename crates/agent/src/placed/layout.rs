@@ -12,9 +12,9 @@ macro_rules! plain {
 
             /// The value at the start of `bytes`.
             pub fn read(bytes: &[u8]) -> Option<Self> {
+                let bytes = bytes.get(..size_of::<Self>())?;
                 // SAFETY: there are enough bytes, and any are valid.
-                (bytes.len() >= size_of::<Self>())
-                    .then(|| unsafe { bytes.as_ptr().cast::<Self>().read_unaligned() })
+                Some(unsafe { bytes.as_ptr().cast::<Self>().read_unaligned() })
             }
         }
     )*};

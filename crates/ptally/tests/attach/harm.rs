@@ -70,7 +70,7 @@ fn kills_of_ptally_leave_a_busy_server_right() {
     ptally_fuzz::run(12, |random| {
         let flags = *random.pick(&["--duration 30ms", "--exact"]);
         let ptally = Running::start(&mut recorder(&scratch, &pid, flags));
-        std::thread::sleep(Duration::from_micros(random.below(120_000) as u64));
+        std::thread::sleep(Duration::from_micros(random.below(120_000)));
         drop(ptally);
     });
     ask(&mut server, "");

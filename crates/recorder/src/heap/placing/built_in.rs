@@ -58,8 +58,9 @@ fn plain(name: &str) -> &str {
 /// The entry points in `object`, at the file's own addresses. `is_executable` makes a `malloc` that
 /// is defined beside them the program's.
 pub fn entry_points(object: &Module, is_executable: bool) -> Arc<[Function]> {
+    type ByBuildId = Vec<(Vec<u8>, Arc<[Function]>)>;
     /// Workers and repeated commands have the same files, and their symbols can be millions.
-    static FOUND: Mutex<Vec<(Vec<u8>, Arc<[Function]>)>> = Mutex::new(Vec::new());
+    static FOUND: Mutex<ByBuildId> = Mutex::new(Vec::new());
     let (Some(build), Ok(mut found)) = (object.build_id(), FOUND.lock()) else {
         return search(object, is_executable).into();
     };

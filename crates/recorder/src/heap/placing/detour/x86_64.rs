@@ -107,7 +107,8 @@ fn pads(code: &Code, entry: u64, all: &[Decoded], targets: &[u64]) -> Vec<u64> {
     let pad_before = |end: u64| end - JUMP_BYTES as u64;
     let hollow = (code.start + 8..).zip(code.bytes.windows(8).take(512));
     let mut pads: Vec<_> = hollow
-        .filter_map(|(end, bytes)| (bytes == HOLLOW_NOP).then(|| pad_before(end)))
+        .filter(|&(_, bytes)| bytes == HOLLOW_NOP)
+        .map(|(end, _)| pad_before(end))
         .collect();
     let before = &code.bytes[..(entry - code.start) as usize];
     if entry.is_multiple_of(16) && PADDING.iter().any(|bytes| before.ends_with(bytes)) {
