@@ -60,7 +60,7 @@ fn own_failures_exit_as_env_does_and_destroy_nothing() {
         ("--force -o /dev/null -- true", 125, "not a regular file"),
         ("--config precious -- true", 125, "precious:1:"),
         ("--interval lots -- true", 125, "not a size"),
-        ("-e heap -p 4194304", 125, "ptally explain"),
+        ("-e heap -p 4194304", 125, "no process with pid"),
     ] {
         let ran = output(scratch.ptally(&["record"]).args(arguments.split(' ')));
         let said = String::from_utf8_lossy(&ran.stderr);
