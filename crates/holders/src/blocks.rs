@@ -114,7 +114,7 @@ impl Blocks {
     }
 
     /// The block that holds `address`.
-    #[inline]
+    #[inline(always)]
     pub fn find(&self, address: u64) -> Option<Hit> {
         let zone = self.zones.partition_point(|zone| zone.range.end <= address);
         let zone = self.zones.get(zone)?;
@@ -122,7 +122,13 @@ impl Blocks {
         let bucket = zone.first_bucket + bucket as usize;
         let (first, last) = (self.buckets[bucket], self.buckets[bucket + 1]);
         let later = &self.blocks[first as usize + 1..last as usize + 1];
-        let block = first + later.partition_point(|block| block.start <= address) as u32;
+        let is_before = |block: &Block| block.start <= address;
+        // Counting has no step that waits for the one before, and most buckets have few blocks.
+        let passed = match later.len() {
+            ..=8 => later.iter().filter(|block| is_before(block)).count(),
+            _ => later.partition_point(is_before),
+        };
+        let block = first + passed as u32;
         let range = self.range(block);
         (address < range.end.0).then(|| Hit {
             block,

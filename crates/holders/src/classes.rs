@@ -37,6 +37,8 @@ pub(crate) struct Classes {
     of_blocks: Vec<u32>,
     all: Vec<Class>,
     known: FxHashMap<Class, u32>,
+    /// The class that was last set. Most blocks have that of the one before.
+    last: u32,
     of_first_words: FxHashMap<Address, Class>,
 }
 
@@ -46,6 +48,7 @@ impl Classes {
             of_blocks: vec![0; blocks as usize],
             all: vec![Class::UNKNOWN],
             known: FxHashMap::default(),
+            last: 0,
             of_first_words: FxHashMap::default(),
         }
     }
@@ -61,12 +64,16 @@ impl Classes {
 
     #[inline]
     pub fn set(&mut self, block: u32, class: Class) {
-        if class != Class::UNKNOWN {
-            self.of_blocks[block as usize] = *self.known.entry(class).or_insert_with(|| {
+        if class == Class::UNKNOWN {
+            return;
+        }
+        if self.all[self.last as usize] != class {
+            self.last = *self.known.entry(class).or_insert_with(|| {
                 self.all.push(class);
                 self.all.len() as u32 - 1
             });
         }
+        self.of_blocks[block as usize] = self.last;
     }
 
     /// The class of a block that begins with `word`, which may point to a C++ vtable.

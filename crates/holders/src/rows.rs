@@ -58,9 +58,12 @@ impl Rows {
     /// back to its row, which folds lists and trees.
     #[inline]
     pub fn enter(&mut self, from: RowId, step: Step) -> RowId {
-        if let Some(&known) = self.known.get(&(from, step)) {
-            return known;
-        }
+        let known = self.known.get(&(from, step)).copied();
+        known.unwrap_or_else(|| self.enter_first(from, step))
+    }
+
+    #[cold]
+    fn enter_first(&mut self, from: RowId, step: Step) -> RowId {
         let sort = self.steps.sort(step);
         let above = std::iter::successors(Some(from), |&row| Some(self.rows[row as usize].parent));
         let alike: Vec<_> = above

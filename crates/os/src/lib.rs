@@ -8,6 +8,7 @@ mod cache;
 pub mod cgroup;
 mod clock;
 mod code_mapping;
+mod huge_pages;
 pub mod in_use;
 pub mod limits;
 #[cfg(any(target_os = "linux", target_os = "android"))]
@@ -25,6 +26,7 @@ pub use backoff::Backoff;
 pub use cache::prefetch;
 pub use clock::now;
 pub use code_mapping::CodeMapping;
+pub use huge_pages::{Allocator, use_huge_pages};
 pub use registers::Registers;
 pub use sparse::data_extents;
 

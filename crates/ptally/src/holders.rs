@@ -97,6 +97,7 @@ impl Args {
             wants_ledger: self.output.is_some(),
             progress: &show_stage,
         };
+        ptally_os::use_huge_pages();
         let ledger = holders::of(&source, &reading)?;
         if let Some(path) = &self.output {
             output::write_recording(

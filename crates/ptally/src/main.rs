@@ -41,6 +41,9 @@ use std::process::ExitCode;
 const READING_MEMORY: &str = "reading the memory";
 const READING_FILE: &str = "reading the recording";
 
+#[global_allocator]
+static ALLOCATOR: ptally_os::Allocator = ptally_os::Allocator;
+
 /// Tells where a process's memory, CPU time and system calls go.
 #[derive(Parser)]
 #[command(name = "ptally", version, arg_required_else_help = true)]
