@@ -41,7 +41,9 @@ enum State {
 
 /// The processes that may have a CPython or a V8, each with the time since when.
 #[derive(Default)]
-pub(crate) struct EarlyReaders(Mutex<FxHashMap<Pid, (u64, Arc<Mutex<State>>)>>);
+pub(crate) struct EarlyReaders(Mutex<FxHashMap<Pid, (u64, SharedState)>>);
+
+type SharedState = Arc<Mutex<State>>;
 
 pub(super) fn lock<T>(shared: &Mutex<T>) -> MutexGuard<'_, T> {
     shared.lock().unwrap_or_else(PoisonError::into_inner)
