@@ -27,6 +27,7 @@ const SCRIPTS: &[&str] = &[
     include_str!("web/flame.js"),
     include_str!("web/functions.js"),
     include_str!("web/stacks-panel.js"),
+    include_str!("web/answer.js"),
     include_str!("web/ledger-tree.js"),
     include_str!("web/ledger-panel.js"),
     include_str!("web/owners-panel.js"),
@@ -34,7 +35,6 @@ const SCRIPTS: &[&str] = &[
     include_str!("web/pages-panel.js"),
     include_str!("web/map-panel.js"),
     include_str!("web/chart.js"),
-    include_str!("web/answer.js"),
     include_str!("web/timeline.js"),
     include_str!("web/main.js"),
 ];

@@ -14,11 +14,19 @@ onPage(PAGE, "opens on the answer, at the peak", async (report) => {
   // The terminal's verdict and findings, in its order.
   const printed = readFileSync("server.txt", "utf8");
   assert.ok(printed.includes(`${await report.text("h1")}: ${await report.text("#summary")}\n`));
-  const cards = await report.texts("#findings li:has(.caption) > :first-child");
-  const findings = [...printed.matchAll(/^ +([\d.]+ MiB) {2}((?:is|kept) .*)$/gm)];
-  assert.ok(findings.length > 1, printed);
-  for (const [index, [, bytes, text]] of findings.entries())
-    assert.equal(cards[index], `${bytes} ${text}.`);
+  const [answer, end] = printed
+    .split(/^Ledger at 4.*$/m)
+    .map((text) =>
+      [...text.matchAll(/^ +([\d.]+ MiB) {2}((?:is|kept) .*)$/gm)].map(
+        ([, bytes, words]) => `${bytes} ${words}.`,
+      ),
+    );
+  const cards = await report.texts("#findings li > :first-child");
+  assert.deepEqual(
+    [answer[0], ...cards.slice(0, answer.length)],
+    ["2.0 MiB is free but pinned.", ...answer],
+  );
+  assert.equal(await report.text("#ledger-findings"), "");
   assert.equal(await report.text("#selection"), "Peak, at 2.00 s");
   assert.equal(await report.total(), 68 * MIB);
   assert.deepEqual(await report.sections(), [
@@ -28,6 +36,8 @@ onPage(PAGE, "opens on the answer, at the peak", async (report) => {
     "Heap pages",
     "Map",
   ]);
+  await report.click("#to-end");
+  assert.deepEqual(await report.texts("#ledger-findings li > :first-child"), end);
 });
 
 onPage(PAGE, "a moment drives the ledger, the stacks, the pages and the map", async (report) => {

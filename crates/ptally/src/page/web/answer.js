@@ -72,7 +72,7 @@ function stacksLink(metric) {
 }
 
 /** @param {Finding} finding */
-function findingCard({ bytes, text, remedy, saving, stacks, metric }) {
+export function findingCard({ bytes, text, remedy, saving, stacks, metric }) {
   return card(
     size(bytes),
     prose(` ${text}.`),

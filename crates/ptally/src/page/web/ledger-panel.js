@@ -1,5 +1,6 @@
 // The section of the ledger: its tree, the selected row's explanation, and the sums beside it.
 
+import { findingCard, openingTime } from "./answer.js";
 import { byId, changeOf, fill, html, linkButton, prose, sentence } from "./dom.js";
 import { count, percent, size, standardError } from "./format.js";
 import { drawTree, howInBrief, rowsBelow, weightOf, withFigures } from "./ledger-tree.js";
@@ -127,7 +128,8 @@ function sideLines(ledger) {
     [ledger.hugetlb, "in hugetlb pages, outside RSS"],
     [ledger.page_tables, "of page tables, outside RSS"],
   ];
-  for (const { name, bytes } of ledger.outside ?? []) figures.push([bytes, `in ${name}, outside RSS`]);
+  for (const { name, bytes } of ledger.outside ?? [])
+    figures.push([bytes, `in ${name}, outside RSS`]);
   for (const { allocator, not_resident, predicted_release } of ledger.heaps) {
     figures.push([not_resident, `allocated from ${allocator} but not resident`]);
     figures.push([predicted_release, `would be returned by a purge of ${allocator}`]);
@@ -236,6 +238,8 @@ async function drawLedger() {
   drawTree(root, selected, Boolean(earlier));
   drawExplanation(selected, ledger, Boolean(earlier));
   drawSums(ledger);
+  const isAnswers = Boolean(head.sides) || point.time === openingTime(state.process);
+  fill(byId("ledger-findings"), isAnswers ? [] : part.findings.map(findingCard));
 }
 
 export function startLedger() {
