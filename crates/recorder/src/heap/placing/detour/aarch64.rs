@@ -9,6 +9,7 @@ pub const REACH: u64 = 64 << 20;
 const BTI_C: u32 = 0xd503_245f;
 const BTI_JC: u32 = 0xd503_24df;
 const PACIASP: u32 = 0xd503_233f;
+const PACIBSP: u32 = 0xd503_237f;
 const AUTIASP: u32 = 0xd503_23bf;
 
 /// A way to lead one function elsewhere.
@@ -65,7 +66,9 @@ impl Assembler {
         let away = |low, bits| address.wrapping_add_signed(4 * signed(word, low, bits));
         let is_call = word >> 26 == 0b10_0101 || word & 0xfeff_0000 == 0xd63f_0000;
         let loads_literal = word & 0x3b00_0000 == 0x1800_0000;
-        if is_call || loads_literal {
+        // A probe or a debugger has hidden the instruction, and would not know the copy for its own.
+        let is_breakpoint = word & 0xffe0_001f == 0xd420_0000;
+        if is_call || loads_literal || is_breakpoint {
             return None;
         } else if word >> 26 == 0b00_0101 {
             return self.branch(away(0, 26));
@@ -99,7 +102,8 @@ impl Detour {
     ) -> Option<Self> {
         let words = code.from(entry).as_chunks().0.iter();
         let words: Vec<_> = words.map(|&word| u32::from_le_bytes(word)).collect();
-        let first = *words.first()?;
+        // That is a landing pad too, and stubs know only the other key.
+        let first = *words.first().filter(|&&first| first != PACIBSP)?;
         let skipped = usize::from([BTI_C, BTI_JC, PACIASP].contains(&first));
         let (site, replaced) = (entry + 4 * skipped as u64, *words.get(skipped)?);
         Assembler(entry, Vec::new()).copy(replaced, site)?;
@@ -170,5 +174,21 @@ mod tests {
         assert_eq!(copied(0xb000_0022).unwrap()[0], 0xd28c_0002);
         // bl
         assert_eq!(copied(0x9400_0004), None);
+    }
+
+    #[test]
+    fn probes_and_landing_pads_are_never_replaced() {
+        const NOP: u32 = 0xd503_201f;
+        const UPROBE: u32 = 0xd420_00a0;
+        let site = |words: [u32; 2]| {
+            let bytes = words.map(u32::to_le_bytes).concat();
+            Detour::plan(Code { start: 0, bytes }, 0, 1, &[], false).map(|it| it.site)
+        };
+        assert_eq!(site([NOP, NOP]), Some(0));
+        assert_eq!(site([BTI_C, NOP]), Some(4));
+        assert_eq!(site([PACIASP, NOP]), Some(4));
+        assert_eq!(site([PACIBSP, NOP]), None);
+        assert_eq!(site([UPROBE, NOP]), None);
+        assert_eq!(site([BTI_C, UPROBE]), None);
     }
 }
