@@ -3,6 +3,7 @@
 use crate::support::{Running, Scratch, assert_near, at_rest, stdout_of};
 use crate::{Allocator, Truth, assert_explained, counter_by_terms, explain, system_library};
 use ptally_ledger::Explanation;
+#[cfg(target_arch = "x86_64")]
 use ptally_process::{Address, Pid};
 use std::io::Write;
 

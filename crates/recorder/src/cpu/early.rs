@@ -7,6 +7,7 @@
 
 use ptally_os::sampling::{Kind, Record, Sample};
 use ptally_process::{Address, Pid, Tid};
+#[cfg(target_os = "linux")]
 use ptally_runtimes::frames::Unreadable;
 use ptally_runtimes::python::{Reader, Stack};
 use ptally_runtimes::v8::SampleReader;
@@ -31,6 +32,10 @@ pub(crate) enum Seen {
 }
 
 #[derive(Default)]
+#[cfg_attr(
+    not(target_os = "linux"),
+    expect(dead_code, reason = "only Linux opens readers")
+)]
 enum State {
     #[default]
     Unopened,
