@@ -326,10 +326,13 @@ impl<'a> Names<'a> {
 
     fn describe_functions(&self, profile: Message) -> Message {
         let function = |(&[name, file], id): (&[u64; 2], u64)| {
+            // If both names are the same, pprof cuts out what looks like a template's arguments.
+            let text = self.strings.values[name as usize];
+            let is_kept_whole = text.starts_with('<') || text.contains(".<");
             message()
                 .number(1, id)
                 .number(2, name)
-                .number(3, name)
+                .number(3, if is_kept_whole { 0 } else { name })
                 .number(4, file)
         };
         profile.each(

@@ -237,3 +237,14 @@ fn what_a_format_cannot_hold_is_refused_and_leaves_no_file() {
         assert!(!scratch.path("out").exists());
     }
 }
+
+#[test]
+fn pprof_does_not_take_pythons_names_for_templates() {
+    let scratch = Scratch::new();
+    let script = "rows = [bytes(9000) for _ in range(999)]; more = bytes(9_000_000)";
+    let mut record = scratch.ptally(&["record", "-e", "heap", "-o", "run.ptally", "--"]);
+    stdout_of(record.args(["/usr/bin/python3", "-c", script]));
+    export(&scratch, "pprof --at peak", "peak.pb.gz");
+    let top = stdout_of(&mut scratch.command("go", &["tool", "pprof", "-top", "peak.pb.gz"]));
+    assert!(top.contains("<module>"), "{top}");
+}

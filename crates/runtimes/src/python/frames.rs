@@ -46,7 +46,12 @@ pub(crate) fn origin(function: &str, file: &str) -> Origin {
     // `dataclasses` and `namedtuple` compile their methods under the name that `-c` has.
     let is_generated = function.starts_with("__") || function == "<lambda>";
     let typed_in = ["<string>", "<stdin", "<python-input", "<ipython-input"];
+    // An installer writes a script for each command of a package, which only calls that package.
+    let is_command = ["<module>", "importlib_load_entry_point"].contains(&function)
+        && folders().next() == Some("bin")
+        && !file.ends_with(".py");
     match file {
+        _ if is_command => Origin::Package,
         _ if folders().any(|folder| ["site-packages", "dist-packages"].contains(&folder)) => {
             Origin::Package
         }
@@ -287,6 +292,9 @@ mod tests {
             ("load", "/srv/app/job.py", Client),
             ("load", "/home/me/python3.12/job.py", Client),
             ("main", "<string>", Client),
+            ("<module>", "/v/bin/gunicorn", Package),
+            ("<module>", "/srv/bin/job.py", Client),
+            ("load", "/srv/bin/job", Client),
             ("loads", "/usr/lib/python3.11/json/__init__.py", BuiltIn),
             ("run", "/opt/conda/lib64/python3.9/threading.py", BuiltIn),
             ("_find_spec", "<frozen importlib._bootstrap>", BuiltIn),
