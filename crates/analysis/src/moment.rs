@@ -10,6 +10,7 @@ use ptally_ledger::carry::{self, Held, Holdings, Walk};
 use ptally_ledger::{Entry, Explanation, StackBytes, path};
 use ptally_store::{At, Error, Filter, LedgerInfo, Metric, Process, Reason, Recording, Sample};
 use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
 
 /// A ledger with this share of the highest RSS shows the steady state, and with that one the peak.
 const STEADY_PERCENT: u64 = 90;
@@ -18,8 +19,8 @@ const PEAK_PERCENT: u64 = 97;
 const LEAST_FREED: u64 = 1 << 20;
 /// A heap that stands still for this many nanoseconds is not being torn down.
 const SHORTEST_PAUSE: u64 = 200_000_000;
-/// No process waits longer for its last walk.
-const LONGEST_WAIT: u64 = 10_000_000_000;
+/// From its last free to its exit, a process takes at most a quarter of its life, within these.
+const LONGEST_EXIT: RangeInclusive<u64> = 300_000_000..=10_000_000_000;
 
 /// What a [`Moment`] stands for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -292,7 +293,10 @@ fn teardown(
     if is_teardown(process.heap_peak, left) {
         let periodic = earlier.iter().rfind(|one| one.reason == Reason::Periodic);
         let levels = levels(recording, process, end.ts)?;
-        let start = start_of_fall(&levels, (end.ts, left), periodic.map_or(0, |one| one.ts));
+        let life = end.ts.saturating_sub(process.start_ts);
+        let exit = (life / 4).clamp(*LONGEST_EXIT.start(), *LONGEST_EXIT.end());
+        let seen_running = periodic.map_or(0, |one| one.ts);
+        let start = start_of_fall(&levels, (end.ts, left), seen_running, exit);
         if is_teardown(start.1, left) {
             return Ok(Some(found(start)));
         }
@@ -330,18 +334,25 @@ fn levels(recording: &Recording, process: &Process, end: u64) -> Result<Vec<(u64
 
 /// The time and the level from which `levels` fell without a pause to those of the `end`.
 ///
-/// The heap also stands still while the process waits for its last walk. So that last pause counts
-/// only if it is longer than any wait, or if the process was `seen_running` in it.
-fn start_of_fall(levels: &[(u64, u64)], end: (u64, u64), seen_running: u64) -> (u64, u64) {
+/// The heap also stands still while the process exits. So that last pause counts only if it is
+/// longer than an `exit`, or if the process was `seen_running` in it. The `end` is when it began to
+/// wait for its last walk.
+fn start_of_fall(
+    levels: &[(u64, u64)],
+    end: (u64, u64),
+    seen_running: u64,
+    exit: u64,
+) -> (u64, u64) {
     let mut start = end;
     for &(ts, level) in levels.iter().rev() {
-        let still_until = match start == end {
-            true => seen_running.max(end.0.saturating_sub(LONGEST_WAIT)),
-            false => start.0,
+        let has_paused = |until: u64| until.saturating_sub(ts) > SHORTEST_PAUSE;
+        let is_steady = match start == end {
+            true => has_paused(seen_running) || end.0.saturating_sub(ts) > exit,
+            false => has_paused(start.0),
         };
         if level > start.1.saturating_add(start.1 / 20) {
             start = (ts, level);
-        } else if still_until.saturating_sub(ts) > SHORTEST_PAUSE {
+        } else if is_steady {
             break;
         }
     }
@@ -361,9 +372,10 @@ mod tests {
             (&[500, 100, 100, 40], 0, (2, 100)),
             (&[10, 100, 2, 2], 1, (1, 100)),
             (&[10, 100, 2, 2], 3, (4, 2)),
+            (&[100, 2, 2, 2], 0, (4, 2)),
         ] {
             let levels: Vec<_> = (0..).map(|n| n * STEP).zip(levels.to_vec()).collect();
-            let found = start_of_fall(&levels, (4 * STEP, 2), seen_running * STEP);
+            let found = start_of_fall(&levels, (4 * STEP, 2), seen_running * STEP, 2 * STEP);
             assert_eq!((found.0 / STEP, found.1), start, "{levels:?}");
         }
     }

@@ -28,6 +28,8 @@ pub(super) struct Request {
     pub pid: Pid,
     pub name: String,
     pub reason: Reason,
+    /// When it was made.
+    pub ts: u64,
     pub holdings: Holdings,
     pub touched: Option<Touched>,
     /// How to walk the process, if at all.
@@ -133,6 +135,8 @@ struct Past {
     highest_rss: u64,
     /// A peak that a later walk may come nearer to, and its time.
     peak: Option<(Moment, u64)>,
+    /// The time of the last walk.
+    last_ts: u64,
 }
 
 impl Past {
@@ -152,6 +156,16 @@ impl Past {
             name: request.name.clone(),
             ..carried
         };
+        // A process that waits is as it was when it began to, and that wait is no part of its life.
+        let is_waiting = (request.walk.as_ref()).is_some_and(|walk| walk.ticket.is_some());
+        let walked_at = if is_waiting {
+            request.ts.max(self.last_ts + 1)
+        } else {
+            now
+        };
+        if request.walk.is_some() {
+            self.last_ts = walked_at;
+        }
         let walked = request.walk.map(|asked| walk(pid, asked));
         let ts = request.holdings.ts.unwrap_or(now);
         let holdings = carry::Holdings {
@@ -195,7 +209,7 @@ impl Past {
         Taken {
             upid,
             reason,
-            walked: walked.map(|walked| walked.map(|walked| ledger(now, reason, walked))),
+            walked: walked.map(|walked| walked.map(|walked| ledger(walked_at, reason, walked))),
             carried,
             cost: vitals::thread_cpu_time() - cpu_before,
         }

@@ -199,6 +199,7 @@ impl Monitor {
             pid: row.pid,
             name: row.name.clone(),
             reason,
+            ts: ptally_os::now(),
             holdings: self.heap.holdings(upid, When::Now, model),
             touched: self.first_touch.totals(upid),
             walk,

@@ -108,6 +108,7 @@ impl Monitor {
                 pid: row.pid,
                 name: row.name.clone(),
                 reason: Reason::Peak,
+                ts: ptally_os::now(),
                 holdings: holdings.clone(),
                 touched: self.first_touch.totals(upid),
                 walk: None,
