@@ -50,6 +50,37 @@ impl Host {
         found.map_or(Self::Native, |(host, ..)| host)
     }
 
+    /// The server whose program has this `name`, where the process is no longer there to be read.
+    pub fn of_server(name: &str) -> Option<Self> {
+        match name.split('-').next()? {
+            "redis" | "valkey" => Some(Self::Redis),
+            "nginx" => Some(Self::Nginx),
+            "postgres" | "postmaster" => Some(Self::Postgres),
+            _ => None,
+        }
+    }
+
+    /// For a server that its users set up and do not write: how to learn what the live blocks of
+    /// its process `pid` are for, and what bounds them.
+    pub fn on_live_blocks(self, pid: Pid) -> Option<String> {
+        Some(match self {
+            Self::Redis => {
+                "`redis-cli INFO memory` tells keys (used_memory_dataset) from clients' \
+                 buffers (mem_clients_normal). `redis-cli --memkeys` lists the largest keys; \
+                 `maxmemory-clients` bounds the buffers"
+                    .into()
+            }
+            Self::Nginx => "each worker allocates for all of worker_connections when it starts, \
+                 and buffers for each open connection: lower that, or the *_buffers settings"
+                .into(),
+            Self::Postgres => format!(
+                "`SELECT pg_log_backend_memory_contexts({pid})` logs what it is for, such as \
+                 sorts, prepared statements or cached catalogs"
+            ),
+            _ => return None,
+        })
+    }
+
     /// How to have glibc's `malloc_trim` called.
     pub(crate) fn trim(self) -> String {
         let call = match self {

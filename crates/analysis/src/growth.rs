@@ -11,7 +11,7 @@ use anyhow::Result;
 use ptally_base::units::{elapsed, size};
 use ptally_ledger::{Finding, FindingKind, SiteId};
 use ptally_store::{Error, Filter, Metric, Process, Recording, Upid, key};
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
@@ -42,6 +42,45 @@ pub(crate) struct Search<'a> {
     /// A process whose interpreter freed everything at its end, and when it began to. What it held
     /// at its peak stands for what it never gave back.
     pub shutdown: Option<(Upid, u64)>,
+    /// A process, the time of one of its ledgers, and what its stacks had in use then.
+    pub held: Option<(Upid, u64, &'a Ranking)>,
+}
+
+/// Stacks of one process that grow.
+struct Cause {
+    upid: Upid,
+    blamed: Blamed,
+    /// In bytes a second.
+    rate: u64,
+    /// What mending it frees of each site.
+    sites: Vec<(SiteId, u64)>,
+}
+
+impl Cause {
+    fn bytes(&self) -> u64 {
+        (self.sites.iter().map(|site| site.1)).fold(0, u64::saturating_add)
+    }
+
+    /// Puts it in the terms of a ledger: all that its stacks have `held`, as far as that is resident.
+    /// A leak whose pages are untouched stays as it was requested.
+    fn measure(&mut self, held: &Ranking, histories: &BTreeMap<SiteId, History>) {
+        // One stack may have several sites in turn, as when its code is compiled again.
+        let rows = &self.blamed.stacks.rows;
+        let own: FxHashSet<_> = rows.iter().map(|row| &row.stack.lines).collect();
+        let held = (held.rows.iter()).filter(|row| own.contains(&row.stack.lines));
+        let held: Vec<_> = held.flat_map(|row| row.sites.iter().copied()).collect();
+        let resident = held.iter().map(|site| site.1).fold(0, u64::saturating_add);
+        let requested = self
+            .sites
+            .iter()
+            .map(|(site, _)| histories[site].at_end as f64);
+        let of_growing: FxHashSet<_> = self.sites.iter().map(|site| site.0).collect();
+        let of_growing = held.iter().filter(|(site, _)| of_growing.contains(site));
+        let share = of_growing.map(|site| site.1 as f64).sum::<f64>() / requested.sum::<f64>();
+        if resident >= LEAST_BYTES {
+            (self.sites, self.rate) = (held, (self.rate as f64 * share.min(1.0)) as u64);
+        }
+    }
 }
 
 /// A site's bytes over time.
@@ -72,6 +111,7 @@ pub fn findings(
         coverage,
         times,
         shutdown: None,
+        held: None,
     };
     let found = search.run(&mut Reader::new(recording))?;
     Ok(found.into_iter().map(|growth| growth.finding).collect())
@@ -84,21 +124,38 @@ impl Search<'_> {
         let mut found = Vec::new();
         for metric in [Metric::Live, Metric::Mapped] {
             for (upid, sites) in self.histories(reader.recording, metric, &windows)? {
-                let causes = growing(reader, metric, &windows[&upid], &sites)?;
-                found.extend(causes.into_iter().map(|(cause, rate)| (upid, cause, rate)));
+                let window = &windows[&upid];
+                // An earlier ledger does not have all of the growth.
+                let held = self.held.filter(|&(whose, ts, _)| {
+                    (whose, metric) == (upid, Metric::Live) && window.marks.last() <= Some(&ts)
+                });
+                for (blamed, rate) in growing(reader, metric, window, &sites)? {
+                    let mut cause = Cause {
+                        upid,
+                        sites: blamed.sites(),
+                        blamed,
+                        rate,
+                    };
+                    if let Some((.., held)) = held {
+                        cause.measure(held, &sites);
+                    }
+                    found.push(cause);
+                }
             }
         }
-        found.sort_by_key(|(_, cause, _)| Reverse(cause.stacks.total.value));
+        found.sort_by_key(|cause| Reverse(cause.blamed.stacks.total.value));
         let mut told = Vec::new();
         while !found.is_empty() && told.len() < MOST_FINDINGS {
-            let (upid, cause, rate) = found.remove(0);
-            let (metric, before) = (cause.stacks.metric, found.len());
+            let cause = found.remove(0);
+            let (upid, metric, before) = (cause.upid, cause.blamed.stacks.metric, found.len());
             // The workers of a server all have the same leak.
-            found.retain(|other| (&other.1.line, other.1.stacks.metric) != (&cause.line, metric));
+            found.retain(|Cause { blamed, .. }| {
+                (&blamed.line, blamed.stacks.metric) != (&cause.blamed.line, metric)
+            });
             let (start, marks) = (reader.recording.start()?, &windows[&upid].marks);
             let [from, to] = [marks[0], marks[marks.len() - 1]].map(|ts| elapsed(start, ts));
-            let how = format!("{}/s from {from} to {to}", size(rate));
-            let finding = self.describe(upid, &cause, &how, before - found.len());
+            let how = format!("{}/s from {from} to {to}", size(cause.rate));
+            let finding = self.describe(cause, &how, before - found.len());
             told.push(Growth {
                 upid,
                 metric,
@@ -174,7 +231,8 @@ impl Search<'_> {
         Ok(all)
     }
 
-    fn describe(&self, upid: Upid, cause: &Blamed, how: &str, others: usize) -> Finding {
+    fn describe(&self, cause: Cause, how: &str, others: usize) -> Finding {
+        let (upid, bytes, sites, cause) = (cause.upid, cause.bytes(), cause.sites, cause.blamed);
         let mut whose = match self.processes.iter().find(|process| process.upid == upid) {
             Some(owner) if self.processes.len() > 1 => {
                 format!(" in {} (pid {})", owner.name, owner.pid)
@@ -196,14 +254,14 @@ impl Search<'_> {
             (_, Some(_)) => ("close or let go of", "makes"),
             _ => ("free", "allocates"),
         };
-        let (bytes, name) = (cause.stacks.total.value.unsigned_abs(), &cause.line.name);
+        let name = &cause.line.name;
         Finding {
             kind: FindingKind::Growth,
             bytes,
             text: format!("{text}: {how}{whose}"),
             remedy: format!("{undo} what {name} {verb}, or put a limit on what holds it"),
             saves: Some(bytes),
-            sites: cause.sites(),
+            sites,
             ..Finding::default()
         }
     }

@@ -1,7 +1,8 @@
 //! The findings of several processes as one list, in which no page counts twice.
 
+use ptally_base::units::size;
 use ptally_ledger::{Explanation, Finding, FindingKind, findings, path};
-use ptally_store::{LedgerInfo, Reason, Recording, Upid};
+use ptally_store::{LedgerInfo, Process, Reason, Recording, Upid};
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -68,7 +69,11 @@ impl Totals {
             let bytes = total.private.saturating_add(total.shared);
             let mut found = total.largest;
             if total.processes > 1 {
-                found.text += &format!(" (summed over {} processes)", total.processes);
+                let summed = format!("(summed over {} processes)", total.processes);
+                found.text = match found.text.split_once("; ") {
+                    Some((what, detail)) => format!("{what} {summed}; in one of them, {detail}"),
+                    None => format!("{} {summed}", found.text),
+                };
                 found.sites.clear();
             }
             // If the largest has no prediction, that of the others would mislead.
@@ -121,6 +126,30 @@ pub(crate) fn adopt(ledger: &mut Explanation, totals: &[Finding]) {
     findings::order(&mut ledger.findings);
 }
 
+/// Whether `found` advises loading before the fork, though one of the `commands` asks for that.
+pub(crate) fn is_in_force<'a>(
+    found: &Finding,
+    mut commands: impl Iterator<Item = &'a str>,
+) -> bool {
+    found.kind == FindingKind::LoadedAfterFork
+        && commands.any(|command| command.split(' ').any(|word| word == "--preload"))
+}
+
+/// Takes out of `loaded-after-fork` what each of so many `workers` has `gathered` as it served.
+pub(crate) fn discount_growth(ledger: &mut Explanation, gathered: u64, workers: u64) {
+    // The finding leaves out the one copy that would stay.
+    let gathered = gathered.saturating_mul(workers.saturating_sub(1));
+    let least = findings::least(ledger.rss);
+    ledger.findings.retain_mut(|found| {
+        if found.kind != FindingKind::LoadedAfterFork || gathered == 0 {
+            return true;
+        }
+        found.bytes = found.bytes.saturating_sub(gathered);
+        found.saves = found.saves.map(|saves| saves.min(found.bytes));
+        found.bytes >= least
+    });
+}
+
 /// Whether all the bytes of `found` are in segments.
 pub(crate) fn is_in_shared_memory(found: &Finding) -> bool {
     !found.rows.is_empty() && found.rows.iter().all(|row| path::is_under(row, "shared"))
@@ -142,25 +171,96 @@ pub fn add_forks(recording: &Recording, ledger: &mut Explanation) -> anyhow::Res
     let mut last: Vec<_> = last.into_values().collect();
     last.sort_by_key(|info| Reverse(info.ts));
     let (mut totals, mut latest_start) = (Totals::default(), 0);
+    let (mut private, mut first) = (BTreeMap::new(), None);
     for info in last.iter().take(MOST_PROCESSES) {
         if ends[&info.upid].is_some_and(|end| end <= latest_start) {
             continue;
         }
         let worker = recording.ledger_figures(info.id)?;
+        let entries = recording.ledger_entries(info.id)?;
+        let own = entries.iter().filter_map(|entry| entry.private);
+        private.insert(info.upid, own.fold(0, u64::saturating_add));
         for found in worker.findings.iter().filter(|found| is_about_forks(found)) {
             totals.add(&worker, found);
             let process = processes.iter().find(|one| one.upid == info.upid);
             latest_start = latest_start.max(process.map_or(0, |one| one.start_ts));
+            first = first.or(process.map(|process| (process, info.ts)));
         }
     }
-    adopt(ledger, &totals.finish());
+    let mut totals = totals.finish();
+    if let Some((worker, ts)) = first {
+        let remark = on_workers(&processes, worker, ts, &private);
+        totals.iter_mut().for_each(|found| found.text += &remark);
+        let is_advised = |found: &Finding| !is_in_force(found, [&*worker.cmdline].into_iter());
+        ledger.findings.retain(is_advised);
+        totals.retain(is_advised);
+    }
+    adopt(ledger, &totals);
     Ok(())
+}
+
+/// Says what a sum is a part of, and who is missing from it: of `worker` and its siblings at `ts`,
+/// those that were walked have their `private` bytes.
+fn on_workers(all: &[Process], worker: &Process, ts: u64, private: &BTreeMap<Upid, u64>) -> String {
+    let siblings = all.iter().filter(|one| {
+        let is_running = one.start_ts <= ts && one.end_ts.is_none_or(|end| end >= ts);
+        (one.parent_upid, &one.cmdline) == (worker.parent_upid, &worker.cmdline)
+            && (is_running || private.contains_key(&one.upid))
+    });
+    let walked = siblings.clone().filter_map(|one| private.get(&one.upid));
+    let held = size(walked.clone().copied().fold(0, u64::saturating_add));
+    match (walked.count(), siblings.count()) {
+        (_, ..=1) => String::new(),
+        (walked, all) if walked == all => {
+            format!("; the {all} workers have {held} of private memory")
+        }
+        (walked, all) => format!(
+            "; only {walked} of {all} workers could be walked as they ran, with {held} of private \
+             memory, and the rest are not counted"
+        ),
+    }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
     use ptally_ledger::Entry;
+
+    #[test]
+    fn workers_that_were_not_walked_are_counted() {
+        let all = [1, 2, 3, 4].map(|upid| Process {
+            upid: Upid(upid),
+            parent_upid: Some(Upid(0)),
+            end_ts: (upid == 4).then_some(5),
+            ..Process::default()
+        });
+        let mut private = BTreeMap::from([(Upid(1), 1 << 20), (Upid(2), 2 << 20)]);
+        let remark = on_workers(&all, &all[0], 9, &private);
+        assert!(remark.contains("only 2 of 3 workers"), "{remark}");
+        private.insert(Upid(3), 1 << 20);
+        let remark = on_workers(&all, &all[0], 9, &private);
+        assert_eq!(remark, "; the 3 workers have 4.0 MiB of private memory");
+    }
+
+    #[test]
+    fn what_grew_or_is_preloaded_is_not_for_the_parent_to_load() {
+        let found = Finding {
+            kind: FindingKind::LoadedAfterFork,
+            bytes: 100 << 20,
+            saves: Some(100 << 20),
+            ..Finding::default()
+        };
+        assert!(is_in_force(&found, ["gunicorn --preload a:b"].into_iter()));
+        assert!(!is_in_force(&found, ["gunicorn a:b"].into_iter()));
+        let mut ledger = Explanation {
+            findings: vec![found],
+            ..Explanation::default()
+        };
+        discount_growth(&mut ledger, 20 << 20, 3);
+        assert_eq!(ledger.findings[0].saves, Some(60 << 20));
+        discount_growth(&mut ledger, 30 << 20, 3);
+        assert_eq!(ledger.findings, []);
+    }
 
     #[test]
     fn what_workers_have_in_common_counts_once() {

@@ -4,12 +4,17 @@
 
 use crate::fold::share_of;
 use crate::{Entry, Explanation, Finding, FindingKind, SiteId, StackBytes, path};
+use ptally_allocators::Overhead;
 use ptally_base::units::size;
 use std::cmp::Reverse;
 
 /// A finding is worth its line from this size, and from this share of RSS.
 const LEAST_BYTES: u64 = 1 << 20;
 const LEAST_PERCENT: u64 = 2;
+/// Any heap in use has this much that is free.
+const LEAST_IN_A_HEAP: u64 = 4 << 20;
+/// Live blocks come before their own padding and rounding if they are so many times larger.
+const TIMES_A_SIDE_EFFECT: u64 = 3;
 
 /// The fewest bytes that are worth a finding in a process of this `rss`.
 pub fn least(rss: u64) -> u64 {
@@ -43,14 +48,24 @@ pub fn merge(ledger: &mut Explanation, more: Vec<Finding>) {
 }
 
 /// Sorts by what the remedy saves. Where that is not known, the bytes at stake stand for it: all
-/// of them if they are idle, and an eighth if they are in use.
+/// of them if they are idle, and an eighth if they are in use. Live blocks come before what is only
+/// a small side effect of them.
 pub fn order(findings: &mut [Finding]) {
-    findings.sort_by_key(|found| {
-        Reverse(found.saves.unwrap_or(match found.kind {
-            FindingKind::Live | FindingKind::LiveStacks => found.bytes / 8,
-            FindingKind::NearLimit => 0,
+    use FindingKind::{Allocator, Live, LiveStacks, LoadedAfterFork, NearLimit, Rounding};
+    let weight = |found: &Finding| {
+        found.saves.unwrap_or(match found.kind {
+            Live | LiveStacks | LoadedAfterFork => found.bytes / 8,
+            NearLimit => 0,
             _ => found.bytes,
-        }))
+        })
+    };
+    let side_effects = findings.iter();
+    let side_effects =
+        side_effects.filter(|f| matches!(f.kind, Rounding | Allocator(Overhead::Padding)));
+    let side_effect = side_effects.map(weight).max().unwrap_or(0);
+    findings.sort_by_key(|found| {
+        let is_cause = found.kind == Live && found.bytes / TIMES_A_SIDE_EFFECT >= side_effect;
+        Reverse(weight(found).max(if is_cause { side_effect + 1 } else { 0 }))
     });
 }
 
@@ -109,7 +124,12 @@ impl<'a> Left<'a> {
             (found.sites.iter_mut()).for_each(|(_, part)| *part = cut(*part));
             found.bytes = bytes;
         }
-        if found.bytes < least {
+        use FindingKind::{Allocator, Fragmentation, Rounding, Runtime};
+        let is_of_heap = matches!(
+            found.kind,
+            Allocator(_) | Runtime(_) | Fragmentation | Rounding
+        );
+        if found.bytes < least || (is_of_heap && found.bytes < LEAST_IN_A_HEAP) {
             return None;
         }
         self.remove(&found);
@@ -124,5 +144,44 @@ impl<'a> Left<'a> {
                 (*left, wanted) = (*left - taken, wanted - taken);
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn of_mib(kind: FindingKind, mib: u64) -> Finding {
+        Finding {
+            kind,
+            bytes: mib << 20,
+            ..Finding::default()
+        }
+    }
+
+    #[test]
+    fn blocks_come_before_a_small_side_effect_of_them() {
+        use FindingKind::{Allocator, Fragmentation, Live, Rounding};
+        for (other, mib, is_live_first) in [
+            (Allocator(Overhead::Padding), 28, true),
+            (Rounding, 28, true),
+            (Rounding, 70, false),
+            (Fragmentation, 28, false),
+        ] {
+            let mut found = [of_mib(other, mib), of_mib(Live, 144)];
+            order(&mut found);
+            assert_eq!(found[0].kind == Live, is_live_first, "{other:?} {mib}");
+        }
+    }
+
+    #[test]
+    fn a_little_free_heap_in_a_small_process_is_no_finding() {
+        let mut ledger = Explanation {
+            rss: 21 << 20,
+            ..Explanation::default()
+        };
+        let found = [2, 6].map(|mib| of_mib(FindingKind::Fragmentation, mib));
+        settle(&mut ledger, found.to_vec());
+        assert_eq!(ledger.findings, found[1..]);
     }
 }

@@ -5,18 +5,18 @@
 //! sake of a counter or a mark is nearly the same.
 
 use crate::fold::share_of;
+use crate::likeness::{Part, Sample, common_bytes, is_nearly_same};
 use crate::{Entry, Finding, FindingKind};
 use ptally_allocators::Host;
-use ptally_process::{Address, AddressRange, Process, Relative, Runs};
+use ptally_process::{Address, Process, Relative, Runs};
 use ptally_runtimes::PythonCollector;
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 /// Every worker copies some pages.
 const LEAST_BYTES: u64 = 4 << 20;
-const PAGES_SAMPLED: u64 = 512;
-/// A page with fewer words that are not zero proves nothing.
-const LEAST_WORDS: usize = 32;
+/// Workers that load the same are this near in size. What they gather as they serve differs more.
+const SAME_SIZE_PERCENT: u64 = 95;
 /// With fewer of the copied pages holding collected objects, more than the collector is at work.
 const COLLECTORS_PERCENT: u64 = 90;
 
@@ -28,7 +28,7 @@ const PYTHON_FREEZE: &str = "call gc.freeze() in the parent just before it forks
 /// The findings of `worker`, whose ledger has `entries`. There are none unless it is a fork.
 pub fn findings(worker: &Process, entries: &[Entry]) -> Vec<Finding> {
     let anonymous = worker.regions().iter().filter(|r| r.is_anonymous());
-    let in_private = anonymous.clone().filter_map(|region| region.private);
+    let in_private = anonymous.filter_map(|region| region.private);
     if in_private.fold(0, u64::saturating_add) < LEAST_BYTES {
         return Vec::new();
     }
@@ -36,8 +36,7 @@ pub fn findings(worker: &Process, entries: &[Entry]) -> Vec<Finding> {
         return Vec::new();
     };
     let parent = Process::new(&*parent, false);
-    let resident = anonymous.flat_map(|region| worker.resident().within(region.range()));
-    let private: Runs = resident.flat_map(|run| worker.shared().gaps(run)).collect();
+    let private = private_pages(worker);
     let found = [
         copied(worker, &parent, &private),
         loaded_again(worker, &parent, &private),
@@ -47,6 +46,12 @@ pub fn findings(worker: &Process, entries: &[Entry]) -> Vec<Finding> {
         ..finding
     };
     found.into_iter().flatten().map(with_rows).collect()
+}
+
+fn private_pages(worker: &Process) -> Runs {
+    let anonymous = worker.regions().iter().filter(|r| r.is_anonymous());
+    let resident = anonymous.flat_map(|region| worker.resident().within(region.range()));
+    resident.flat_map(|run| worker.shared().gaps(run)).collect()
 }
 
 fn copied(worker: &Process, parent: &Process, private: &Runs) -> Option<Finding> {
@@ -107,21 +112,38 @@ fn loaded_again(worker: &Process, parent: &Process, private: &Runs) -> Option<Fi
         Host::Ruby => "preload_app in Puma and Unicorn)",
         _ => return None,
     };
-    let new: Runs = (private.iter().flat_map(|run| parent.resident().gaps(run))).collect();
+    let made_since = |private: &Runs| -> Runs {
+        (private.iter().flat_map(|run| parent.resident().gaps(run))).collect()
+    };
+    let new = made_since(private);
     (new.bytes() >= LEAST_BYTES).then_some(())?;
     let sibling = worker.relative(Relative::ElderSibling)?;
-    let bytes = Alike::find(worker, &Process::new(&*sibling, false), &new)?.bytes;
-    Some(Finding {
+    let sibling = Process::new(&*sibling, false);
+    let siblings = made_since(&private_pages(&sibling));
+    let bytes = common_bytes(
+        Part {
+            process: worker,
+            pages: &new,
+        },
+        Part {
+            process: &sibling,
+            pages: &siblings,
+        },
+    );
+    let [own, others] = [new.bytes(), siblings.bytes()];
+    let is_same_size = own.min(others) >= own.max(others) / 100 * SAME_SIZE_PERCENT;
+    (bytes >= LEAST_BYTES).then(|| Finding {
         kind: FindingKind::LoadedAfterFork,
         bytes,
-        text: "is nearly the same as in another worker, but each made it after the fork, so it is \
+        text: "is much like what another worker holds, but each made it after the fork, so it is \
                not shared"
             .to_owned(),
         remedy: format!(
-            "load the application and its data once, in the parent before it forks ({then}"
+            "if the workers load it as they start, and do not gather it as they serve, load it \
+             once in the parent before it forks ({then}"
         ),
         // Ruby keeps its garbage for a while, and workers that do the same work have the same.
-        saves: (host == Host::Python).then_some(bytes),
+        saves: (host == Host::Python && is_same_size).then_some(bytes),
         ..Finding::default()
     })
 }
@@ -137,28 +159,12 @@ impl Alike {
     /// Those among `pages`, if they are worth a finding.
     fn find(one: &Process, other: &Process, pages: &Runs) -> Option<Self> {
         (pages.bytes() >= LEAST_BYTES).then_some(())?;
-        let size = one.page_size();
-        // A prime, so that the sample does not keep step with an allocator's pools.
-        let least_step = (pages.bytes() / size).div_ceil(PAGES_SAMPLED);
-        let is_prime = |n: &u64| (2..=n.isqrt()).all(|divisor| !n.is_multiple_of(divisor));
-        let step = (least_step..).find(is_prime)?;
-        let all = pages.iter().flat_map(|run| run.every(size));
-        let mut sample: Vec<_> = all.step_by(step as usize).collect();
-        let sampled = sample.len() as u64;
-        sample.retain(|&page| {
-            let [own, others] = [one, other].map(|process| process.words(page..page + size));
-            own.zip(others).is_some_and(|(a, b)| is_nearly_same(&a, &b))
-        });
-        let bytes = share_of(pages.bytes(), sample.len() as u64, sampled);
+        let all = Sample::of(one, pages);
+        let mut sample = all.pages.clone();
+        sample.retain(|&page| is_nearly_same(one, other, page));
+        let bytes = all.bytes_of(sample.len());
         (bytes >= LEAST_BYTES).then_some(Self { bytes, sample })
     }
-}
-
-/// Whether at least half of the words that either page uses are equal.
-fn is_nearly_same(one: &[u64], other: &[u64]) -> bool {
-    let used = one.iter().zip(other).filter(|&(a, b)| a | b != 0);
-    let equal = used.clone().filter(|(a, b)| a == b).count();
-    equal >= LEAST_WORDS && 2 * equal >= used.count()
 }
 
 /// The top-level rows of anonymous memory, the one with the most private bytes first.

@@ -19,6 +19,7 @@ pub mod glossary;
 mod heap;
 pub mod holders;
 mod huge_pages;
+mod likeness;
 pub mod owners;
 pub mod path;
 mod recorded;

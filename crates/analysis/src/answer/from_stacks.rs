@@ -5,7 +5,9 @@ use crate::coverage::Coverage;
 use crate::growth::{Growth, Search};
 use crate::moment::Moment;
 use crate::stacks::{Blamed, Ranking, Reader, blame};
+use crate::workers;
 use anyhow::Result;
+use ptally_allocators::Host;
 use ptally_ledger::{Explanation, Finding, FindingKind, SiteId, findings, path};
 use ptally_store::{Metric, Process, Reason};
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -13,6 +15,8 @@ use rustc_hash::{FxHashMap, FxHashSet};
 /// Memory in use is a finding from this size, and from this share of RSS.
 const LEAST_HELD: u64 = 32 << 20;
 const LEAST_PERCENT: u64 = 10;
+/// Beside a place that has that much, another is worth naming from this size.
+const LEAST_HELD_BESIDE: u64 = 16 << 20;
 
 /// Every finding of `processes`, in order. `subject` is the one whose ledger is shown, and `large`
 /// has what its stacks hold and what they have of its large row.
@@ -28,16 +32,24 @@ pub(super) fn all(
         Some((moment.process.upid, teardown.ts))
     });
     let until = subject.as_ref().and_then(|(moment, _)| moment.asked_time());
+    // Snapshots go on while a process waits for its last walk.
+    let time_of = |moment: &Moment| match moment.info.reason {
+        Reason::End if !moment.is_rewound => u64::MAX,
+        _ => moment.info.ts,
+    };
     let search = Search {
         processes,
         coverage,
         times: 0..=until.unwrap_or(u64::MAX),
         shutdown,
+        held: (subject.as_ref().zip(held))
+            .map(|((moment, _), held)| (moment.process.upid, time_of(moment), held)),
     };
     let growth = search.run(reader)?;
     let Some((moment, ledger)) = subject else {
         return Ok(growth.into_iter().map(|one| one.finding).collect());
     };
+    discount_gathered(ledger, processes, &growth);
     let (mut own, others): (Vec<_>, Vec<_>) =
         (growth.into_iter()).partition(|one| one.upid == moment.process.upid);
     let share = ledger.rss / 100 * LEAST_PERCENT;
@@ -70,13 +82,15 @@ pub(super) fn all(
     for ranking in held.into_iter().chain(of_large_row.filter(is_resident)) {
         let mut rows = ranking.rows.clone();
         rows.retain(|row| !row.sites.iter().any(|(site, _)| growing.contains(site)));
-        let causes = blame(
-            &Ranking::of_rows(ranking.metric, rows),
-            LEAST_HELD.max(share),
-        );
-        more.extend(
-            (causes.iter()).map(|cause| within(ledger, moment, ranking.metric, holding(cause))),
-        );
+        let ranking = Ranking::of_rows(ranking.metric, rows);
+        let mut causes = blame(&ranking, LEAST_HELD.max(share));
+        if !causes.is_empty() {
+            causes = blame(&ranking, LEAST_HELD_BESIDE.max(share));
+        }
+        for cause in &causes {
+            let found = within(ledger, moment, ranking.metric, holding(cause));
+            more.push(fitted(found, cause, &moment.process));
+        }
     }
     if more
         .iter()
@@ -99,6 +113,42 @@ pub(super) fn all(
     all.extend(others.into_iter().map(|one| one.finding));
     findings::order(&mut all);
     Ok(all)
+}
+
+/// What forked workers gather as they serve, their parent could not have loaded.
+fn discount_gathered(ledger: &mut Explanation, processes: &[Process], growth: &[Growth]) {
+    let parent_of = |one: &Growth| {
+        processes
+            .iter()
+            .find(|its| its.upid == one.upid)?
+            .parent_upid
+    };
+    let Some(parent) = growth.iter().find_map(parent_of) else {
+        return;
+    };
+    let in_workers = growth.iter().filter(|one| parent_of(one) == Some(parent));
+    let gathered = (in_workers.map(|one| one.finding.bytes)).fold(0, u64::saturating_add);
+    let children = processes
+        .iter()
+        .filter(|one| one.parent_upid == Some(parent));
+    workers::discount_growth(ledger, gathered, children.count() as u64);
+}
+
+/// `found` in other words, if `cause` is no data that the user's code could keep less of.
+fn fitted(found: Finding, cause: &Blamed, process: &Process) -> Finding {
+    if cause.stacks.rows.iter().all(|row| row.stack.is_import()) {
+        return Finding {
+            text: format!("is held by the modules that are imported {cause}"),
+            remedy: "import a large package only where it is needed".to_owned(),
+            saves: None,
+            ..found
+        };
+    }
+    let server = Host::of_server(&process.name).filter(|_| cause.stacks.metric != Metric::Mapped);
+    match server.and_then(|host| host.on_live_blocks(process.pid)) {
+        Some(remedy) => Finding { remedy, ..found },
+        None => found,
+    }
 }
 
 /// The rows in which the bytes of `metric` may lie.

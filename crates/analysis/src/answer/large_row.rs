@@ -10,7 +10,7 @@ use std::time::Duration;
 
 /// The parts of a ledger, what their bytes are, and the metric that has their stacks. Free pages
 /// were filled by what was live at the heap's peak.
-const PARTS: [(&str, &str, Option<Metric>); 15] = [
+const PARTS: [(&str, &str, Option<Metric>); 16] = [
     (path::LIVE, "heap in use", Some(Metric::Resident)),
     (
         path::FRAGMENTED,
@@ -43,6 +43,11 @@ const PARTS: [(&str, &str, Option<Metric>); 15] = [
         Some(Metric::Resident),
     ),
     (
+        "runtime/python/arenas/free",
+        "free space in Python's arenas that objects in use pin",
+        Some(Metric::Pinned),
+    ),
+    (
         "runtime/go",
         "the Go runtime's heap and tables",
         Some(Metric::Resident),
@@ -71,9 +76,14 @@ pub struct LargeRow {
 
 impl LargeRow {
     pub(super) fn of(ledger: &Explanation) -> Option<Self> {
+        let in_inner_parts = |outer: &str| -> u64 {
+            let inner = PARTS.iter().map(|part| part.0);
+            let inner = inner.filter(|&inner| inner != outer && path::is_under(inner, outer));
+            inner.map(|inner| ledger.resident_under(inner)).sum()
+        };
         let rows = PARTS.into_iter().map(|(path, phrase, metric)| Self {
             path,
-            bytes: ledger.resident_under(path),
+            bytes: (ledger.resident_under(path)).saturating_sub(in_inner_parts(path)),
             phrase,
             metric,
         });

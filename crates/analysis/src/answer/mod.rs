@@ -110,6 +110,8 @@ impl Answer {
         let mut held = None;
         if let Some(moment) = &answer.moment {
             let mut ledger = ledgers::read(recording, coverage, moment, question.rules)?;
+            // The kernel may know it by its script's name, and a screen has one name for it.
+            ledger.name.clone_from(&moment.process.name);
             if question.is_of_one_process {
                 ledgers::add_notes(source, moment, &mut ledger)?;
                 processes.retain(|process| process.upid == moment.process.upid);

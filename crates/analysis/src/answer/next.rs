@@ -39,17 +39,31 @@ pub(super) fn after_ledger(
     is_running: bool,
 ) -> Vec<Step> {
     let pid = ledger.pid.to_string();
-    let record = step(&["record", "--", "COMMAND"], "the lines that allocate it");
+    let metric = row.and_then(|row| row.metric);
     let is_live = (ledger.findings.first()).is_some_and(|first| first.kind == FindingKind::Live);
-    let first = match (is_running, row.and_then(|row| row.metric)) {
-        (true, Some(_)) if is_live => step(&["holders", &pid], "the variables that hold it"),
-        (true, Some(_)) => record,
-        (true, None) => step(&["map", &pid], "each mapping"),
+    // Who left memory free or pinned is known only from the start.
+    let record = match cfg!(target_os = "linux") && (is_live || metric == Some(Metric::Resident)) {
+        true => step(
+            &["record", "-e", "heap", "-p", &pid],
+            "the lines that allocate more",
+        ),
+        false => step(&["record", "--", "COMMAND"], "the lines that allocate it"),
+    };
+    let steps = match (is_running, metric) {
+        (true, Some(_)) if is_live => {
+            vec![
+                step(&["holders", &pid], "the variables that hold it"),
+                record,
+            ]
+        }
+        (true, Some(_)) => vec![record],
+        (true, None) => vec![step(&["map", &pid], "each mapping")],
         (false, _) if ledger.regions.is_empty() || source == "-" => return Vec::new(),
         (false, _) => return vec![step(&["map", source], "each mapping")],
     };
-    let first = trial(ledger.findings.iter()).unwrap_or(first);
-    vec![first, step(&["watch", &pid], "whether it grows")]
+    let mut steps = trial(ledger.findings.iter()).map_or(steps, |trial| vec![trial]);
+    steps.push(step(&["watch", &pid], "whether it grows"));
+    steps
 }
 
 pub(super) fn after_recording(

@@ -45,7 +45,7 @@ impl Display for Place {
                 "in CPython's arenas for small objects; PYTHONMALLOC=malloc sends those through the hooks",
             ),
             Self::Mappings => f.write_str(
-                "in mappings of its own, which may hold an allocator; the metric `mapped` has their stacks",
+                "in mappings of its own, which may hold an allocator; the metric `mapped` has the stacks of those made during the recording",
             ),
         }
     }

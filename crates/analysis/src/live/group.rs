@@ -196,6 +196,8 @@ impl Group {
         self.total = self.pss + segments.iter().map(|s| s.resident - s.pss).sum::<u64>();
         found.extend(segments::finding(&segments, self.total, program));
         found.retain(|found| found.bytes >= findings::least(self.total));
+        let titles = || self.processes.iter().map(|member| &*member.title);
+        found.retain(|found| !workers::is_in_force(found, titles()));
         findings::order(&mut found);
         (self.segments, self.findings) = (segments, found);
         (self.processes).sort_by_key(|member| (Reverse(member.rank()), member.pid));
@@ -218,6 +220,8 @@ impl Group {
     pub fn exchange_findings(&mut self, detailed: &mut Explanation) {
         let of_cgroup = |found: &&Finding| found.kind == ptally_ledger::FindingKind::NearLimit;
         (self.findings).splice(..0, detailed.findings.iter().filter(of_cgroup).cloned());
+        let titles = || self.processes.iter().map(|member| &*member.title);
+        (detailed.findings).retain(|found| !workers::is_in_force(found, titles()));
         workers::adopt(detailed, &self.findings);
     }
 

@@ -3,7 +3,7 @@
 use crate::{Claims, Entry, Explanation, Finding, FindingKind, path};
 use ptally_allocators::Host;
 use ptally_base::units::{count, size};
-use ptally_process::{Census, Process, Remedy};
+use ptally_process::{Census, CensusRow, Process, Remedy};
 
 /// Every program has memory in use. It is worth a finding from this size and share of RSS.
 const LEAST_BYTES: u64 = 16 << 20;
@@ -46,27 +46,21 @@ pub(super) fn advise(process: &Process, claims: &mut Claims, explanation: &Expla
         pid.to_string()
     };
     let holders = format!("`ptally holders {source}` names the variables that hold it");
-    let next = match host {
+    let record = match process.snapshot().is_core || !cfg!(target_os = "linux") {
+        true => "`ptally record -- COMMAND` the code that allocates it".to_owned(),
+        false => format!("`ptally record -e heap -p {pid}` the code that allocates more"),
+    };
+    let next = host.on_live_blocks(pid).unwrap_or_else(|| match host {
         Host::Jvm(_) => format!(
             "if direct buffers hold it, -XX:MaxDirectMemorySize bounds them; with \
              -XX:NativeMemoryTracking=summary, `jcmd {pid} VM.native_memory` names the JVM's part"
-        ),
-        Host::Redis => {
-            "`redis-cli --memkeys` lists the largest keys, and `maxmemory` bounds them".into()
-        }
-        Host::Nginx => "each worker allocates for all of worker_connections when it starts, and \
-             buffers for each open connection: lower that, or the *_buffers settings"
-            .into(),
-        Host::Postgres => format!(
-            "`SELECT pg_log_backend_memory_contexts({pid})` logs what it is for; work_mem, \
-             temp_buffers and maintenance_work_mem bound most of it"
         ),
         Host::Node => {
             "`process.memoryUsage().arrayBuffers` tells how much of it is in Buffers".into()
         }
         _ if is_recorded => "record the process that allocated it from its start".into(),
-        _ => format!("{holders}, and `ptally record -- COMMAND` the code that allocates it"),
-    };
+        _ => format!("{holders}, and {record}"),
+    });
     match explanation.resident_under(PYTHON_OBJECTS) {
         0 => add(&is_block, "in live blocks", next),
         _ if is_recorded => add(&is_block, "in live blocks", next),
@@ -113,9 +107,53 @@ fn largest_group(censuses: &[Census], bytes: u64) -> String {
     let Some((census, row)) = groups.max_by_key(|(_, row)| row.bytes.ilog2()) else {
         return String::new();
     };
-    let (name, number, bytes) = (&row.name, count(row.count), size(row.bytes));
-    format!(
-        "; {number} of {name} make up {bytes} (see \"{}\")",
-        census.title
-    )
+    // A census counts whole blocks, resident or not.
+    let part = match row.bytes <= bytes {
+        true => format!(", with {}", size(row.bytes)),
+        false => String::new(),
+    };
+    let (group, title) = (in_words(row), &census.title);
+    format!("; the largest group is {group}{part} (see \"{title}\")")
+}
+
+/// Such as `204 blocks of 1.0 MiB`, or `40,000 × str`.
+fn in_words(row: &CensusRow) -> String {
+    let (name, number) = (&row.name, count(row.count));
+    let blocks = if row.count == 1 { "block" } else { "blocks" };
+    match name.strip_suffix(" B").and_then(|bytes| bytes.parse().ok()) {
+        Some(bytes) => format!("{number} {blocks} of {}", size(bytes)),
+        None if name.starts_with("over ") || name.starts_with("up to ") => {
+            format!("{number} {blocks} of {name}")
+        }
+        None if name.starts_with('(') => format!("{number} {blocks} {name}"),
+        None => format!("{number} × {name}"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_group_is_named_in_words_and_is_never_larger_than_its_whole() {
+        for (name, mib, words) in [
+            ("1052656 B", 205, "204 blocks of 1.0 MiB (see"),
+            (
+                "up to 32 B",
+                100,
+                "204 blocks of up to 32 B, with 100.0 MiB",
+            ),
+            ("(no object)", 100, "204 blocks (no object), with"),
+            ("str", 100, "204 × str, with"),
+        ] {
+            let rows = vec![CensusRow {
+                name: name.to_owned(),
+                count: 204,
+                bytes: mib << 20,
+            }];
+            let title = String::new();
+            let text = largest_group(&[Census { title, rows }], 203 << 20);
+            assert!(text.contains(words), "{text}");
+        }
+    }
 }

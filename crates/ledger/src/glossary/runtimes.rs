@@ -114,7 +114,7 @@ pub(super) const ROWS: &[RowHelp] = &[
     row(
         "runtime/jvm/heap/free",
         "Parts of the Java heap that were used once and hold no object now.",
-        "Lower `-Xmx` and `-Xms`. With G1, `-XX:G1PeriodicGCInterval` gives them back while the program idles.",
+        "Lower `-Xms`. With G1, `-XX:G1PeriodicGCInterval` gives them back while the program idles.",
     ),
     row(
         "runtime/jvm/heap/counted-again",

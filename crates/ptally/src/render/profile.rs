@@ -83,7 +83,7 @@ pub fn write_functions(
         let has_callees = row.total.value - row.own.value > row.own.value / 20;
         let remarks = remarks(
             row.own,
-            has_callees.then(|| format!("{total} with callees")),
+            has_callees.then(|| format!("the whole function has {total} with callees")),
         );
         writeln!(out, "{}  {}{remarks}", figure(profile, row.own), row.line)?;
     }

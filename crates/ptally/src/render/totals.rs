@@ -38,7 +38,16 @@ pub fn write(out: &mut dyn Write, source: &Source, is_short: bool) -> Result<()>
             _ => None,
         };
         let amounts = [peak, live, allocated];
-        write_heap(out, recording, peak_ts, [is_partial, is_short], amounts)?;
+        let most_rss = processes.iter().map(|one| one.peak_rss);
+        let most_rss = most_rss.fold(0, u64::saturating_add);
+        let is_over_rss = (1..peak.value.unsigned_abs()).contains(&most_rss);
+        write_heap(
+            out,
+            recording,
+            peak_ts,
+            [is_partial, is_short, is_over_rss],
+            amounts,
+        )?;
     }
     match total(Metric::Cpu)? {
         Some(samples) => write_cpu(out, recording, samples, source, is_short),
@@ -91,12 +100,15 @@ fn write_heap(
     out: &mut dyn Write,
     recording: &Recording,
     peak_ts: Option<u64>,
-    [is_partial, is_short]: [bool; 2],
+    [is_partial, is_short, is_over_rss]: [bool; 3],
     [peak, live, allocated]: [Amount; 3],
 ) -> Result<()> {
     let interval = recording.number(key::INTERVAL)?.unwrap_or(0);
     let start = recording.start()?;
-    let when = peak_ts.map_or(String::new(), |ts| format!(", at {}", elapsed(start, ts)));
+    let mut when = peak_ts.map_or(String::new(), |ts| format!(", at {}", elapsed(start, ts)));
+    if is_over_rss {
+        when += " (requested, and not all resident)";
+    }
     if is_partial {
         writeln!(out, "  Only as far as the hooks saw:")?;
     }

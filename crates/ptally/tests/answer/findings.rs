@@ -88,3 +88,42 @@ fn memory_that_was_never_touched_is_no_finding() {
     assert!(!said.contains("Findings"), "{said}");
     assert_eq!(findings(&scratch, "peak"), Vec::<Value>::new());
 }
+
+#[test]
+fn alone_a_leak_of_blocks_that_are_partly_written_has_their_resident_bytes() {
+    let scratch = with_program();
+    let said = record(&scratch, "-e heap --exact --every 50ms ./app sparse");
+    let found = &findings(&scratch, "end")[0];
+    assert_eq!(found["kind"], "growth");
+    for key in ["bytes", "saves"] {
+        assert_near(key, found[key].as_u64().unwrap(), 25 * MIB, 10.0);
+    }
+    assert!(said.contains("(requested, and not all resident)"), "{said}");
+}
+
+#[test]
+fn a_program_that_rests_after_it_has_freed_its_heap_had_no_teardown() {
+    let said = record(&with_program(), "-e heap --exact ./app rest");
+    assert!(
+        said.contains("malloc_trim") && !said.contains("is in use"),
+        "{said}"
+    );
+}
+
+#[test]
+fn an_import_has_its_own_words_and_a_second_place_is_named() {
+    let scratch = Scratch::new();
+    let job = "import tables, time\nrows = b'y' * (20 << 20)\ntime.sleep(0.5)";
+    let module = "table = b'x' * (40 << 20)";
+    std::fs::create_dir(scratch.path("site-packages")).unwrap();
+    std::fs::write(scratch.path("site-packages/tables.py"), module).unwrap();
+    std::fs::write(scratch.path("job.py"), job).unwrap();
+    let said = record(
+        &scratch,
+        "-e heap --max-wait 10s env PYTHONPATH=site-packages /usr/bin/python3 job.py",
+    );
+    assert!(
+        said.contains("modules that are imported at job.py:1") && said.contains("made at job.py:2"),
+        "{said}"
+    );
+}

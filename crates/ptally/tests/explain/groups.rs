@@ -80,12 +80,42 @@ fn freezing_is_not_promised_to_stop_reference_counts() {
 
 #[test]
 fn loading_before_the_fork_saves_what_the_workers_repeat() {
-    let (group, before) = python(Path::new("python3"), &["late"]);
-    let first = &group["findings"][0];
-    assert_eq!(first["kind"], "loaded-after-fork");
-    let (healthy, after) = python(Path::new("python3"), &["freeze"]);
-    assert_near("saved", number(&first["saves"]), before - after, 25.0);
-    assert_eq!(finding(&healthy, "loaded-after-fork"), None);
+    for more in [&[][..], &["shifted"], &["shifted", "table"]] {
+        let (group, before) = python(Path::new("python3"), &[&["late"], more].concat());
+        let first = &group["findings"][0];
+        assert_eq!(first["kind"], "loaded-after-fork", "{more:?}");
+        let (healthy, after) = python(Path::new("python3"), &[&["freeze"], more].concat());
+        let what = format!("saved with {more:?}");
+        assert_near(&what, number(&first["saves"]), before - after, 25.0);
+        assert_eq!(finding(&healthy, "loaded-after-fork"), None);
+    }
+}
+
+#[test]
+fn nothing_is_promised_of_what_workers_hold_in_different_amounts() {
+    let (group, _) = python(Path::new("python3"), &["late", "uneven"]);
+    let found = finding(&group, "loaded-after-fork").unwrap();
+    assert!(found["saves"].is_null(), "{found}");
+}
+
+#[test]
+fn giving_back_a_segments_pages_frees_them_and_ends_the_finding() {
+    let script = "import mmap, os, sys\n\
+        file = os.memfd_create('pool'); os.write(file, b'x' * (48 << 20))\n\
+        view = mmap.mmap(file, 0); print('{}', flush=True); sys.stdin.readline()\n\
+        view.madvise(mmap.MADV_REMOVE, 1 << 20, 47 << 20)\n\
+        print(os.fstat(file).st_blocks * 512, flush=True); sys.stdin.read()";
+    let scratch = Scratch::new();
+    let mut target = Target::run(scratch.command("python3", &["-c", script]), scratch);
+    let group = group_of(&target);
+    let found = finding(&group, "shared-memory").unwrap();
+    assert!(found["remedy"].as_str().unwrap().contains("MADV_REMOVE"));
+    let freed = 48 * MIB - target.ask();
+    assert_near("freed", number(&found["bytes"]), freed, 25.0);
+    assert_eq!(
+        finding(&Ledger::of(&["--tree", &target.pid()]).0, "shared-memory"),
+        None
+    );
 }
 
 #[test]
@@ -257,5 +287,5 @@ fn a_recording_sums_what_its_workers_copied() {
     let found = finding(&ledger, "copy-on-write").unwrap();
     assert_near("copied", number(&found["bytes"]), 24 * MIB, 5.0);
     let text = stdout_of(&mut ptally(&["report", &path]));
-    assert!(text.contains("copy-on-write"), "{text}");
+    assert!(text.contains("the 2 workers have"), "{text}");
 }

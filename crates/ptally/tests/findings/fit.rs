@@ -153,7 +153,7 @@ fn live_memory_gets_its_census_and_the_next_step() {
     assert!(
         found.text.contains("40,000")
             && found.remedy.starts_with("`ptally holders ")
-            && found.remedy.contains("ptally record"),
+            && found.remedy.contains("ptally record -e heap -p "),
         "{found:#?}"
     );
 
@@ -173,4 +173,26 @@ fn java_options_that_are_set_are_not_repeated() {
             .contains("-XX:-AlwaysPreTouch")
     );
     assert!(!format!("{ledger:?}").contains("hunter2"));
+}
+
+#[test]
+fn no_setting_lowers_the_limit_of_a_heap_that_was_once_full() {
+    let flags: [&[&str]; 2] = [
+        &["-XX:+UseSerialGC", "-Xms350m", "-Xmx350m"],
+        &["-XX:+UseSerialGC", "-Xms16m", "-Xmx350m"],
+    ];
+    let scratch = Scratch::new();
+    for program in flags.map(|flags| java("burst", flags)) {
+        let ledger = program.start(&scratch, &[]).ledger();
+        // It says that it is ready only if it has had room for its burst.
+        start_with(&program, &scratch, first(&ledger, "runtime-free"));
+    }
+}
+
+#[test]
+fn the_verdict_tells_free_arenas_from_pythons_objects() {
+    let running = Program::new("wasteful.py", "sparse").start(&Scratch::new(), &[]);
+    let text = stdout_of(std::process::Command::new(PTALLY).args(["explain", &running.pid()]));
+    let verdict = text.lines().next().unwrap();
+    assert!(verdict.contains("free space in Python's arenas"), "{text}");
 }

@@ -15,6 +15,8 @@ use support::{Scratch, assert_near, stdout_of};
 enum Apply {
     /// Start the program again with the finding's `environment`.
     Setting(&'static str),
+    /// The same, and then make the collection that the setting has a JVM make within a minute.
+    SettingAndCollection(&'static str),
     /// Have the running program make the call.
     Call(&'static str),
     /// Run the command that the remedy quotes.
@@ -24,7 +26,7 @@ enum Apply {
     /// The same, for a finding that only a recording gives.
     RecordedChange(&'static str),
 }
-use Apply::{Call, Change, Command, RecordedChange, Setting};
+use Apply::{Call, Change, Command, RecordedChange, Setting, SettingAndCollection};
 
 macro_rules! cases {
     ($($name:ident: $kind:literal, $program:expr, $apply:expr;)*) => {
@@ -87,19 +89,19 @@ cases! {
     tcp_sockets: "socket-buffers", c("tcp_sockets"), Change("read");
     ruby_arenas: "arenas", Program::new("wasteful.rb", "turns"), Call("Fiddle");
     python_arenas: "runtime-free", Program::new("wasteful.py", "sparse"), Change("child process");
-    go_idle_heap: "runtime-free", Program::new("go/main.go", "burst"), Setting("GOMEMLIMIT=");
-    go_idle_heap_with_a_limit: "runtime-free",
-        Program::new("go/main.go", "burst").with("GOMEMLIMIT", "4GiB"), Call("debug.FreeOSMemory()");
+    go_idle_heap: "runtime-free", Program::new("go/main.go", "burst"), Call("debug.FreeOSMemory()");
     jvm_native_heap: "releasable", java("native", &["-Xmx64m", "-XX:MaxDirectMemorySize=200m"]), Command("System.trim_native_heap");
     jvm_touched_heap: "runtime-free", java("idle", &["-XX:+UseG1GC", "-Xms600m", "-XX:+AlwaysPreTouch"]),
         Setting("-XX:-AlwaysPreTouch");
     jvm_large_heap: "runtime-free", java("churn", &["-XX:+UseG1GC", "-Xms400m", "-Xmx400m", "-XX:+AlwaysPreTouch"]),
-        Setting("-Xmx");
+        SettingAndCollection("-Xmx400m -XX:G1PeriodicGCInterval");
+    jvm_after_a_burst: "runtime-free", java("burst", &["-XX:+UseG1GC", "-Xms350m", "-Xmx350m"]),
+        Setting("-Xmx350m");
     jvm_grown_heap: "runtime-free",
         java("churn", &["-XX:+UseG1GC", "-XX:InitialHeapSize=400m", "-XX:MinHeapSize=8m", "-Xmx400m", "-XX:+AlwaysPreTouch"]),
         Command("GC.run");
     jvm_large_serial_heap: "runtime-free", java("churn", &["-XX:+UseSerialGC", "-Xms800m", "-Xmx800m"]),
-        Setting("-Xmx");
+        Setting("-Xmx800m");
 }
 
 /// The other kinds, each with the file whose tests have it, or the reason why none can.
@@ -166,7 +168,7 @@ fn start_with(program: &Program, scratch: &Scratch, found: &Finding) -> Started 
 fn check(kind: &str, program: &Program, apply: &Apply) {
     let scratch = Scratch::new();
     let mut running = program.start(&scratch, &[]);
-    let ledger = match apply {
+    let mut ledger = match apply {
         RecordedChange(_) => {
             let mut ledger = program.recorded(&scratch, &[]);
             (ledger.findings).retain(|found| found.kind != FindingKind::LiveStacks);
@@ -174,17 +176,29 @@ fn check(kind: &str, program: &Program, apply: &Apply) {
         }
         _ => running.ledger(),
     };
+    if kind == "padding" {
+        first(&ledger, "live");
+        ledger.findings.remove(0);
+    }
     let (found, before) = (first(&ledger, kind), running.memory());
-    let (Setting(words) | Call(words) | Command(words) | Change(words) | RecordedChange(words)) =
-        apply;
+    let (Setting(words)
+    | SettingAndCollection(words)
+    | Call(words)
+    | Command(words)
+    | Change(words)
+    | RecordedChange(words)) = apply;
     assert!(found.remedy.contains(words), "{found:#?}");
     assert_eq!(
         found.environment.is_empty(),
-        !matches!(apply, Setting(_)),
+        !matches!(apply, Setting(_) | SettingAndCollection(_)),
         "{found:#?}"
     );
     match apply {
         Setting(_) => running = start_with(program, &scratch, found),
+        SettingAndCollection(_) => {
+            running = start_with(program, &scratch, found);
+            stdout_of(&mut scratch.command("jcmd", &[&running.pid(), "GC.run"]));
+        }
         Call(_) => running.tell(&quoted(&found.remedy, words)),
         Command(_) => drop(stdout_of(
             &mut scratch.command("sh", &["-c", &quoted(&found.remedy, words)]),

@@ -36,12 +36,15 @@ static double now(void) {
     return time.tv_sec * 1e6 + time.tv_nsec / 1e3;
 }
 
-static void serve(void) {
+/* A quarter of each block is written. */
+static void open_stream(size_t size) { keep(memset(malloc(16 * size), 1, 4 * size)); }
+
+static void serve(void (*handle)(size_t)) {
     double start = now();
     for (int step = 0; step < STEPS; step++) {
         while (now() - start < step * MICROSECONDS_A_STEP)
             usleep(1000);
-        handle_request(16 * KIB);
+        handle(16 * KIB);
     }
 }
 
@@ -82,12 +85,16 @@ static void print_peak(void) {
 int main(int argc, char **argv) {
     is_fixed = argc > 2;
     if (strcmp(argv[1], "leak") == 0)
-        serve();
+        serve(handle_request);
+    else if (strcmp(argv[1], "sparse") == 0)
+        serve(open_stream);
     else if (strcmp(argv[1], "paths") == 0)
         for (int request = 0; request < 640; request++)
             handle_request(16 * KIB);
     else if (strcmp(argv[1], "table") == 0)
         load_table();
+    else if (strcmp(argv[1], "rest") == 0)
+        load_table(), usleep(900 * 1000);
     else if (strcmp(argv[1], "mapping") == 0)
         map_buffer();
     else

@@ -1,4 +1,6 @@
 //! Why a Java heap is larger than its objects, by the flags in force.
+//!
+//! No remedy lowers `-Xmx`: a snapshot does not show what the program needs at its busiest.
 
 use super::collector::Collector;
 use super::structs::Vm;
@@ -8,6 +10,7 @@ use ptally_process::{Address, Remedy};
 
 const ROWS: [&str; 2] = ["runtime/jvm/heap/free", "runtime/jvm/heap/used"];
 const MIB: u64 = 1 << 20;
+const PERIODIC: &str = "-XX:G1PeriodicGCInterval=60000";
 /// After so many collections, a program is taken to be past loading, and its eden for garbage.
 const STEADY_AFTER: u32 = 8;
 
@@ -47,7 +50,9 @@ pub(super) fn advise(
         .unwrap_or(0);
     let most_free = number("MaxHeapFreeRatio").unwrap_or(100).min(100);
     let after_collection = (kept.saturating_mul(100) / (100 - most_free).max(1)).max(least);
-    let limit = format!("{}m", enough / MIB);
+    let most = number("MaxHeapSize").unwrap_or(0);
+    let pid = vm.process.snapshot().pid;
+    let is_never_periodic = collector == Collector::G1 && number("G1PeriodicGCInterval") == Some(0);
     let (why, remedy) = if collections == 0 && vm.first_flag_on(&["AlwaysPreTouch"]).is_some() {
         let remedy =
             with_flags(vm, "-XX:-AlwaysPreTouch").then(", until the program fills the heap");
@@ -56,37 +61,40 @@ pub(super) fn advise(
             remedy.saving(spare),
         )
     } else if collector == Collector::G1 && after_collection < usage.resident / 2 {
-        let pid = vm.process.snapshot().pid;
         let mut remedy = Remedy::new(format!("run `jcmd {pid} GC.run` to shrink it"));
-        if number("G1PeriodicGCInterval") == Some(0) {
-            remedy = remedy.then("; -XX:G1PeriodicGCInterval=60000 does so whenever it is idle");
+        if is_never_periodic {
+            remedy = remedy.then(&format!("; {PERIODIC} does so whenever it is idle"));
         }
-        remedy = remedy.then("; only a lower -Xmx keeps it from growing again");
         let why = "the heap grew, and has not shrunk since".to_owned();
         (why, remedy.saving(usage.resident - after_collection))
+    } else if least > enough {
+        let mut flags = format!("-Xms{}m", enough / MIB);
+        // With no -Xmx the limit may have been raised to -Xms, and would fall with it.
+        if most <= least {
+            flags += &format!(" -Xmx{}m", most.max(least).div_ceil(MIB));
+        }
+        if is_never_periodic {
+            flags += &format!(" {PERIODIC}");
+        } else if collector == Collector::Serial && vm.flag("ShrinkHeapInSteps").is_some() {
+            flags += " -XX:-ShrinkHeapInSteps";
+        }
+        let remedy = with_flags(vm, &flags)
+            .then(", so that a collection can shrink it; it may still grow as far as now");
+        let remedy = match collector {
+            Collector::G1 => remedy.saving(usage.resident - enough),
+            // Garbage fills only a third of a heap with fixed generations.
+            Collector::Serial if garbage > 0 => remedy.saving(usage.resident - kept - enough / 3),
+            _ => remedy,
+        };
+        (format!("-Xms is {}", size(least)), remedy)
     } else {
-        let why = match least > enough {
-            true => format!("-Xms is {}", size(least)),
-            false => format!(
-                "it may grow to {}",
-                size(number("MaxHeapSize").unwrap_or(0))
-            ),
-        };
-        let flags = format!("-Xms{limit} -Xmx{limit}");
-        // Garbage fills only a third of a heap with fixed generations.
-        let filled = match collector {
-            Collector::Serial | Collector::Parallel if garbage > 0 => kept + enough / 3,
-            _ => enough,
-        };
-        let caution = format!(
-            ", if the program never keeps much more than its present {}",
-            size(kept)
+        let remedy = format!(
+            "`jcmd {pid} GC.run` may shrink it. Lower -Xmx only if -Xlog:gc shows that far less \
+             survives at the busiest time, or the program will run out of memory"
         );
         (
-            why,
-            with_flags(vm, &flags)
-                .then(&caution)
-                .saving(usage.resident - filled),
+            format!("it may grow to {}", size(most)),
+            Remedy::new(remedy),
         )
     };
     let text = format!("of the Java heap holds no objects that have survived: {why}");

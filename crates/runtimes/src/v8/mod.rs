@@ -124,8 +124,9 @@ pub(crate) fn claim(process: &Process, sink: &mut dyn Sink) {
         &rows.iter().map(String::as_str).collect::<Vec<_>>(),
         "is free on V8's pages, between objects that survived",
         ptally_process::Remedy::new(
-            "V8 reuses it, and compacts sooner with a lower --max-old-space-size; what that saves \
-             depends on when it collects",
+            "V8 reuses it, and compacts sparse pages in its full collections. Lower \
+             --max-old-space-size only if --trace-gc shows that far less survives at the busiest \
+             time, or the program will run out of memory",
         ),
     );
     if isolates.len() > 1 && process.wants_blocks() {

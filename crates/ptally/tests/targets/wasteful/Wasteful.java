@@ -38,6 +38,11 @@ public class Wasteful {
         switch (args[0]) {
             case "native" -> nativeHoles();
             case "live" -> keep(100);
+            case "burst" -> {
+                keep(230);
+                kept.subList(128, kept.size()).clear();
+                System.gc();
+            }
             case "churn" -> {
                 for (int i = 0; i < 50000; i++) {
                     garbage = new byte[64 << 10];
