@@ -56,16 +56,23 @@ pub fn run(bench: &Bench) -> Result<()> {
         command.env("PYTHONPATH", &peers).env("PYTHONHASHSEED", "0");
         command
     };
-    println!("CPU time of all processes, against the bare run.\n");
-    println!("| Tool | CPU time |\n|---|--:|");
+    println!("CPU time against the bare run. The peers work inside the program, or beside it.\n");
+    println!("| Tool | The program | All processes |\n|---|--:|--:|");
+    // `slowdown` would send small objects to malloc.
+    let job = words(&format!("env PYTHONMALLOC=pymalloc {PYTHON} {JOB}"));
     let bare = with_job(bench.command(&["env"]), PYTHON);
     for (name, flags, before) in ROWS.into_iter().filter(|row| bench.wants(row.0)) {
         let wrapper = flags.map_or_else(
             || bench.command(&["env"]),
             |flags| bench.record(flags, "python.ptally"),
         );
-        let ratio = measure::cpu_ratio(bench.runs, &with_job(wrapper, before), &bare)?;
-        println!("| {name} | {ratio:.2}x |");
+        if before == PYTHON {
+            let (own, all) = measure::slowdown(bench, wrapper, &job)?;
+            println!("| {name} | {own:.3}x | {all:.3}x |");
+        } else {
+            let all = measure::cpu_ratio(bench.runs, &with_job(wrapper, before), &bare)?;
+            println!("| {name} | | {all:.2}x |");
+        }
     }
     Ok(())
 }
