@@ -165,10 +165,10 @@ fn find_tid_offset() -> Option<usize> {
         (false, true) => (descriptor().zip(descriptor().skip(1)))
             .find(|&((at, word), (_, link))| at % 32 == 16 && word as u32 == tid && link > 4096)
             .map(|((at, _), _)| at),
-        // The descriptor starts with its own address.
-        (false, false) => descriptor()
-            .find(|&(at, word)| at == word)
-            .map(|(at, _)| at + 0x20),
+        // It is four words after the descriptor's own address. An empty list holds its own too.
+        (false, false) => (descriptor().zip(descriptor().skip(4)))
+            .find(|&((_, word), (start, own))| word as u32 == tid && own == start)
+            .map(|((at, _), _)| at),
     };
     found.map(|at| at.wrapping_sub(pointer))
 }
