@@ -21,18 +21,18 @@ def spin(seconds: float) -> None:
             pass
 
 
-def heavy() -> None:
-    spin(0.075)
+def heavy(unit: float) -> None:
+    spin(3 * unit)
 
 
-def light() -> None:
-    spin(0.025)
+def light(unit: float) -> None:
+    spin(unit)
 
 
 def rounds() -> None:
-    for _ in range(6):
-        heavy()
-        light()
+    for unit in (0.0231, 0.0293, 0.0347, 0.0419, 0.0531):  # Out of step with the kernel's ticks.
+        heavy(unit)
+        light(unit)
 
 
 def split() -> None:
