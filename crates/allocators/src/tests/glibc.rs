@@ -70,11 +70,28 @@ fn chunks_in_caches_look_used_but_are_not_live() {
     let heap = walk(&target(), "glibc malloc");
     assert_eq!(heap.blocks(), BLOCKS);
     assert_eq!([bytes(&heap.cached), heap.unsplit()], [0x28 + 0x18, 0]);
-    assert_eq!(heap.finding(Overhead::Fastbins), 0x20);
+    // This fastbin chunk keeps no page from the kernel.
+    let mut findings = heap.report.findings.iter();
+    assert!(findings.all(|finding| finding.kind != Overhead::Fastbins));
     // mallinfo2 counts all but the free chunk, the fastbin's and the top.
     assert_eq!(heap.counter(), TOP - HEAP - 0x100 - 0x20 + 40 * PAGE);
     // The top begins in the third of eight resident pages.
     assert_eq!(heap.report.predicted_release, Some(5 * PAGE));
+}
+
+#[test]
+fn fastbin_chunks_before_the_top_are_a_finding_of_their_whole_pages() {
+    let (mut target, top, mut next) = (target(), TOP + 5 * PAGE, 0);
+    for chunk in (TOP..top).step_by(0x80) {
+        target.write_words(chunk + 8, &[0x81, next ^ ((chunk + 16) >> 12)]);
+        next = chunk;
+    }
+    target.write_words(top + 8, &[(HEAP + HEAP_SIZE - top) | 1]);
+    target.write_words(DATA + 16 + 6 * 8, &[next]);
+    target.write_words(DATA + 96, &[top]);
+    let heap = walk(&target, "glibc malloc");
+    assert_eq!(heap.blocks(), BLOCKS);
+    assert_eq!(heap.finding(Overhead::Fastbins), 4 * PAGE);
 }
 
 #[test]

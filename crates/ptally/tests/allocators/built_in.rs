@@ -46,10 +46,18 @@ fn its_release_blocks_caches_and_variable_are_found() {
 }
 
 #[test]
-fn a_recording_counts_its_heap_as_unseen() {
-    let scratch = Scratch::new();
+fn a_recording_counts_its_heap_as_unseen_if_it_is_stripped() {
+    const LIBRARY: &str = "_polars_runtime_32/_polars_runtime.abi3.so";
+    let (scratch, whole) = (Scratch::new(), crate::support::tool("polars"));
+    let stripped = scratch.path("stripped");
+    let mut link = Command::new("cp");
+    stdout_of(link.arg("-rs").arg(whole.join(".")).arg(&stripped));
+    std::fs::remove_file(stripped.join(LIBRARY)).unwrap();
+    let mut strip = Command::new("strip");
+    stdout_of((strip.arg(whole.join(LIBRARY)).arg("-o")).arg(stripped.join(LIBRARY)));
     let mut record = scratch.ptally(&["record", "-q", "-e", "heap", "-o", "run.ptally", "--"]);
-    stdout_of(with_polars(&mut record).stdin(Stdio::null()));
+    with_polars(&mut record).env("PYTHONPATH", stripped);
+    stdout_of(record.stdin(Stdio::null()));
     let file = scratch.path("run.ptally");
     let ledger = explain(&[file.to_str().unwrap(), "--at", "end"]);
     assert_near("unseen", jemalloc_in(&ledger).unseen, KEPT, 1.0);
