@@ -20,6 +20,9 @@ const THREAD_ID: usize = 32;
 const REGISTERS: usize = 112;
 const PROCESS_ID: usize = 24;
 const NAME: Range<usize> = 40..56;
+const COMMAND_LINE: Range<usize> = 56..136;
+/// The kernel keeps this much of a process's name.
+const LONGEST_NAME: usize = 15;
 /// How many registers there are, and which is the stack pointer.
 const COUNT_AND_STACK: [usize; 2] = if cfg!(target_arch = "x86_64") {
     [27, 19]
@@ -43,6 +46,8 @@ pub(super) struct MappedFile {
 pub(super) struct Notes {
     pid: Pid,
     name: String,
+    /// The start of the command line, if a debugger took `name` from it.
+    command_line: Option<String>,
     page_size: Option<u64>,
     threads: Vec<Thread>,
     pub files: Vec<MappedFile>,
@@ -112,6 +117,13 @@ impl Notes {
                 self.pid = Pid(number(contents, PROCESS_ID, 4)? as u32);
                 let name = contents.get(NAME)?.split(|&byte| byte == 0).next()?;
                 self.name = String::from_utf8_lossy(name).into_owned();
+                // The kernel writes this note after the first thread's, and gdb before.
+                let line = contents
+                    .get(COMMAND_LINE)?
+                    .split(|&byte| byte == 0)
+                    .next()?;
+                self.command_line =
+                    (self.threads.is_empty()).then(|| String::from_utf8_lossy(line).into_owned());
             }
             NT_AUXV if self.landmarks.is_empty() => {
                 let all = words(contents);
@@ -145,8 +157,23 @@ impl Notes {
         Some(())
     }
 
+    /// gdb names a process by what follows the last slash in its first argument, over which a server
+    /// may have written a title. The title's first word is the program.
+    fn name_in_title(&self) -> Option<String> {
+        let (program, _) = self.command_line.as_ref()?.split_once(' ')?;
+        let spaced = format!("{program} ");
+        if self.files.iter().any(|file| file.path.starts_with(&spaced)) {
+            return None;
+        }
+        let name = program.rsplit('/').next()?.trim_end_matches(':');
+        (!name.is_empty()).then(|| name.chars().take(LONGEST_NAME).collect())
+    }
+
     /// A snapshot without its memory, if there is a thread.
     pub fn snapshot(&mut self) -> Option<Snapshot> {
+        if let Some(name) = self.name_in_title() {
+            self.name = name;
+        }
         let mut threads = std::mem::take(&mut self.threads);
         // The one that crashed comes first in the core.
         threads.sort_by_key(|thread| thread.id != self.pid.main_thread());
@@ -159,5 +186,37 @@ impl Notes {
             is_core: true,
             ..Snapshot::default()
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_title_does_not_rename_the_process() {
+        for (is_by_gdb, name, line, expected) in [
+            (true, "r.sock", "redis-server unix:/r.sock", "redis-server"),
+            (true, "nginx: worker", "nginx: worker", "nginx"),
+            (true, "app", "/opt/app --in /data", "app"),
+            (true, "app", "/my files/app", "app"),
+            (false, "job.py", "python3 job.py", "job.py"),
+        ] {
+            let mut about = [0; COMMAND_LINE.end];
+            about[NAME][..name.len()].copy_from_slice(name.as_bytes());
+            about[COMMAND_LINE][..line.len()].copy_from_slice(line.as_bytes());
+            let mut order = [(NT_PRSTATUS, &[0; 512][..]), (NT_PRPSINFO, &about[..])];
+            order.rotate_left(usize::from(is_by_gdb));
+            let mut notes = Notes::default();
+            for (kind, contents) in order {
+                notes.add_note(kind, contents).unwrap();
+            }
+            notes.files.push(MappedFile {
+                range: Range::of(0..0),
+                offset: 0,
+                path: "/my files/app".to_owned(),
+            });
+            assert_eq!(notes.snapshot().unwrap().name, expected);
+        }
     }
 }
