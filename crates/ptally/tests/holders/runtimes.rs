@@ -154,3 +154,30 @@ fn variables_and_goroutines_of_the_systems_go_hold_their_objects() {
 fn variables_and_goroutines_of_a_recent_go_hold_their_objects() {
     check_go(&conda("go/bin/go"));
 }
+
+#[test]
+fn a_class_or_a_slot_that_input_named_is_neither_shown_nor_saved() {
+    const SCRIPT: &str = "import sys
+word = sys.argv[1]
+def make(name, slot):
+    made = type(name, (), {'__slots__': (slot,)})
+    all = [made() for _ in range(2000)]
+    for one in all: setattr(one, slot, bytes(1000))
+    return all
+ASCII, OTHER = make(word + 'type', word + 'slot'), make(word + '\\xe9', word + '\\xe8')
+WRITTEN = make('Written', 'payload')
+print(flush=True)
+sys.stdin.read()";
+    let scratch = Scratch::new();
+    let arguments = ["-c", SCRIPT, crate::SECRET];
+    let mut program = Running::start(&mut scratch.command("/usr/bin/python3", &arguments));
+    program.line();
+    let holders = ["holders", &program.pid(), "--all", "-o", "saved.ptally"];
+    let text = stdout_of(&mut scratch.ptally(&holders));
+    for name in ["× (class named at run time)", "× Written", "payload"] {
+        assert!(text.contains(name), "{name}: {text}");
+    }
+    assert!(!text.contains(crate::SECRET), "{text}");
+    let file = std::fs::read(scratch.path("saved.ptally")).unwrap();
+    assert!(!String::from_utf8_lossy(&file).contains(crate::SECRET));
+}

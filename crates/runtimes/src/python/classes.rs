@@ -1,12 +1,13 @@
 //! What a type says of the references in its objects.
 
-use super::types::{LONGEST_NAME, Type};
+use super::names;
+use super::types::Type;
 use ptally_process::{Address, Process, WORD};
 
 /// Offsets in `PyTypeObject`.
 const BASIC_SIZE: u64 = 32;
 const ITEM_SIZE: u64 = 40;
-const BUFFER_METHODS: u64 = 160;
+pub(super) const BUFFER_METHODS: u64 = 160;
 const WEAK_LIST_OFFSET: u64 = 208;
 const MEMBERS: u64 = 240;
 const BASE: u64 = 256;
@@ -17,7 +18,7 @@ const SHARED_KEYS: u64 = 40;
 const LARGEST_TYPE: u64 = 1024;
 const INLINE_VALUES: u64 = 1 << 2;
 const MANAGED_DICTIONARY: u64 = 1 << 4;
-const MADE_AT_RUN_TIME: u64 = 1 << 9;
+pub(super) const MADE_AT_RUN_TIME: u64 = 1 << 9;
 const FAMILY_FLAGS: [(u64, Family); 7] = [
     (1 << 24, Family::Plain),
     (1 << 25, Family::List),
@@ -177,9 +178,7 @@ fn members(process: &Process, own: Address, prefix: u64) -> Vec<(u64, String)> {
         .filter(|&(_, kind, offset)| {
             OBJECT_MEMBERS.contains(&kind) && (2 * WORD..LARGEST_OBJECT).contains(&offset)
         })
-        .filter_map(|(name, _, offset)| {
-            Some((prefix + offset, process.c_string(name, LONGEST_NAME)?))
-        })
+        .filter_map(|(name, _, offset)| Some((prefix + offset, names::of_member(process, name)?)))
         .filter(|(_, name)| name != "__dict__")
         .collect()
 }

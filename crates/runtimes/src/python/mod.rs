@@ -9,6 +9,7 @@ pub(crate) mod collector;
 mod frames;
 mod interpreters;
 pub(crate) mod locals;
+mod names;
 pub(crate) mod objects;
 mod pool_blocks;
 mod types;

@@ -7,13 +7,13 @@ use super::types::{LONGEST_NAME, TYPE_OF_OBJECT, Types};
 use ptally_process::{Address, AddressRange, Process, Runs, WORD};
 use std::ops::Range;
 
-const LENGTH: u64 = 16;
+pub(super) const LENGTH: u64 = 16;
 const LIST_ITEMS: u64 = 24;
 const MODULE_DICTIONARY: u64 = 16;
 const DICTIONARY_KEYS: u64 = 32;
 const DICTIONARY_VALUES: u64 = 40;
-const TEXT_STATE: u64 = 32;
-const INTERNED: u32 = 3;
+pub(super) const TEXT_STATE: u64 = 32;
+pub(super) const INTERNED: u32 = 3;
 const COMPACT: u32 = 1 << 5;
 const ASCII: u32 = 1 << 6;
 /// How far before an object its managed dictionary is, and in 3.11 its values.

@@ -1,12 +1,13 @@
 //! Tells which object a block holds, by the type that it points to.
 
+use super::names;
 use ptally_process::{Address, Process, Runs, WORD};
 use rustc_hash::FxHashMap;
 
 /// Offsets in `PyTypeObject`.
 pub(super) const TYPE_OF_OBJECT: u64 = 8;
-const TYPE_NAME: u64 = 24;
-const TYPE_FLAGS: u64 = 168;
+pub(super) const TYPE_NAME: u64 = 24;
+pub(super) const TYPE_FLAGS: u64 = 168;
 /// Each of these puts two words before an object: the collector's links, and a managed
 /// dictionary or list of weak references.
 const PREFIX_FLAGS: [u64; 2] = [1 << 14, 1 << 4 | 1 << 3];
@@ -102,7 +103,7 @@ impl<'a> Types<'a> {
         let prefixes = PREFIX_FLAGS.iter().filter(|&mask| flags & mask != 0);
         self.all.push(Type {
             address,
-            name: process.c_string(process.pointer(address + TYPE_NAME)?, LONGEST_NAME)?,
+            name: names::of_type(process, address, flags)?,
             flags,
             prefix: prefixes.count() as u64 * PREFIX_SIZE,
         });
