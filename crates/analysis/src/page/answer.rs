@@ -74,7 +74,8 @@ fn leader(profile: &Profile, answer: &Answer) -> Option<Value> {
         first.own.value >= whole / LEAST_PARTS && first.own.value.unsigned_abs() > 2 * error;
     let culprits = answer.findings.iter().flat_map(|found| &found.stacks);
     let mut blamed = culprits.filter_map(|row| row.stack.lines.first());
-    let is_told = metric.unit() == Unit::Bytes && blamed.any(|line| *line == first.line);
+    let is_told =
+        metric.unit() == Unit::Bytes && blamed.any(|line| line.function() == first.line.function());
     // What is mapped may be mere address space. A finding speaks of it if it is resident.
     (is_clear && !is_told && metric != Metric::Mapped).then(|| {
         json!({

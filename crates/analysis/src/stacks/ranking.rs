@@ -22,7 +22,7 @@ pub struct StackRow {
 /// A function's figure.
 #[derive(Clone, Debug)]
 pub struct FunctionRow {
-    /// Its line that has the most of `own`.
+    /// Its line that has nine tenths of `own`, or else the function at no line in particular.
     pub line: Rc<Line>,
     /// Of the stacks that lead with it.
     pub own: Amount,
@@ -157,7 +157,7 @@ impl Ranking {
         }
         lines.sort_by_key(|(_, amount)| Reverse(amount.value));
         let (mut known, mut functions) = (FxHashMap::default(), Vec::new());
-        for (line, amount) in lines {
+        for &(line, amount) in &lines {
             let at = *known.entry(line.function()).or_insert(functions.len());
             functions.extend((at == functions.len()).then(|| FunctionRow {
                 line: Rc::clone(line),
@@ -165,6 +165,13 @@ impl Ranking {
                 total: Amount::default(),
             }));
             functions[at].own += amount;
+        }
+        for (line, amount) in lines {
+            let function = &mut functions[known[&line.function()]];
+            let is_part = i128::from(amount.value) * 10 < i128::from(function.own.value) * 9;
+            if is_part && Rc::ptr_eq(line, &function.line) {
+                function.line = Rc::new(line.without_number());
+            }
         }
         let (mut of_line, mut seen) = (FxHashMap::default(), FxHashSet::<usize>::default());
         for row in &self.rows {

@@ -182,7 +182,7 @@ fn stacks_that_read_the_same_are_one_and_a_function_counts_once_in_each() {
         functions.map(|row| format!("{} {} {}", row.line, row.own.value, row.total.value));
     assert_eq!(
         functions.collect::<Vec<_>>(),
-        ["a.c:7 load 11 17", "a.c:2 parse 6 8"]
+        ["a.c load 11 17", "a.c:2 parse 6 8"]
     );
 }
 
