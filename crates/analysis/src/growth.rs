@@ -5,6 +5,7 @@
 //! fills and levels off, and one large step all fail that test. Only what the stack never gives
 //! back counts, so a table that is built up and then freed is no finding.
 
+use crate::attached::NetChange;
 use crate::coverage::Coverage;
 use crate::stacks::{Blamed, Line, Ranking, Reader, StackRow, blame};
 use anyhow::Result;
@@ -139,7 +140,13 @@ impl Search<'_> {
                     if let Some((.., held)) = held {
                         cause.measure(held, &sites);
                     }
-                    found.push(cause);
+                    // What takes the place of blocks from before attaching only seems to grow.
+                    let is_turnover = metric == Metric::Live
+                        && NetChange::of(reader.recording, upid)?
+                            .is_some_and(|net| net.growth() < cause.bytes() / 4);
+                    if !is_turnover {
+                        found.push(cause);
+                    }
                 }
             }
         }

@@ -6,6 +6,7 @@
 
 pub mod annotate;
 pub mod answer;
+mod attached;
 pub mod budget;
 mod cores;
 pub mod coverage;

@@ -2,6 +2,7 @@
 
 use super::{Answer, LargeRow, Profile};
 use crate::Source;
+use crate::attached::{NetChange, earlier};
 use crate::coverage::{ProcessName, whose};
 use crate::live::Group;
 use crate::moment::When;
@@ -9,8 +10,9 @@ use crate::stacks::blame;
 use anyhow::Result;
 use ptally_base::units::{elapsed, size};
 use ptally_formats::about_memory;
-use ptally_ledger::{Explanation, Incomplete, path};
-use ptally_store::{Metric, Process, key};
+use ptally_ledger::{Explanation, Incomplete};
+use ptally_store::{At, Metric, Process, key};
+use std::cmp::Ordering;
 
 fn percent(part: u64, whole: u64) -> String {
     // Only all of it is 100%.
@@ -83,6 +85,16 @@ fn mostly(profile: &Profile, bytes: u64) -> Option<String> {
     })
 }
 
+/// Such as `grew by 2.0 MiB, to 9.0 MiB`.
+fn change(net: &NetChange) -> String {
+    let (by, to) = (size(net.after.abs_diff(net.before)), size(net.after));
+    match net.after.cmp(&net.before) {
+        Ordering::Greater => format!("grew by {by}, to {to}"),
+        Ordering::Less => format!("shrank by {by}, to {to}"),
+        Ordering::Equal => format!("stayed at {to}"),
+    }
+}
+
 pub(super) fn of_recording(
     answer: &Answer,
     source: &Source,
@@ -120,18 +132,29 @@ pub(super) fn of_recording(
     if let Some(attached) = recording.number(key::ATTACHED)?
         && moment.asked_time().is_none()
     {
-        let time = elapsed(attached, recording.number(key::END)?.unwrap_or(attached));
+        let (upid, who) = (moment.process.upid, name(&(&moment.process).into()));
+        let head = match NetChange::of(recording, upid)? {
+            Some(net) => format!(
+                "In the {} since attaching, the heap of {who} {}.",
+                elapsed(attached, net.until),
+                change(&net)
+            ),
+            None => format!("The net change in the heap of {who} was not measured."),
+        };
+        // Every figure is of the end, also where the heap was larger before.
+        let ledgers = recording.ledgers()?;
+        let last = At::End.choose(&ledgers, upid, 0).unwrap_or(&moment.info);
+        let ledger = &recording.explanation(last.id)?;
         let since = answer.memory.as_ref();
         let kept = since.map_or(0, |since| since.ranking.total.value.unsigned_abs());
         return Ok(format!(
-            "In the {time} since attaching, the heap of {} grew by {}{}; of its {} of RSS, {} was allocated earlier and has no stacks.",
-            name(&(&moment.process).into()),
+            "{head} {} was allocated since attaching and is still live{}; of its {} of RSS at the end, {} was allocated earlier and has no stacks.",
             size(kept),
             since
                 .and_then(|since| mostly(since, kept))
                 .unwrap_or_default(),
             size(ledger.rss),
-            size(ledger.resident_under(path::EARLIER)),
+            size(earlier(recording, upid, ledger)?),
         ));
     }
     let of_row = (answer.memory.as_ref()).zip(row).filter(|(profile, row)| {

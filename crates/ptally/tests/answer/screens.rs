@@ -58,7 +58,7 @@ fn a_recording_of_a_running_process_leads_with_what_it_kept_since() {
     stdout_of(&mut scratch.command("sqlite3", &["run.ptally", attach]));
     let text = run(&scratch, "report run.ptally");
     for words in [
-        "since attaching, the heap of app grew by 50.0 MiB, mostly from one_cause.c handle_request",
+        "50.0 MiB was allocated since attaching and is still live, mostly from one_cause.c handle_request",
         "900.0 MiB was allocated earlier",
     ] {
         assert!(text.lines().next().unwrap().contains(words), "{text}");

@@ -161,3 +161,44 @@ fn an_exec_ends_the_image_and_is_listed() {
     detach(ptally);
     assert_eq!(ask(&mut program, "echo"), "echo");
 }
+
+#[test]
+fn turnover_is_no_growth_and_older_python_objects_are_earlier() {
+    const SCRIPT: &str = "import sys, time
+small = [bytes(95) for _ in range(160 << 10)]
+large = [b'x' * (64 << 10) for _ in range(640)]
+print('ready', flush=True)
+sys.stdin.readline()
+del large[320:]
+for n in range(160):
+    large[n] = b'y' * ((64 << 10) + n % 2)
+    time.sleep(.02)
+print('done', flush=True)
+sys.stdin.read()";
+    let scratch = Scratch::new();
+    let mut program = start(&mut scratch.command("/usr/bin/python3", &["-c", SCRIPT]));
+    let ptally = Running::start(&mut recorder(&scratch, &program.pid(), "--exact"));
+    eventually("it is attached", || {
+        let attached = "select count(*) from metadata where name = 'heap_attached_ts'";
+        let walked = "select count(*) > 0 from ledger where reason = 'periodic'";
+        [attached, walked].map(|query| sql(&scratch, query)) == ["1", "1"]
+    });
+    assert_eq!(ask(&mut program, ""), "done");
+    detach(ptally);
+    let report = stdout_of(&mut scratch.ptally(&["report", RECORDING]));
+    let is_near = |after: &str, mib: f64| {
+        let figure = report.split_once(after).and_then(|(_, rest)| {
+            let (number, _) = rest.split_once(" MiB")?;
+            number.parse::<f64>().ok()
+        });
+        figure.is_some_and(|figure| (figure - mib).abs() < mib / 10.0)
+    };
+    assert!(is_near("shrank by ", 20.0), "{report}");
+    assert!(is_near("MiB. ", 10.0), "{report}");
+    // 10 MiB of large objects, 20 MiB of small ones, their list, and the interpreter's own.
+    assert!(is_near("of RSS at the end, ", 33.5), "{report}");
+    assert!(
+        !report.contains("never freed") && !report.contains("grows"),
+        "{report}"
+    );
+}
