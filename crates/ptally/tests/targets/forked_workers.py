@@ -13,9 +13,10 @@ import mmap
 import os
 import random
 import sys
+from collections.abc import Iterable
 
 
-def load(worker: int = 0) -> list[object]:
+def load(worker: int = 0) -> "list[Iterable[object]]":
     if "table" in sys.argv:
         return [random.Random(1).randbytes(20 << 20)]
     count = 120_000 + 40_000 * worker * ("uneven" in sys.argv)

@@ -23,7 +23,7 @@ class Slotted:
 
 
 class Registry:
-    everything: "typing.ClassVar[list[bytes]]" = []
+    everything: typing.ClassVar[list[bytes]] = []
 
 
 def leak_cycles() -> None:
