@@ -50,9 +50,14 @@ impl Finder<'_, '_, '_> {
             .iter()
             .find(|region| region.name == "[stack]");
         let mut initial = initial.map(|region| region.range());
+        // Go runs only its scheduler and collector on these stacks, which leave stale words.
+        let rank = match self.scanner.heaps.go {
+            Some(_) => Rank::Runtime,
+            None => Rank::Stacks,
+        };
         for thread in process.threads() {
             let descriptor = descriptors.get(&thread.id).copied();
-            let root = Root::named(Rank::Stacks, &[THREADS, &thread.name, STACK]);
+            let root = Root::named(rank, &[THREADS, &thread.name, STACK]);
             let own = descriptor.and_then(|descriptor| descriptor.stack.clone());
             // Only the first thread has the initial stack, unless it came from a fork.
             let stack = own.or(initial.take()).or_else(|| self.stack_around(thread));
