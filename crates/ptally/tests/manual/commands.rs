@@ -32,7 +32,7 @@ fn prepared() -> Scratch {
         ("LD_PRELOAD", "libprofiler.so.0"),
         ("CPUPROFILE", "cpu.prof"),
     ];
-    stdout_of(scratch.command("./server", &[]).envs(profiled));
+    stdout_of(scratch.command("./server", &["spin"]).envs(profiled));
     scratch
 }
 

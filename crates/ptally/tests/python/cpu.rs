@@ -1,5 +1,5 @@
 use crate::support::{Running, Scratch, eventually, target_source};
-use crate::{Recorded, SYSTEM};
+use crate::{Recorded, SYSTEM, release};
 use std::path::Path;
 
 fn assert_split(run: &Recorded, what: &str) {
@@ -39,6 +39,15 @@ pub fn check_split(python: &Path, engine: &str) {
 fn alone_callers_that_burn_three_to_one_are_told_apart_by_every_engine() {
     for engine in ["perf", "timers", "ptrace"] {
         check_split(Path::new(SYSTEM), engine);
+    }
+}
+
+/// Timers fire only at the kernel's ticks, which a thread that shares its core meets by chance.
+#[test]
+#[ignore = "scripts/test-conda runs it"]
+fn alone_timers_tell_them_apart_in_other_releases() {
+    for version in ["3.9", "3.10", "3.12", "3.13", "3.14"] {
+        check_split(&release(version), "timers");
     }
 }
 

@@ -77,9 +77,7 @@ macro_rules! releases {
             heap::check_places(&python);
             heap::check_pinned(&python);
             cpu::check_system_calls(&python);
-            for engine in ["perf", "timers"] {
-                cpu::check_split(&python, engine);
-            }
+            cpu::check_split(&python, "perf");
         }
     )*};
 }

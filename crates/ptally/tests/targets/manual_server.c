@@ -19,7 +19,8 @@ int main(int argc, char **argv) {
         fflush(stdout);
         return getchar() != EOF;
     }
-    while (clock() < CLOCKS_PER_SEC / 5)
+    /* With "spin" it asks no clock: one sample in the vdso can make `pprof -disasm` find nothing. */
+    for (int round = 0; argc > 1 && !strcmp(argv[1], "spin") ? round < 600 : clock() < CLOCKS_PER_SEC / 5; round++)
         for (volatile int step = 0; step < STEPS; step++)
             ;
     return 0;
