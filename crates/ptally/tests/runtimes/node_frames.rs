@@ -319,7 +319,9 @@ fn timers_and_ptrace_read_javascript_too() {
 }
 
 fn check_other_code(node: &Path) {
-    let stacks = Recorded::new("-e cpu", node, &[&script("js_other_code.js")]).stacks(CPU);
+    // A loop that Maglev has inlined counts for its caller, for as long as TurboFan takes.
+    let args = ["--no-maglev-inlining", &script("js_other_code.js")];
+    let stacks = Recorded::new("-e cpu", node, &args).stacks(CPU);
     for (caller, code) in [
         ("matching", "[RegExp]"),
         ("spinning", "[WebAssembly]"),
