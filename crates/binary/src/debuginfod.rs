@@ -5,7 +5,6 @@
 
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
 use std::time::Duration;
 use std::{env, fs};
 
@@ -113,7 +112,6 @@ impl Debuginfod {
         let mut partial = tempfile::NamedTempFile::new_in(&self.cache)?;
         let found = match url.strip_prefix("file://") {
             Some(local) => fs::copy(local, partial.path()).is_ok(),
-            None if url.starts_with("https:") => self.get_with_curl(url, partial.path())?,
             None => self
                 .get(url)?
                 .map(|mut body| io::copy(&mut body, &mut partial))
@@ -133,49 +131,16 @@ impl Debuginfod {
     }
 
     fn get(&self, url: &str) -> io::Result<Option<impl Read>> {
-        let request = ureq::get(url)
-            .config()
+        let config = ureq::Agent::config_builder()
+            .tls_config(ptally_http::tls())
             .timeout_connect(Some(self.timeout))
             .timeout_recv_response(Some(self.timeout))
             .timeout_global(Some(self.timeout * TIMEOUTS_PER_DOWNLOAD));
-        match request.build().call() {
+        match config.build().new_agent().get(url).call() {
             Ok(response) => Ok(Some(response.into_body().into_reader())),
             Err(ureq::Error::StatusCode(NOT_FOUND)) => Ok(None),
             Err(error) => Err(io::Error::other(error)),
         }
-    }
-
-    /// TLS is left to curl, which knows the system's certificates and gets its security updates.
-    fn get_with_curl(&self, url: &str, to: &Path) -> io::Result<bool> {
-        let seconds = self.timeout.as_secs().to_string();
-        let ran = Command::new("curl")
-            .args([
-                "--silent",
-                "--show-error",
-                "--fail",
-                "--location",
-                "--write-out",
-                "%{http_code}",
-            ])
-            .args([
-                "--connect-timeout",
-                &seconds,
-                "--speed-time",
-                &seconds,
-                "--url",
-                url,
-                "--output",
-            ])
-            .arg(to)
-            .stdin(Stdio::null())
-            .output()
-            .map_err(|error| io::Error::other(format!("https needs curl: {error}")))?;
-        if ran.status.success() || ran.stdout == NOT_FOUND.to_string().as_bytes() {
-            return Ok(ran.status.success());
-        }
-        Err(io::Error::other(
-            String::from_utf8_lossy(&ran.stderr).trim(),
-        ))
     }
 }
 
