@@ -1,9 +1,11 @@
 //! What changed between two moments: the data behind every form of `diff`.
 
 mod censuses;
+mod json;
 mod stacks;
 
 pub use censuses::{CensusChange, GroupChange, GroupSize};
+pub use json::write_json;
 pub use stacks::{MatchedStacks, ProfileChange, StackChange};
 
 use crate::coverage::Gap;

@@ -1,7 +1,6 @@
 //! `ptally diff`: what changed between two runs, or two moments of one.
 
 mod holders;
-mod json;
 mod text;
 
 use crate::flags::{metric_parser, parse_at};
@@ -79,7 +78,7 @@ impl Args {
             });
         }
         if self.json {
-            return json::write(out, &difference);
+            return ptally_analysis::diff::write_json(out, &difference);
         }
         let extent = text::Extent {
             all: self.all,

@@ -1,18 +1,17 @@
 //! `ptally map`: the address space, each region with its owner.
 
-mod json;
 mod text;
 
 use crate::flags::{parse_at, refuse_moment};
 use crate::render::{self, ledger::write_notes};
 use anyhow::{bail, ensure};
-use json::Json;
 use ptally_analysis::ledgers::{self, Wanted};
 use ptally_analysis::live::Depth;
 use ptally_analysis::owners::Rules;
 use ptally_analysis::{Content, Expected, open_under};
 use ptally_base::Diagnostic;
 use ptally_formats::json_line;
+use ptally_formats::map_json::MapJson;
 use ptally_ledger::Explanation;
 use ptally_ledger::fold::{self, Row};
 use ptally_process::Address;
@@ -114,7 +113,7 @@ impl Args {
             rows = vec![row_at(rows, address)?];
         }
         if self.json {
-            return Ok(json_line::write(out, &Json::new(&map, &rows))?);
+            return Ok(json_line::write(out, &MapJson::new(&map, &rows))?);
         }
         if !map.is_totals_only {
             write_rows(out, &map, &rows, !self.no_fold)?;

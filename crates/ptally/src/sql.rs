@@ -1,14 +1,12 @@
 //! `ptally sql`: the user's own queries.
 
-mod table;
-
 use crate::render;
 use anyhow::{Result, ensure};
 use ptally_analysis::{Expected, open};
 use ptally_base::Diagnostic;
+use ptally_formats::rows::{write_csv, write_json, write_table};
 use std::io::{self, IsTerminal, Read, Write};
 use std::path::PathBuf;
-use table::{write_csv, write_json, write_table};
 
 const LIST_TABLES: &str = "SELECT s.name, s.type, (SELECT group_concat(name, ', ') FROM pragma_table_xinfo(s.name)) AS columns
     FROM sqlite_schema s WHERE s.type IN ('table', 'view') ORDER BY s.type DESC, s.name";

@@ -1,7 +1,7 @@
 //! A query's rows as a table, as CSV or as JSON.
 
+use crate::json_line;
 use ptally_base::printable;
-use ptally_formats::json_line;
 use ptally_store::{Cell, Rows};
 use serde_json::{Value, json};
 use std::borrow::Cow;
@@ -36,6 +36,7 @@ fn without_formula(text: &str) -> Cow<'_, str> {
     }
 }
 
+/// Writes CSV in which no text is a formula.
 pub fn write_csv(out: &mut dyn Write, rows: &Rows) -> io::Result<()> {
     let field = |text: String| {
         // In much of the world a spreadsheet splits lines at semicolons.
@@ -60,6 +61,7 @@ pub fn write_csv(out: &mut dyn Write, rows: &Rows) -> io::Result<()> {
     })
 }
 
+/// Writes one object, with the columns' names and an object for each row.
 pub fn write_json(out: &mut dyn Write, rows: &Rows) -> io::Result<()> {
     let value = |cell: &Cell| match cell {
         Cell::Null => Value::Null,
@@ -81,6 +83,7 @@ pub fn write_json(out: &mut dyn Write, rows: &Rows) -> io::Result<()> {
     json_line::write(out, &whole)
 }
 
+/// Writes aligned columns.
 pub fn write_table(out: &mut dyn Write, rows: &Rows) -> io::Result<()> {
     /// A longer value sticks out rather than widen every line.
     const WIDEST: usize = 60;

@@ -1,7 +1,7 @@
 //! A map as JSON.
 
+use crate::json;
 use ptally_base::Mirror;
-use ptally_formats::json;
 use ptally_ledger::Explanation;
 use ptally_ledger::fold::{self, Row};
 use ptally_process::{Pid, Share};
@@ -9,8 +9,9 @@ use serde::Serialize;
 
 const JSON_VERSION: u32 = 1;
 
+/// What `map --json` prints.
 #[derive(Serialize)]
-pub struct Json<'a> {
+pub struct MapJson<'a> {
     version: u32,
     pid: Pid,
     name: &'a str,
@@ -48,7 +49,8 @@ struct JsonTotal<'a> {
     sizes: json::MapTotals,
 }
 
-impl<'a> Json<'a> {
+impl<'a> MapJson<'a> {
+    /// `rows` are the regions of `map`, folded or not.
     pub fn new(map: &'a Explanation, rows: &'a [Row]) -> Self {
         let mut regions = Vec::with_capacity(rows.len());
         for (number, group) in rows.chunk_by(Row::is_continued_by).enumerate() {

@@ -1,6 +1,6 @@
 //! A [`Difference`] as JSON.
 
-use ptally_analysis::diff::{
+use super::{
     CensusChange, Difference, GroupChange, GroupSize, MatchedStacks, ProfileChange, Side,
     StackChange,
 };
@@ -14,7 +14,8 @@ use std::io::Write;
 
 const JSON_VERSION: u32 = 1;
 
-pub fn write(out: &mut dyn Write, difference: &Difference) -> anyhow::Result<()> {
+/// Writes what `diff --json` prints.
+pub fn write_json(out: &mut dyn Write, difference: &Difference) -> anyhow::Result<()> {
     let side = |side: &Side| {
         let ledger = side.ledger.as_ref();
         json!({
