@@ -49,7 +49,18 @@ pub(super) fn info<T: Info>(pid: u32, argument: u64) -> io::Result<T> {
     Ok(unsafe { info.assume_init() })
 }
 
-/// The first region at or above `address`; `None` after the last.
+/// What a running process is called, and how it runs. Any user may ask.
+pub(super) fn about(pid: u32) -> io::Result<libc::proc_bsdshortinfo> {
+    info(pid, 0)
+}
+
+/// Whether it is x86-64 code that Rosetta translates.
+pub(super) fn is_translated(about: &libc::proc_bsdshortinfo) -> bool {
+    const ROSETTA: u32 = 0x200_0000;
+    about.pbsi_flags & ROSETTA != 0
+}
+
+/// The first region at or above `address`; `None` after the last, or once the process has no map.
 pub(super) fn region_from(pid: u32, address: u64) -> io::Result<Option<RawRegion>> {
     let libc::proc_regionwithpathinfo {
         prp_prinfo: region,

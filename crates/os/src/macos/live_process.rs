@@ -1,6 +1,7 @@
 //! A running process as a ledger's target.
 
-use super::{libproc, regions};
+use super::libproc;
+use super::regions::{Listing, SMALLEST_PAGE};
 use crate::{OpenError, ProcessEntry};
 use ptally_process::{Pid, Snapshot, Target};
 use std::io;
@@ -34,13 +35,22 @@ pub fn open(pid: Pid) -> Result<LiveProcess, OpenError> {
             what: "a zombie",
         });
     }
-    let page_size = libproc::page_size();
-    let regions = regions::list(page_size, |at| libproc::region_from(pid.0, at)).map_err(failed)?;
+    let page_size = match libproc::is_translated(&about) {
+        true => SMALLEST_PAGE,
+        false => libproc::page_size(),
+    };
+    let listing = Listing::read(page_size, |at| libproc::region_from(pid.0, at)).map_err(failed)?;
+    // To the walk, a process that is ending looks like the end of its map.
+    const IN_EXIT: u32 = 4;
+    if libproc::about(pid.0).map_err(failed)?.pbsi_flags & IN_EXIT != 0 {
+        return Err(OpenError::Gone(pid));
+    }
     let mut notes = vec![
         "macOS counts a region's pages that are in memory, whoever brought them in, and the \
          heap is split by malloc's size classes, not into used and free"
             .to_owned(),
     ];
+    notes.extend(listing.uncounted_note());
     let task = libproc::info::<libc::proc_taskinfo>(pid.0, 0).ok();
     if let (Some(task), Some(footprint)) = (task, libproc::physical_footprint(pid.0)) {
         notes.push(format!(
@@ -53,8 +63,8 @@ pub fn open(pid: Pid) -> Result<LiveProcess, OpenError> {
     Ok(LiveProcess(Snapshot {
         pid,
         name,
-        page_size,
-        regions,
+        page_size: listing.page_size,
+        regions: listing.regions,
         notes,
         ..Snapshot::default()
     }))
@@ -62,13 +72,13 @@ pub fn open(pid: Pid) -> Result<LiveProcess, OpenError> {
 
 /// Whether `pid` exists and is no zombie.
 pub fn is_running(pid: Pid) -> bool {
-    libproc::info::<libc::proc_bsdshortinfo>(pid.0, 0).is_ok()
+    libproc::about(pid.0).is_ok()
 }
 
 /// Lists the running processes. Those of other users have no resident size.
 pub fn processes() -> io::Result<Vec<ProcessEntry>> {
     let entry = |pid| {
-        let about: libc::proc_bsdshortinfo = libproc::info(pid, 0).ok()?;
+        let about = libproc::about(pid).ok()?;
         let task = libproc::info::<libc::proc_taskinfo>(pid, 0);
         Some(ProcessEntry {
             pid: Pid(pid),

@@ -4,6 +4,7 @@
 //! folds neighbours that are alike, and `--no-fold` gives the pieces back.
 
 use super::tags;
+use ptally_base::units::size;
 use ptally_process::{Address, Protection, Region, Share};
 
 use std::io;
@@ -11,6 +12,10 @@ use std::io;
 /// `PROC_REGION_SUBMAP`: the region stands for a map that processes share.
 const SUBMAP: u32 = 1;
 const STACK_TAG: u32 = 30;
+/// The type of a submap. libproc does not look inside one, and gives every count as 0.
+const UNCOUNTED: &str = "shared cache (pages not counted)";
+/// That of a process under Rosetta, and of any on an Intel processor.
+pub(super) const SMALLEST_PAGE: u64 = 4096;
 
 /// A `proc_regionwithpathinfo`.
 #[derive(Clone, Default)]
@@ -30,23 +35,56 @@ pub(super) struct RawRegion {
     pub path: String,
 }
 
-/// All regions, given a way to ask for the first one at or above an address.
-pub(super) fn list(
-    page_size: u64,
-    mut region_from: impl FnMut(u64) -> io::Result<Option<RawRegion>>,
-) -> io::Result<Vec<Region>> {
-    let mut regions: Vec<Region> = Vec::new();
-    let mut at = 0;
-    while let Some(raw) = region_from(at)? {
-        let Some(end) = raw.start.checked_add(raw.size).filter(|&end| end > at) else {
-            break;
+/// A process's regions.
+pub(super) struct Listing {
+    pub regions: Vec<Region>,
+    /// The unit of the kernel's counts: the smaller of our page size and the process's.
+    pub page_size: u64,
+}
+
+impl Listing {
+    /// Walks the map, given a way to ask for the first region at or above an address. The process's
+    /// pages are taken to have `page_size`, unless a region shows that they are smaller.
+    pub fn read(
+        page_size: u64,
+        mut region_from: impl FnMut(u64) -> io::Result<Option<RawRegion>>,
+    ) -> io::Result<Self> {
+        let mut found: Vec<RawRegion> = Vec::new();
+        let mut at = 0;
+        while let Some(raw) = region_from(at)? {
+            let Some(end) = raw.start.checked_add(raw.size).filter(|&end| end > at) else {
+                break;
+            };
+            at = end;
+            // A region that grew while we walked comes again, and covers its old self.
+            while (found.pop_if(|last| last.start + last.size > raw.start)).is_some() {}
+            found.push(raw);
+        }
+        let is_aligned = |raw: &RawRegion| (raw.start | raw.size).is_multiple_of(page_size);
+        let page_size = match found.iter().all(is_aligned) {
+            true => page_size,
+            false => SMALLEST_PAGE,
         };
-        at = end;
-        // A region that grew while we walked comes again, and covers its old self.
-        while regions.pop_if(|last| last.end.0 > raw.start).is_some() {}
-        regions.extend(convert(raw, page_size));
+        let regions = found.into_iter().filter_map(|raw| convert(raw, page_size));
+        Ok(Self {
+            regions: regions.collect(),
+            page_size,
+        })
     }
-    Ok(regions)
+
+    /// Says how much of the address space has no counts.
+    pub fn uncounted_note(&self) -> Option<String> {
+        let is_uncounted = |region: &&Region| region.tag.as_deref() == Some(UNCOUNTED);
+        let bytes: u64 = (self.regions.iter().filter(is_uncounted).map(Region::size)).sum();
+        (bytes > 0).then(|| {
+            format!(
+                "the system's libraries map {} from a cache that all processes share; macOS does \
+                 not say how much of it is resident, so only the pages that this process has \
+                 copied are in the total",
+                size(bytes)
+            )
+        })
+    }
 }
 
 /// Leaves out the holes that the kernel keeps others from using, such as page zero.
@@ -64,9 +102,11 @@ fn convert(raw: RawRegion, page_size: u64) -> Option<Region> {
     }
     let bytes = |pages: u32| (u64::from(pages) * page_size).min(raw.size);
     let is_file = !raw.path.is_empty();
+    // The shared cache has a pager and no file, so its copied data has no path.
+    let is_backed = is_file || tags::kind(raw.user_tag) == tags::SHARED_CACHE;
     let tag = match raw.user_tag {
         _ if is_file => None,
-        _ if raw.flags & SUBMAP != 0 => Some("dyld shared cache".into()),
+        _ if raw.flags & SUBMAP != 0 => Some(UNCOUNTED.into()),
         STACK_TAG if raw.protection == 0 => Some("STACK GUARD".into()),
         tag => Some(tags::kind(tag).into()),
     };
@@ -76,11 +116,12 @@ fn convert(raw: RawRegion, page_size: u64) -> Option<Region> {
         protection: protection(raw.protection),
         max_protection: Some(protection(raw.max_protection)),
         share,
-        offset: raw.offset,
+        // Without a file it is an offset into one of the kernel's own objects.
+        offset: if is_file { raw.offset } else { 0 },
         inode: if is_file { raw.inode } else { 0 },
         resident: bytes(raw.resident_pages),
         dirty: bytes(raw.dirty_pages),
-        anonymous: bytes(if is_file {
+        anonymous: bytes(if is_backed {
             raw.dirty_pages
         } else {
             raw.resident_pages
@@ -124,16 +165,20 @@ mod tests {
         }
     }
 
-    fn map_of(raw: &[RawRegion]) -> Explanation {
+    fn listing_of(raw: &[RawRegion]) -> Listing {
         let from = |at| {
             Ok(raw
                 .iter()
                 .find(|region| region.start + region.size > at)
                 .cloned())
         };
-        let regions = list(PAGE, from).unwrap();
+        Listing::read(PAGE, from).unwrap()
+    }
+
+    fn map_of(raw: &[RawRegion]) -> Explanation {
+        let Listing { regions, page_size } = listing_of(raw);
         ptally_ledger::map(&Snapshot {
-            page_size: PAGE,
+            page_size,
             regions,
             ..Snapshot::default()
         })
@@ -230,10 +275,38 @@ mod tests {
     }
 
     #[test]
+    fn counts_are_in_small_pages_if_the_process_has_them() {
+        let heap = private(PIECE, 8 << 20, 2, 256);
+        let stack = |size| private(2 * PIECE, size, 30, 0);
+        assert_eq!(map_of(&[heap.clone(), stack(PAGE)]).rss, 4 << 20);
+        assert_eq!(map_of(&[heap, stack(4096)]).rss, 1 << 20);
+    }
+
+    #[test]
+    fn a_submap_does_not_pass_for_empty() {
+        let submap = |number| RawRegion {
+            flags: SUBMAP,
+            share_mode: 3,
+            ..private(number * PIECE, PIECE, 32, 0)
+        };
+        let copied = || RawRegion {
+            dirty_pages: 2,
+            ..private(2 * PIECE, 1 << 20, 35, 10)
+        };
+        let raw = [submap(1), copied(), submap(3)];
+        let listing = listing_of(&raw);
+        assert!(listing.uncounted_note().unwrap().contains("256.0 MiB"));
+        assert_eq!(listing.regions[1].anonymous, 2 * PAGE);
+        assert_eq!(fold::folded(&map_of(&raw).regions)[0].label, UNCOUNTED);
+        assert_eq!(listing_of(&[copied()]).uncounted_note(), None);
+    }
+
+    #[test]
     fn a_region_that_grows_is_counted_once_and_a_stuck_walk_ends() {
         let mut answers = [private(PIECE, PAGE, 2, 1), private(PIECE, 2 * PAGE, 2, 2)].into_iter();
         let stuck = private(PIECE, 2 * PAGE, 2, 2);
-        let regions = list(PAGE, |_| Ok(answers.next().or(Some(stuck.clone())))).unwrap();
+        let listing = Listing::read(PAGE, |_| Ok(answers.next().or(Some(stuck.clone()))));
+        let regions = listing.unwrap().regions;
         assert_eq!(
             regions.iter().map(|r| r.resident).collect::<Vec<_>>(),
             [2 * PAGE]

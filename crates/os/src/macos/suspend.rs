@@ -1,5 +1,6 @@
-//! Stopping a thread for one CPU sample. This is type-checked, and has not been run on a Mac.
+//! Stopping a process for one CPU sample. This is type-checked, and has not been run on a Mac.
 
+use super::libproc;
 use crate::sampling::{Kind, Sample, Suspend, ThreadTime, copy_stack};
 use crate::{CodeMapping, Registers};
 use mach2::kern_return::{KERN_SUCCESS, kern_return_t};
@@ -14,13 +15,17 @@ use std::mem::MaybeUninit;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-// Their replacements, which end a suspension when its holder dies, are only in the newest systems.
+// The kernel ends such a suspension when the holder of its token dies. A thread that
+// `thread_suspend` has stopped would stay so for good.
 unsafe extern "C" {
-    safe fn thread_suspend(thread: mach_port_t) -> kern_return_t;
-    safe fn thread_resume(thread: mach_port_t) -> kern_return_t;
+    safe fn task_suspend2(task: mach_port_t, token: &mut mach_port_t) -> kern_return_t;
+    safe fn task_resume2(token: mach_port_t) -> kern_return_t;
 }
+
+/// A sample stops every thread, so the next waits for this many times as long as it took.
+const REST_PER_STOP: u32 = 19;
 
 /// A right to a task or a thread, given back on drop.
 struct Port(mach_port_t);
@@ -44,6 +49,15 @@ unsafe fn query<T>(ask: impl FnOnce(*mut u32, &mut u32) -> kern_return_t) -> Opt
 }
 
 impl Port {
+    /// The task of `pid`. An exec makes a new one.
+    fn of_task(pid: Pid) -> Option<Self> {
+        let mut task = 0;
+        // SAFETY: the call writes one port name.
+        let result = unsafe { mach2::traps::task_for_pid(mach_task_self(), pid.0 as _, &mut task) };
+        // It succeeds, with no port, for a process that has no task.
+        (result == KERN_SUCCESS && task != 0).then(|| Self(task))
+    }
+
     /// The low half of the thread's system-wide id.
     fn thread_id(&self) -> Option<Tid> {
         let flavor = libc::THREAD_IDENTIFIER_INFO as _;
@@ -91,6 +105,11 @@ impl Port {
 pub struct Suspender {
     pid: Pid,
     task: Port,
+    /// The name of a new program that has yet to be told of.
+    executed: Option<String>,
+    rest_until: Instant,
+    /// It holds for a whole round, so that no thread is preferred.
+    is_resting: bool,
     threads: HashMap<Tid, Port>,
     names: HashMap<Tid, String>,
     /// dyld's list of images as last read: for each its address, its path's address and a date.
@@ -100,20 +119,31 @@ pub struct Suspender {
 impl Suspender {
     /// Takes the task port of `pid`, which needs root or a debugger's entitlement.
     pub fn new(pid: Pid) -> io::Result<Self> {
-        let mut task = 0;
-        // SAFETY: the call writes one port name.
-        if unsafe { mach2::traps::task_for_pid(mach_task_self(), pid.0 as _, &mut task) }
-            != KERN_SUCCESS
-        {
-            return Err(io::ErrorKind::PermissionDenied.into());
+        // Its registers and its stack are those of the translation.
+        if libproc::is_translated(&libproc::about(pid.0)?) {
+            return Err(io::Error::other("it runs under Rosetta"));
         }
         Ok(Self {
             pid,
-            task: Port(task),
+            task: Port::of_task(pid).ok_or(io::ErrorKind::PermissionDenied)?,
+            executed: None,
+            rest_until: Instant::now(),
+            is_resting: false,
             threads: HashMap::new(),
             names: HashMap::new(),
             images: Vec::new(),
         })
+    }
+
+    /// Takes the new task of a process whose old one has no threads.
+    fn follow_exec(&mut self) -> Option<()> {
+        let about = libproc::about(self.pid.0).ok()?;
+        (!libproc::is_translated(&about)).then_some(())?;
+        // The same task has the same name while we hold a right to it.
+        self.task = Port::of_task(self.pid).filter(|task| task.0 != self.task.0)?;
+        self.executed = Some(libproc::text(&about.pbsi_comm));
+        self.images.clear();
+        Some(())
     }
 
     fn list_threads(&self) -> Vec<Port> {
@@ -138,11 +168,12 @@ impl Suspender {
 
     /// Fills `buffer` up to the first unreadable page, and returns how many bytes that was.
     fn read(&self, address: u64, buffer: &mut [u8]) -> usize {
-        const SMALLEST_PAGE: usize = 4096;
+        // A read is all or nothing. Pages are of our size, since translated code is refused.
+        let page = libproc::page_size() as usize;
         let mut filled = 0;
         while filled < buffer.len() {
             let at = address.wrapping_add(filled as u64);
-            let count = (SMALLEST_PAGE - at as usize % SMALLEST_PAGE).min(buffer.len() - filled);
+            let count = (page - at as usize % page).min(buffer.len() - filled);
             let to = buffer[filled..].as_mut_ptr() as _;
             // SAFETY: the kernel writes at most `count` bytes, which `buffer` has room for.
             if unsafe { mach2::vm::mach_vm_read_overwrite(self.task.0, at, count as _, to, &mut 0) }
@@ -213,7 +244,14 @@ impl Suspender {
 impl Suspend for Suspender {
     fn threads(&mut self) -> Vec<ThreadTime> {
         let by_id = |port: Port| Some((port.thread_id()?, port));
-        self.threads = self.list_threads().into_iter().filter_map(by_id).collect();
+        let mut threads = self.list_threads();
+        if threads.is_empty() && self.follow_exec().is_some() {
+            threads = self.list_threads();
+        }
+        self.threads = threads.into_iter().filter_map(by_id).collect();
+        let now = Instant::now();
+        self.is_resting = now < self.rest_until;
+        self.rest_until = self.rest_until.max(now);
         self.names.retain(|tid, _| self.threads.contains_key(tid));
         let time = |(&tid, port): (&Tid, &Port)| {
             let status = port.thread_status()?;
@@ -228,14 +266,16 @@ impl Suspend for Suspender {
     }
 
     fn capture(&mut self, _pid: Pid, tid: Tid) -> Option<Sample> {
-        let thread = self.threads.get(&tid)?;
+        let thread = self.threads.get(&tid).filter(|_| !self.is_resting)?;
         let is_running = thread.thread_status()?.pth_run_state == libc::TH_STATE_RUNNING;
-        if !is_running || thread_suspend(thread.0) != KERN_SUCCESS {
+        let (began, mut token) = (Instant::now(), 0);
+        if !is_running || task_suspend2(self.task.0, &mut token) != KERN_SUCCESS {
             return None;
         }
         let registers = thread.registers();
         let stack = registers.map(|at| copy_stack(at.sp(), |from, to| self.read(from, to)));
-        thread_resume(thread.0);
+        task_resume2(token);
+        self.rest_until += began.elapsed() * (REST_PER_STOP + 1);
         Some(Sample {
             registers,
             stack: stack?,
@@ -244,7 +284,7 @@ impl Suspend for Suspender {
     }
 
     fn changes(&mut self, _pid: Pid, tid: Tid) -> Vec<Kind> {
-        let mut changes = Vec::new();
+        let mut changes = Vec::from_iter(self.executed.take().map(Kind::Executed));
         if let Some(status) = self.threads.get(&tid).and_then(Port::thread_status) {
             let name: Vec<_> = status
                 .pth_name

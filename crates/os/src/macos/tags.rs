@@ -2,6 +2,9 @@
 
 use std::borrow::Cow;
 
+/// The system's libraries.
+pub(super) const SHARED_CACHE: &str = "dyld shared cache";
+
 /// The type of a region with `tag`, spelled as `vmmap` does where it matters to the ledger.
 pub(super) fn kind(tag: u32) -> Cow<'static, str> {
     Cow::Borrowed(match tag {
@@ -18,11 +21,12 @@ pub(super) fn kind(tag: u32) -> Cow<'static, str> {
         10 => "analysis tool",
         11 => "MALLOC_NANO",
         12 => "MALLOC_MEDIUM",
+        13 => "MALLOC_PROB_GUARD",
         20 => "Mach message",
         21 => "IOKit",
         30 => "Stack",
         31 => "guard",
-        32 | 35 => "dyld shared cache",
+        32 | 35 => SHARED_CACHE,
         33 => "dylib",
         34 => "Objective-C dispatchers",
         40 => "AppKit",
@@ -51,7 +55,11 @@ pub(super) fn kind(tag: u32) -> Cow<'static, str> {
         78 => "Activity Tracing",
         82 | 83 => "Swift",
         88 => "IOSurface",
+        89 => "libnetwork",
+        99 => "sanitizer",
         100 => "IOAccelerator",
+        104 => "ColorSync",
+        230..=239 => "Rosetta",
         _ => return Cow::Owned(format!("Memory Tag {tag}")),
     })
 }

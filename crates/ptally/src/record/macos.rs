@@ -155,7 +155,7 @@ impl Args {
         let session = Cpu::with_mach(pid, Duration::from_secs(1) / self.hz)
             .with_context(|| {
                 Diagnostic::new(format!("cannot sample {name}"))
-                    .help("use sudo; the system's own programs and hardened ones cannot be sampled")
+                    .help("use sudo; system, hardened and translated programs cannot be sampled")
             })
             .and_then(start)
             .inspect_err(|_| output.reservation.undo())?;
