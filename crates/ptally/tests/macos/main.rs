@@ -33,12 +33,14 @@ fn assert_three_to_one(mode: &str) {
         let command: Vec<_> = [PTALLY].into_iter().chain(line.split(' ')).collect();
         stdout_of(folder.path(), &command)
     };
-    ptally(&format!("record -q -e cpu -o r.ptally -- ./target {mode}"));
+    ptally(&format!(
+        "record -q -e cpu --hz 1000 -o r.ptally -- ./target {mode}"
+    ));
     let folded = ptally("export r.ptally --format folded --metric cpu");
     let seconds = |frames: &str| {
         let lines = folded.lines().filter(|line| line.contains(frames));
         let values = lines.map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap());
-        values.sum::<f64>() / 1e9
+        values.sum::<f64>() / 1000.0
     };
     for (frames, truth) in [("main;three_parts", 1.5), ("main;one_part", 0.5)] {
         assert!((seconds(frames) / truth - 1.0).abs() < 0.1, "{folded}");
