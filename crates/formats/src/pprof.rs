@@ -69,6 +69,8 @@ fn types(metric: Metric) -> &'static [(&'static str, &'static str, Figure)] {
         Metric::Pinned => &[("pinned", "bytes", Value)],
         Metric::Mapped => &[("mapped", "bytes", Value)],
         Metric::Cpu => &[("samples", "count", Value), ("cpu", "nanoseconds", CpuTime)],
+        Metric::Wait => &[("wait", "nanoseconds", Value)],
+        Metric::Running => &[("running", "nanoseconds", Value)],
         Metric::Syscalls => &[("syscalls", "count", Value)],
         Metric::SyscallTime => &[("syscall_time", "nanoseconds", Value)],
         Metric::SyscallErrors => &[("syscall_errors", "count", Value)],

@@ -27,6 +27,8 @@ pub enum SeenBy {
     Faults,
     /// The sampler of first touches.
     Touches,
+    /// The sampler of waits.
+    Waits,
 }
 
 /// How an image came to be.
@@ -63,7 +65,7 @@ pub struct Image {
     pub runtimes: Runtimes,
     /// How it came to be.
     pub origin: Origin,
-    seen_by: [bool; 5],
+    seen_by: [bool; 6],
     /// Rows by tid; past [`THREADS_TOLD_APART`], by name.
     threads: FxHashMap<Tid, Thread>,
     pooled: FxHashMap<String, Utid>,
@@ -200,7 +202,7 @@ impl Processes {
             space: AddressSpace::default(),
             runtimes: Runtimes::default(),
             origin: start.origin,
-            seen_by: [false; 5],
+            seen_by: [false; 6],
             threads,
             pooled,
         });
@@ -262,6 +264,11 @@ impl Processes {
 
     /// The utid of a thread, which gets `name` if that is not empty.
     pub fn thread(&mut self, upid: Upid, tid: Tid, name: &str, ts: u64) -> Utid {
+        self.thread_among(THREADS_TOLD_APART, upid, tid, name, ts)
+    }
+
+    /// The same, for a source that tells the first `most` threads of an image apart.
+    pub fn thread_among(&mut self, most: usize, upid: Upid, tid: Tid, name: &str, ts: u64) -> Utid {
         let image = &mut self.images[upid.index()];
         if let Some(thread) = image.threads.get_mut(&tid) {
             if !name.is_empty() && thread.name != name {
@@ -279,7 +286,7 @@ impl Processes {
             upid,
             is_main_thread,
         };
-        if image.threads.len() < THREADS_TOLD_APART || is_main_thread {
+        if image.threads.len() < most || is_main_thread {
             image.threads.insert(tid, thread.clone());
         } else {
             thread.tid = Tid::default();

@@ -24,6 +24,7 @@ mod rows;
 mod sites;
 mod stacks;
 mod thinning;
+mod waits;
 mod writer;
 
 pub use error::Error;
@@ -38,6 +39,7 @@ pub use reservation::{Reservation, check_not_being_written};
 pub use rows::*;
 pub use sites::Sites;
 pub use stacks::StackTable;
+pub use waits::WaitReason;
 pub use writer::Writer;
 
 /// SQLite's `application_id` of a recording: "ptal".

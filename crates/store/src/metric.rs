@@ -20,6 +20,10 @@ pub enum Metric {
     Mapped,
     /// CPU samples.
     Cpu,
+    /// Nanoseconds off the CPU. Each stack ends in a [`crate::WaitReason`].
+    Wait,
+    /// Nanoseconds on the CPU, by thread alone.
+    Running,
     /// System calls.
     Syscalls,
     /// Nanoseconds spent in system calls.
@@ -32,7 +36,7 @@ pub enum Metric {
 
 impl Metric {
     /// Every metric.
-    pub const ALL: [Self; 11] = [
+    pub const ALL: [Self; 13] = [
         Self::Live,
         Self::Allocated,
         Self::Peak,
@@ -40,6 +44,8 @@ impl Metric {
         Self::Pinned,
         Self::Mapped,
         Self::Cpu,
+        Self::Wait,
+        Self::Running,
         Self::Syscalls,
         Self::SyscallTime,
         Self::SyscallErrors,
@@ -56,6 +62,8 @@ impl Metric {
             Self::Pinned => "pinned",
             Self::Mapped => "mapped",
             Self::Cpu => "cpu",
+            Self::Wait => "wait",
+            Self::Running => "running",
             Self::Syscalls => "syscalls",
             Self::SyscallTime => "syscall-time",
             Self::SyscallErrors => "syscall-errors",
@@ -73,6 +81,7 @@ impl Metric {
             | Self::Pinned
             | Self::Mapped => EventKind::Heap,
             Self::Cpu => EventKind::Cpu,
+            Self::Wait | Self::Running => EventKind::Wall,
             Self::Syscalls | Self::SyscallTime | Self::SyscallErrors => EventKind::Syscalls,
             Self::Faults => EventKind::Faults,
         }
@@ -87,7 +96,7 @@ impl Metric {
             | Self::Resident
             | Self::Pinned
             | Self::Mapped => Unit::Bytes,
-            Self::SyscallTime => Unit::Nanoseconds,
+            Self::Wait | Self::Running | Self::SyscallTime => Unit::Nanoseconds,
             Self::Cpu | Self::Syscalls | Self::SyscallErrors | Self::Faults => Unit::Count,
         }
     }
@@ -100,6 +109,8 @@ pub enum EventKind {
     Heap,
     /// CPU samples.
     Cpu,
+    /// Each thread's time on and off the CPU.
+    Wall,
     /// System calls.
     Syscalls,
     /// Page faults.
@@ -112,6 +123,7 @@ impl EventKind {
         match self {
             Self::Heap => "heap",
             Self::Cpu => "cpu",
+            Self::Wall => "wall",
             Self::Syscalls => "syscalls",
             Self::Faults => "faults",
         }

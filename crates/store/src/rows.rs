@@ -45,6 +45,10 @@ pub mod key {
     pub const CPU_KERNEL_UNSAMPLED: &str = "cpu_kernel_unsampled_ns";
     /// How many samples were lost.
     pub const CPU_LOST: &str = "cpu_lost";
+    /// What timed the waits: `switches` or `procfs`.
+    pub const WAIT_ENGINE: &str = "wait_engine";
+    /// The nanoseconds of waits that were too short to be seen, and got the stacks of similar ones.
+    pub const WAIT_INFERRED: &str = "wait_inferred_ns";
     /// The kernel's highest RSS of the command, or of a descendant that was waited for.
     pub const PEAK_RSS: &str = "peak_rss";
     /// The memory limit of the command's cgroup, or of the ancestor that binds it.

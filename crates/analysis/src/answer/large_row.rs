@@ -132,6 +132,8 @@ impl Profile {
             Metric::Pinned => PINNED,
             Metric::Mapped => "Still mapped at the end",
             Metric::Cpu => "CPU samples",
+            Metric::Wait => "Time spent waiting",
+            Metric::Running => "Time spent running",
             Metric::Syscalls => "System calls",
             Metric::SyscallTime => "Time in system calls",
             Metric::SyscallErrors => "System calls that failed",

@@ -68,6 +68,8 @@ pub fn describe(metric: Metric) -> Value {
         Metric::Pinned => ("Pinned", "held"),
         Metric::Mapped => ("Mapped", "level"),
         Metric::Cpu => ("CPU", "flow"),
+        Metric::Wait => ("Waiting", "flow"),
+        Metric::Running => ("Running", "flow"),
         Metric::Syscalls => ("System calls", "flow"),
         Metric::SyscallTime => ("Time in calls", "flow"),
         Metric::SyscallErrors => ("Failed calls", "flow"),
@@ -78,7 +80,7 @@ pub fn describe(metric: Metric) -> Value {
         (Unit::Nanoseconds, _) => "nanoseconds",
         (Unit::Count, EventKind::Syscalls) => "calls",
         (Unit::Count, EventKind::Faults) => "faults",
-        (Unit::Count, EventKind::Cpu | EventKind::Heap) => "samples",
+        (Unit::Count, EventKind::Cpu | EventKind::Heap | EventKind::Wall) => "samples",
     };
     let meaning = match metric {
         Metric::Live => "Requested bytes not yet freed",
@@ -88,6 +90,8 @@ pub fn describe(metric: Metric) -> Value {
         Metric::Pinned => "Free bytes kept resident because a live block shares their page",
         Metric::Mapped => "Bytes of direct mmap still mapped",
         Metric::Cpu => "CPU samples",
+        Metric::Wait => "Time off the CPU, with its reason as the last frame",
+        Metric::Running => "Time on the CPU",
         Metric::Syscalls => "System calls",
         Metric::SyscallTime => "Time spent in system calls",
         Metric::SyscallErrors => "System calls that failed",

@@ -64,6 +64,8 @@ pub enum Kind {
     Sample(Box<Sample>),
     /// It had a page fault at this address.
     Faulted(u64),
+    /// It got a CPU, or left one.
+    Switched(Switch),
     /// It mapped code.
     Mapped(CodeMapping),
     /// It runs a new program of this name.
@@ -81,6 +83,17 @@ pub enum Kind {
     Ended,
     /// This many records did not fit in the buffer.
     Lost(u64),
+}
+
+/// A context switch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Switch {
+    /// The thread runs.
+    In,
+    /// It waits for something.
+    Blocked,
+    /// It could have run on.
+    Preempted,
 }
 
 /// A thread's state at one tick of its clock.

@@ -146,6 +146,8 @@ fn title(metric: Metric) -> &'static str {
         Metric::Pinned => "Free bytes kept resident",
         Metric::Mapped => "Mapped",
         Metric::Cpu => "CPU samples",
+        Metric::Wait => "Time spent waiting",
+        Metric::Running => "Time spent running",
         Metric::Syscalls => "System calls",
         Metric::SyscallTime => "Time in system calls",
         Metric::SyscallErrors => "Failed system calls",

@@ -19,6 +19,8 @@ mod touches;
 pub use faults::Faults;
 pub(crate) use late_names::name_jit_frames;
 #[cfg(target_os = "linux")]
+pub use start::open_for_every_thread;
+#[cfg(target_os = "linux")]
 pub(crate) use {
     samples::Touch,
     touches::{TOUCH_PERIOD, TouchSampler},

@@ -155,6 +155,7 @@ impl Samples {
         };
         match kind {
             Kind::Lost(records) => self.lost += records,
+            Kind::Switched(_) => {}
             Kind::Faulted(address) => {
                 if let (Some(touches), Some(process)) =
                     (&mut self.touches, self.processes.get(&pid))

@@ -48,6 +48,8 @@ pub enum Trigger {
     Touches(u32),
     /// Each page fault. Nothing is told but its address.
     FaultAddresses,
+    /// Nothing. Context switches are told instead, and seldom wake anyone.
+    Switches,
 }
 
 impl Trigger {
@@ -113,7 +115,8 @@ impl Sampler {
         let trigger = trigger.into();
         let cpus = online_cpus()?;
         let share = ALL_BUFFERS_BYTES / cpus.len().next_power_of_two();
-        let most = if trigger.is_slow() || trigger == Trigger::FaultAddresses {
+        let has_no_stacks = matches!(trigger, Trigger::FaultAddresses | Trigger::Switches);
+        let most = if trigger.is_slow() || has_no_stacks {
             2 * SMALL_BUFFER_BYTES
         } else {
             LARGE_BUFFER_BYTES
@@ -243,7 +246,7 @@ impl Engine for Sampler {
         let is_taken_over = match self.pace {
             Pace::Batches(_) => (self.buffers.iter()).all(|one| Arc::strong_count(&one.ring) > 1),
             Pace::Prompt => {
-                (self.buffers.iter()).for_each(|buffer| preempt::on(buffer.cpu));
+                (self.buffers.iter()).for_each(|buffer| preempt::on(Some(buffer.cpu)));
                 self.pace = Pace::Preempting;
                 false
             }
@@ -326,8 +329,13 @@ fn batch_time(trigger: Trigger, attributes: &sys::perf_event_attr, buffer: usize
                 .min(LONGEST)
         }
         Trigger::Touches(_) => Duration::from_millis(1),
-        Trigger::Faults(_) | Trigger::FaultAddresses => Duration::ZERO,
+        Trigger::Faults(_) | Trigger::FaultAddresses | Trigger::Switches => Duration::ZERO,
     }
+}
+
+/// Makes the calling thread run the moment it wakes. It must sleep most of the time.
+pub fn wake_promptly() {
+    preempt::on(None);
 }
 
 /// Whether perf events are likely to work. Opening a real one can take milliseconds, so this asks
@@ -388,6 +396,7 @@ fn attributes(trigger: Trigger, begin: Begin, kernel: bool, buffer: usize) -> sy
             TOUCH_STACK_BYTES,
         ),
         Trigger::FaultAddresses => (sys::PERF_COUNT_SW_PAGE_FAULTS, 1, 0),
+        Trigger::Switches => (sys::PERF_COUNT_SW_DUMMY, 1, 0),
     };
     let mut attr = sys::perf_event_attr {
         size: sys::PERF_ATTR_SIZE_VER5,
@@ -403,7 +412,7 @@ fn attributes(trigger: Trigger, begin: Begin, kernel: bool, buffer: usize) -> sy
     // This cannot be changed later, when the program turns out to need a prompt reader.
     attr.wakeup_watermark = match trigger {
         Trigger::CpuTime(_) | Trigger::Touches(_) => attr.sample_stack_user / 2,
-        Trigger::Faults(_) | Trigger::FaultAddresses => buffer as u32 / 4,
+        Trigger::Faults(_) | Trigger::FaultAddresses | Trigger::Switches => buffer as u32 / 4,
     };
     attr.set_use_clockid(1);
     attr.set_watermark(1);
@@ -416,6 +425,10 @@ fn attributes(trigger: Trigger, begin: Begin, kernel: bool, buffer: usize) -> sy
     if trigger == Trigger::FaultAddresses {
         (attr.sample_type, attr.sample_regs_user) = (record::ADDRESS_FIELDS, 0);
         return attr;
+    }
+    if trigger == Trigger::Switches {
+        (attr.sample_type, attr.sample_regs_user) = (record::ADDRESS_FIELDS, 0);
+        attr.set_context_switch(1);
     }
     attr.set_mmap(1);
     attr.set_mmap2(1);

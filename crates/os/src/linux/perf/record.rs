@@ -1,6 +1,6 @@
 //! The records in a perf buffer, laid out as `perf_event_open(2)` describes.
 
-use crate::sampling::{Kind, Record, Sample};
+use crate::sampling::{Kind, Record, Sample, Switch};
 use crate::{CodeMapping, Registers};
 use perf_event_open_sys::bindings as sys;
 use ptally_process::{Pid, Tid};
@@ -95,6 +95,11 @@ pub(super) fn parse(bytes: &[u8], cpu: u32) -> Option<Record> {
                 parent_tid: Tid(parent_tid),
             }
         }
+        sys::PERF_RECORD_SWITCH => Kind::Switched(match misc {
+            _ if misc & sys::PERF_RECORD_MISC_SWITCH_OUT == 0 => Switch::In,
+            _ if misc & sys::PERF_RECORD_MISC_SWITCH_OUT_PREEMPT == 0 => Switch::Blocked,
+            _ => Switch::Preempted,
+        }),
         sys::PERF_RECORD_EXIT => Kind::Ended,
         sys::PERF_RECORD_LOST => {
             let _event = fields.u64()?;
@@ -159,7 +164,7 @@ mod tests {
     #[test]
     fn fuzz_perf_records() {
         ptally_fuzz::run(2000, |random| {
-            let kind = random.below(u64::from(sys::PERF_RECORD_MMAP2) + 2);
+            let kind = random.below(u64::from(sys::PERF_RECORD_SWITCH) + 2);
             let words = (0..random.below(50)).map(|_| random.edge());
             let bytes: Vec<_> = [kind]
                 .into_iter()
