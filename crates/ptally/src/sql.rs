@@ -9,7 +9,7 @@ use std::io::{self, IsTerminal, Read, Write};
 use std::path::PathBuf;
 
 const LIST_TABLES: &str = "SELECT s.name, s.type, (SELECT group_concat(name, ', ') FROM pragma_table_xinfo(s.name)) AS columns
-    FROM sqlite_schema s WHERE s.type IN ('table', 'view') ORDER BY s.type DESC, s.name";
+    FROM sqlite_schema s WHERE s.type IN ('table', 'view') AND s.name NOT GLOB 'packed_*' ORDER BY s.type DESC, s.name";
 
 /// Query a recording, which has Perfetto's tables and some ready views
 ///

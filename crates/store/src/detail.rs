@@ -1,4 +1,4 @@
-//! The JSON in a ledger's `detail` column, as format 2 has it.
+//! The JSON in a ledger's `detail` and `regions` columns.
 //!
 //! These types are the stored format, and nothing else uses them. A key may be added if its default
 //! is true of older files. Any other change needs a new [`crate::FORMAT_VERSION`], and a step in
@@ -10,14 +10,20 @@ use ptally_ledger as ledger;
 use ptally_process as process;
 use std::collections::BTreeMap;
 
-/// What is stored of `ledger` beside its rows of entries and stacks.
-pub(crate) fn write(ledger: &ledger::Explanation) -> Result<String, Error> {
-    Ok(serde_json::to_string(&Detail::of(ledger))?)
+/// What is stored of `ledger` beside its rows of entries and stacks. Its regions are apart.
+pub(crate) fn write(ledger: &ledger::Explanation) -> Result<(String, Vec<u8>), Error> {
+    let mut detail = Detail::of(ledger);
+    let regions = serde_json::to_vec(&std::mem::take(&mut detail.regions))?;
+    Ok((serde_json::to_string(&detail)?, regions))
 }
 
-/// The ledger of any format so far, without its entries and stacks.
-pub(crate) fn read(json: &str) -> Result<ledger::Explanation, Error> {
+/// The ledger of any format so far, without its entries and stacks. Before format 3, `json` had
+/// the `regions` too.
+pub(crate) fn read(json: &str, regions: Option<&[u8]>) -> Result<ledger::Explanation, Error> {
     let mut detail: Detail = serde_json::from_str(json)?;
+    if let Some(regions) = regions {
+        detail.regions = serde_json::from_slice(regions)?;
+    }
     for finding in detail.findings.iter_mut().filter(|f| f.kind.is_empty()) {
         finding.kind = migrations::kind_of_finding(&finding.text).to_owned();
     }
@@ -323,7 +329,7 @@ mod tests {
     /// The file has every key, and no value is a default. So a key that changed would be lost.
     #[test]
     fn every_key_is_read_and_written_as_before() {
-        let ledger = read(include_str!("golden/detail.json")).unwrap();
+        let ledger = read(include_str!("golden/detail.json"), None).unwrap();
         let written = serde_json::to_string_pretty(&Detail::of(&ledger)).unwrap();
         expect_test::expect_file!["golden/detail.json"].assert_eq(&(written + "\n"));
     }
@@ -334,7 +340,7 @@ mod tests {
             let json = format!(
                 r#"{{"entries": [], "findings": [{{"bytes": 1, "text": "{text}", "remedy": ""}}]}}"#
             );
-            read(&json).unwrap().findings[0].kind
+            read(&json, None).unwrap().findings[0].kind
         };
         let pinned = "is free in glibc malloc but shares its pages with blocks in use, so no purge returns it";
         assert_eq!(kind_of(pinned), FindingKind::Fragmentation);

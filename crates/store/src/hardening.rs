@@ -4,6 +4,7 @@
 
 use crate::Error;
 use crate::journal::SIDE_FILES;
+use crate::packed::{self, Layout};
 use crate::writer::side_file;
 use rusqlite::Connection;
 use rusqlite::config::DbConfig;
@@ -37,9 +38,12 @@ fn computes(definition: &str) -> bool {
 }
 
 /// Defines our own views, in place of the file's.
-pub(crate) fn add_own_views(db: &Connection) -> Result<(), Error> {
+pub(crate) fn add_own_views(db: &Connection, layout: Layout) -> Result<(), Error> {
     let schema = include_str!("schema.sql");
-    let views = &schema[schema.find("CREATE VIEW").unwrap_or(0)..];
+    let mut views = schema[schema.find("CREATE VIEW").unwrap_or(0)..].to_owned();
+    if layout == Layout::Packed {
+        views += &packed::views();
+    }
     Ok(db.execute_batch(&views.replace("CREATE VIEW", "CREATE TEMP VIEW"))?)
 }
 

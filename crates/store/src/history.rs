@@ -1,13 +1,65 @@
 //! How figures changed over time.
 
 use crate::ids::id_at;
+use crate::packed::{HEAP_CHANGES, Layout, METRIC_CHANGES, bits, id_of, real};
 use crate::recording::unsigned;
+use crate::writer::{number, text};
 use crate::{
-    At, Blocks, CallsiteId, Error, HeapChange, Metric, MetricChange, Recording, Utid, key,
+    At, Batch, Blocks, CallsiteId, Error, HeapChange, Metric, MetricChange, Recording, Utid, key,
 };
 use ptally_ledger::SiteId;
-use rustc_hash::FxHashMap;
+use rusqlite::Connection;
+use rustc_hash::{FxHashMap, FxHashSet};
 use std::ops::RangeInclusive;
+
+/// Adds the changes of `batch`.
+pub(crate) fn write(db: &Connection, batch: &Batch) -> Result<(), Error> {
+    let mut changes: Vec<_> = (batch.heap_changes.iter())
+        .map(|change| (change.ts, change.site, change))
+        .collect();
+    changes.sort_unstable_by_key(|&(ts, site, _)| (ts, site));
+    for changes in changes.chunk_by(|one, next| one.0 == next.0) {
+        HEAP_CHANGES.insert(db, &[number(changes[0].0)], changes, |(.., change)| {
+            let (allocated, freed, ended) = (change.allocated, change.freed, change.ended);
+            [
+                change.site.0.into(),
+                allocated.size,
+                allocated.count,
+                freed.size,
+                freed.count,
+                ended.size,
+                ended.count,
+                allocated.count.wrapping_sub(change.samples.cast_signed()),
+                bits(allocated.variance),
+                bits(freed.variance),
+                bits(ended.variance),
+            ]
+        })?;
+    }
+    let mut changes = batch.metric_changes.clone();
+    changes.sort_unstable_by_key(|change| (change.ts, change.metric, change.site));
+    for changes in changes.chunk_by(|one, next| (one.ts, one.metric) == (next.ts, next.metric)) {
+        let keys = [number(changes[0].ts), text(changes[0].metric.name())];
+        METRIC_CHANGES.insert(db, &keys, changes, |one| [one.site.0.into(), one.value])?;
+    }
+    Ok(())
+}
+
+fn heap_change(ts: u64, numbers: &[i64; 11]) -> Result<HeapChange, Error> {
+    let [allocated, freed, ended] = [0, 1, 2].map(|nth| Blocks {
+        size: numbers[1 + 2 * nth],
+        count: numbers[2 + 2 * nth],
+        variance: real(numbers[8 + nth]),
+    });
+    Ok(HeapChange {
+        ts,
+        site: id_of(numbers[0])?,
+        allocated,
+        freed,
+        ended,
+        samples: allocated.count.wrapping_sub(numbers[7]).cast_unsigned(),
+    })
+}
 
 impl Recording {
     /// The times of the snapshots, in order.
@@ -20,44 +72,30 @@ impl Recording {
     /// Every change in the heap, in order of time.
     pub fn heap_changes(&self) -> Result<Vec<HeapChange>, Error> {
         let mut changes = Vec::new();
-        self.each_heap_change(|change| changes.push(change))?;
+        self.each_heap_change(0..=u64::MAX, |change| changes.push(change))?;
         changes.sort_by_key(|change| change.ts);
         Ok(changes)
     }
 
-    /// Visits every change in the heap, in no particular order.
-    pub(crate) fn each_heap_change(&self, mut visit: impl FnMut(HeapChange)) -> Result<(), Error> {
-        // Each column costs, and a recording of every block has nothing to say in the last four.
-        let is_sampled = self.number(key::INTERVAL)? != Some(0);
-        let of_samples = ", samples, allocated_variance, freed_variance, ended_variance";
-        let sql = format!(
-            "SELECT ts, site_id, allocated, freed, ended, allocated_count, freed_count, ended_count{}
-             FROM heap_change",
-            if is_sampled { of_samples } else { "" }
-        );
-        self.all(&sql, [], |row| {
-            let blocks = |nth: usize| {
-                Ok::<_, rusqlite::Error>(Blocks {
-                    size: row.get(2 + nth)?,
-                    count: row.get(5 + nth)?,
-                    variance: if is_sampled { row.get(9 + nth)? } else { 0.0 },
-                })
-            };
-            let allocated = blocks(0)?;
-            visit(HeapChange {
-                ts: unsigned(row, 0)?,
-                site: id_at(row, 1)?,
-                samples: match is_sampled {
-                    true => unsigned(row, 8)?,
-                    false => allocated.count.cast_unsigned(),
-                },
-                allocated,
-                freed: blocks(1)?,
-                ended: blocks(2)?,
-            });
-            Ok(())
-        })?;
-        Ok(())
+    /// Visits the changes in the heap that lie in `times`, in no particular order.
+    pub(crate) fn each_heap_change(
+        &self,
+        times: RangeInclusive<u64>,
+        visit: impl FnMut(HeapChange),
+    ) -> Result<(), Error> {
+        self.heap_changes_where(WITHIN, times, visit)
+    }
+
+    fn heap_changes_where(
+        &self,
+        clause: &str,
+        times: RangeInclusive<u64>,
+        mut visit: impl FnMut(HeapChange),
+    ) -> Result<(), Error> {
+        HEAP_CHANGES.each(self.tables(), clause, bounds(times), |keys, rows| {
+            let ts = unsigned(keys, 0)?;
+            (rows.iter()).try_for_each(|numbers| heap_change(ts, numbers).map(&mut visit))
+        })
     }
 
     /// The time that a moment stands for, as far as stacks go. The end is after every snapshot.
@@ -126,39 +164,53 @@ impl Recording {
         sites: Option<&[SiteId]>,
         mut visit: impl FnMut(MetricChange),
     ) -> Result<(), Error> {
-        let rows = match metric {
-            Metric::Allocated => "allocated AS value FROM heap_change WHERE".to_owned(),
-            Metric::Live => "allocated - freed - ended AS value FROM heap_change WHERE".to_owned(),
-            _ => format!(
-                "value FROM metric_change WHERE metric = '{}' AND",
-                metric.name()
-            ),
-        };
-        let of_sites = match sites {
-            None => String::new(),
+        let mut clause = WITHIN.to_owned();
+        match sites {
             Some([]) => return Ok(()),
-            Some(sites) => {
+            // SQLite passes over rows faster than it hands them to us.
+            Some(sites) if self.layout == Layout::Plain => {
                 let ids: Vec<_> = sites.iter().map(SiteId::to_string).collect();
-                format!("site_id IN ({}) AND", ids.join(","))
+                clause += &format!(" AND site_id IN ({})", ids.join(","));
+            }
+            _ => {}
+        }
+        let sites: Option<FxHashSet<_>> = sites.map(|sites| sites.iter().collect());
+        let mut offer = |ts: u64, site: SiteId, value: i64| {
+            if value != 0 && sites.as_ref().is_none_or(|sites| sites.contains(&site)) {
+                visit(MetricChange {
+                    ts,
+                    site,
+                    metric,
+                    value,
+                });
             }
         };
-        let sql =
-            format!("SELECT ts, site_id, {rows} {of_sites} ts BETWEEN ? AND ? AND value != 0");
-        let bounds = [*times.start(), *times.end()].map(signed);
-        self.all(&sql, bounds, |row| {
-            visit(MetricChange {
-                ts: unsigned(row, 0)?,
-                site: id_at(row, 1)?,
-                metric,
-                value: row.get(2)?,
+        if let Metric::Allocated | Metric::Live = metric {
+            return self.heap_changes_where(&clause, times, |change| {
+                let gone = match metric {
+                    Metric::Live => change.freed.size.saturating_add(change.ended.size),
+                    _ => 0,
+                };
+                offer(
+                    change.ts,
+                    change.site,
+                    change.allocated.size.saturating_sub(gone),
+                );
             });
-            Ok(())
-        })?;
-        Ok(())
+        }
+        clause += &format!(" AND metric = '{}'", metric.name());
+        METRIC_CHANGES.each(self.tables(), &clause, bounds(times), |keys, rows| {
+            let ts = unsigned(keys, 0)?;
+            (rows.iter())
+                .try_for_each(|&[site, value]| id_of(site).map(|site| offer(ts, site, value)))
+        })
     }
 }
 
-/// A time as SQLite compares it.
-pub(crate) fn signed(time: u64) -> i64 {
-    i64::try_from(time).unwrap_or(i64::MAX)
+/// Selects the changes between two [`bounds`].
+const WITHIN: &str = "WHERE ts BETWEEN ? AND ?";
+
+/// Times as SQLite compares them.
+fn bounds(times: RangeInclusive<u64>) -> [i64; 2] {
+    [*times.start(), *times.end()].map(|time| i64::try_from(time).unwrap_or(i64::MAX))
 }

@@ -1,6 +1,7 @@
 //! Ledgers in a recording. Entries and stacks are rows; the rest of each is one JSON document.
 
 use crate::ids::id_at;
+use crate::packed::{LEDGER_SITES, Layout, id_of};
 use crate::recording::unsigned;
 use crate::writer::{id, insert, number, text};
 use crate::{Error, Ledger, LedgerId, Process, Reason, Recording, Upid, detail};
@@ -72,15 +73,16 @@ pub(crate) fn write(db: &Connection, ledger: &Ledger) -> Result<(), Error> {
         let old = format!("FROM ledger WHERE upid = {upid} AND reason = '{peak}'");
         db.execute_batch(&format!(
             "DELETE FROM ledger_entry WHERE ledger_id IN (SELECT id {old});
-             DELETE FROM ledger_site WHERE ledger_id IN (SELECT id {old});
+             DELETE FROM packed_ledger_site WHERE ledger_id IN (SELECT id {old});
              DELETE {old}"
         ))?;
     }
     let whole = &ledger.explanation;
-    let detail = detail::write(whole)?;
+    let (detail, regions) = detail::write(whole)?;
+    let regions = lz4_flex::compress_prepend_size(&regions);
     insert(
         db,
-        "INSERT INTO ledger (upid, ts, reason, rss, pss, swapped, detail)",
+        "INSERT INTO ledger (upid, ts, reason, rss, pss, swapped, detail, regions)",
         &[()],
         |()| {
             let [ts, rss, pss, swapped] =
@@ -93,6 +95,7 @@ pub(crate) fn write(db: &Connection, ledger: &Ledger) -> Result<(), Error> {
                 pss,
                 swapped,
                 text(&detail),
+                ValueRef::Blob(&regions),
             ]
         },
     )?;
@@ -107,16 +110,24 @@ pub(crate) fn write(db: &Connection, ledger: &Ledger) -> Result<(), Error> {
             entry.private.map_or(ValueRef::Null, number),
         ]
     })?;
-    insert(db, "REPLACE INTO ledger_site", &whole.stacks, |stack| {
+    LEDGER_SITES.insert(db, &[ledger_id], &whole.stacks, |stack| {
+        let classified = stack.resident.wrapping_sub(stack.unclassified);
+        let site = stack.stack.0.into();
         [
-            ledger_id,
-            id(stack.stack),
-            number(stack.resident),
-            number(stack.pinned),
-            number(stack.unclassified),
-            number(stack.claimed_twice),
+            site,
+            stack.resident,
+            stack.pinned,
+            classified,
+            stack.claimed_twice,
         ]
+        .map(u64::cast_signed)
     })
+}
+
+fn decompress(regions: &[u8]) -> Option<Vec<u8>> {
+    const GREATEST_RATIO: usize = 255;
+    let (size, block) = lz4_flex::block::uncompressed_size(regions).ok()?;
+    (size / GREATEST_RATIO <= block.len()).then(|| lz4_flex::decompress(block, size).ok())?
 }
 
 impl Recording {
@@ -189,40 +200,63 @@ impl Recording {
 
     /// A ledger without its map, its picture and its stacks, which are most of its bytes.
     pub fn ledger_figures(&self, ledger: LedgerId) -> Result<Explanation, Error> {
-        self.ledger_with(ledger, "json_remove(detail, '$.regions', '$.picture')")
+        self.ledger_with(
+            ledger,
+            "json_remove(detail, '$.regions', '$.picture'), NULL",
+        )
     }
 
-    /// A ledger's entries, and what the SQL expression `detail` leaves of the rest.
-    fn ledger_with(&self, ledger: LedgerId, detail: &str) -> Result<Explanation, Error> {
-        let sql = format!("SELECT {detail} FROM ledger WHERE id = ?");
+    /// A ledger's entries, and the rest as the SQL expressions for its detail and regions have it.
+    fn ledger_with(&self, ledger: LedgerId, columns: &str) -> Result<Explanation, Error> {
+        let sql = format!("SELECT {columns} FROM ledger WHERE id = ?");
         let mut statement = self.db.prepare_cached(&sql)?;
-        let detail: String = statement.query_row([ledger.0], |row| row.get(0))?;
+        let (detail, regions): (String, Option<Vec<u8>>) =
+            statement.query_row([ledger.0], |row| row.try_into())?;
+        let damaged = || Error::Damaged("a ledger's regions cannot be unpacked".to_owned());
+        let regions = regions.map(|regions| decompress(&regions).ok_or_else(damaged));
         let whole = Explanation {
             entries: self.ledger_entries(ledger)?,
-            ..detail::read(&detail)?
+            ..detail::read(&detail, regions.transpose()?.as_deref())?
         };
         whole.check().map_err(Error::Damaged)?;
         Ok(whole)
     }
 
-    /// The whole of a ledger.
-    pub fn explanation(&self, ledger: LedgerId) -> Result<Explanation, Error> {
-        let stacks = self.all(
-            "SELECT site_id, resident, pinned, unclassified, claimed_twice FROM ledger_site WHERE ledger_id = ?",
+    /// What each stack has in a ledger, in order of site.
+    pub(crate) fn ledger_stacks(&self, ledger: LedgerId) -> Result<Vec<StackBytes>, Error> {
+        let mut stacks = Vec::new();
+        LEDGER_SITES.each(
+            self.tables(),
+            "WHERE ledger_id = ?",
             [ledger.0],
-            |row| {
-                Ok(StackBytes {
-                    stack: id_at(row, 0)?,
-                    resident: unsigned(row, 1)?,
-                    pinned: unsigned(row, 2)?,
-                    unclassified: unsigned(row, 3)?,
-                    claimed_twice: unsigned(row, 4)?,
-                })
+            |_, rows| {
+                for row in rows {
+                    let [_, resident, pinned, classified, claimed_twice] =
+                        row.map(i64::cast_unsigned);
+                    stacks.push(StackBytes {
+                        stack: id_of(row[0])?,
+                        resident,
+                        pinned,
+                        unclassified: resident.wrapping_sub(classified),
+                        claimed_twice,
+                    });
+                }
+                Ok(())
             },
         )?;
+        stacks.sort_by_key(|bytes| bytes.stack);
+        Ok(stacks)
+    }
+
+    /// The whole of a ledger.
+    pub fn explanation(&self, ledger: LedgerId) -> Result<Explanation, Error> {
+        let columns = match self.layout {
+            Layout::Plain => "detail, NULL",
+            Layout::Packed => "detail, regions",
+        };
         Ok(Explanation {
-            stacks,
-            ..self.ledger_with(ledger, "detail")?
+            stacks: self.ledger_stacks(ledger)?,
+            ..self.ledger_with(ledger, columns)?
         })
     }
 }

@@ -4,6 +4,8 @@
 //! snapshot whenever the recorder dies. A [`Recording`] reads one, even while it is being written.
 #![forbid(unsafe_code)]
 
+mod callsites;
+mod column;
 mod database;
 mod detail;
 mod error;
@@ -16,6 +18,7 @@ mod journal;
 mod ledgers;
 mod metric;
 mod migrations;
+mod packed;
 mod profile;
 mod query;
 mod recording;
@@ -45,4 +48,4 @@ pub use writer::Writer;
 /// SQLite's `application_id` of a recording: "ptal".
 pub const APPLICATION_ID: u32 = u32::from_be_bytes(*b"ptal");
 /// SQLite's `user_version`: the format that this build writes, and the newest that it reads.
-pub const FORMAT_VERSION: u32 = 2;
+pub const FORMAT_VERSION: u32 = 3;

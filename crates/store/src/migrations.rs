@@ -1,6 +1,7 @@
 //! Makes a recording of an earlier format read like one of today's. The file is never changed.
 
 use crate::Error;
+use crate::packed::Layout;
 use rusqlite::Connection;
 
 /// From format 1 to 2, and so on.
@@ -12,13 +13,20 @@ const STEPS: [&str; crate::FORMAT_VERSION as usize - 1] = [
      CREATE TEMP TABLE ledger_entry AS
        SELECT ledger_id, path, resident, swapped, how, NULL AS private FROM main.ledger_entry ORDER BY rowid;
      CREATE INDEX temp.entries_by_ledger ON ledger_entry (ledger_id)",
+    // What format 3 packs stays as it is: see `Layout::Plain`.
+    "",
 ];
+const FIRST_PACKED: u32 = 3;
 
 /// Adds to the connection, as temporary tables, what the file's format lacks.
-pub(crate) fn apply(db: &Connection) -> Result<(), Error> {
+pub(crate) fn apply(db: &Connection) -> Result<Layout, Error> {
     let version: u32 = db.pragma_query_value(None, "user_version", |row| row.get(0))?;
     let mut due = STEPS.iter().skip(version.saturating_sub(1) as usize);
-    Ok(due.try_for_each(|step| db.execute_batch(step))?)
+    due.try_for_each(|step| db.execute_batch(step))?;
+    Ok(match version {
+        FIRST_PACKED.. => Layout::Packed,
+        _ => Layout::Plain,
+    })
 }
 
 /// Words of the findings of format 1, each with the kind that it is today.

@@ -1,9 +1,8 @@
 //! Figures by call stack.
 
-use crate::history::signed;
-use crate::ids::id_at;
+use crate::packed::{PROCESS_PEAKS, id_of, real};
 use crate::{
-    Amount, At, CallsiteId, Error, EventKind, Metric, Process, Recording, Site, Upid, key,
+    Amount, At, CallsiteId, Error, EventKind, Metric, Process, Recording, Site, Sites, Upid, key,
 };
 use ptally_base::Diagnostic;
 use ptally_ledger::SiteId;
@@ -53,6 +52,21 @@ pub(crate) struct HeapTotals {
 
 /// An amount for each site, in the order of [`crate::Sites::all`].
 type Amounts = Vec<Amount>;
+
+/// `totals` stay empty until there is something to add.
+fn add(totals: &mut Amounts, sites: &Sites, site: SiteId, amount: Amount) {
+    if let Some(index) = sites.index_of(site) {
+        totals.resize(sites.all().len(), Amount::default());
+        totals[index] += amount;
+    }
+}
+
+fn plain(value: i64) -> Amount {
+    Amount {
+        value,
+        ..Amount::default()
+    }
+}
 
 impl Recording {
     /// Fails unless the recording can tell `metric` for at least one of `processes`.
@@ -158,10 +172,10 @@ impl Recording {
                 Ok(totals)
             }
             _ => {
-                let sql =
-                    "SELECT site_id, value, 0, 0 FROM metric_change WHERE metric = ? AND ts <= ?";
-                let mut totals = Amounts::new();
-                self.sum(sql, (metric.name(), signed(until)), &mut totals)?;
+                let (sites, mut totals) = (self.sites()?, Amounts::new());
+                self.each_change(metric, 0..=until, None, |change| {
+                    add(&mut totals, sites, change.site, plain(change.value));
+                })?;
                 Ok(totals)
             }
         }
@@ -179,8 +193,8 @@ impl Recording {
     fn heap_totals(&self, until: u64, peak: u64) -> Result<Vec<HeapTotals>, Error> {
         let sites = self.sites()?;
         let mut totals = vec![HeapTotals::default(); sites.all().len()];
-        self.each_heap_change(|change| {
-            if let Some(index) = sites.index_of(change.site).filter(|_| change.ts <= until) {
+        self.each_heap_change(0..=until, |change| {
+            if let Some(index) = sites.index_of(change.site) {
                 let totals = &mut totals[index];
                 let kept = Amount::from(change.allocated) - change.freed.into();
                 totals.allocated += change.allocated.into();
@@ -193,28 +207,6 @@ impl Recording {
         Ok(totals)
     }
 
-    /// Adds up rows of site, value, count and variance. This is quicker than SQLite's sorting.
-    fn sum(
-        &self,
-        sql: &str,
-        parameters: impl rusqlite::Params,
-        totals: &mut Amounts,
-    ) -> Result<(), Error> {
-        let sites = self.sites()?;
-        self.all(sql, parameters, |row| {
-            if let Some(index) = sites.index_of(id_at(row, 0)?) {
-                totals.resize(sites.all().len(), Amount::default());
-                totals[index] += Amount {
-                    value: row.get(1)?,
-                    count: row.get(2)?,
-                    variance: row.get(3)?,
-                };
-            }
-            Ok(())
-        })?;
-        Ok(())
-    }
-
     /// By site, what was live at the peak of the site's own image, for all of `processes`.
     pub fn own_peaks(&self, processes: &[Process]) -> Result<FxHashMap<SiteId, Amount>, Error> {
         let ids = self.sites()?.all().iter().map(|site| site.id);
@@ -225,26 +217,38 @@ impl Recording {
     }
 
     fn own_peak_amounts(&self, processes: &[Process]) -> Result<Amounts, Error> {
-        let mut totals = Amounts::new();
-        self.sum(
-            "SELECT site_id, size, count, variance FROM heap_process_peak",
-            [],
-            &mut totals,
-        )?;
-        if self.number(key::COMPLETE)? != Some(1) {
-            // An image's own peak is written when it ends. Until then the nearest snapshot serves.
-            let sql = "SELECT site_id, allocated - freed, allocated_count - freed_count, allocated_variance - freed_variance
-                FROM heap_change JOIN site ON site.id = site_id WHERE upid = ? AND ts <= ?";
-            for process in processes.iter().filter(|process| process.end_ts.is_none()) {
-                self.sum(
-                    sql,
-                    (
-                        process.upid.0,
-                        process.heap_peak_ts.unwrap_or(0).cast_signed(),
-                    ),
+        let (sites, mut totals) = (self.sites()?, Amounts::new());
+        PROCESS_PEAKS.each(self.tables(), "", [], |_, rows| {
+            for &[site, value, count, variance] in rows {
+                let variance = real(variance);
+                add(
                     &mut totals,
-                )?;
+                    sites,
+                    id_of(site)?,
+                    Amount {
+                        value,
+                        count,
+                        variance,
+                    },
+                );
             }
+            Ok(())
+        })?;
+        // An image's own peak is written when it ends. Until then the nearest snapshot serves.
+        let running = processes.iter().filter(|process| process.end_ts.is_none());
+        let peaks: FxHashMap<_, _> = running
+            .filter_map(|process| Some((process.upid, process.heap_peak_ts?)))
+            .collect();
+        if let Some(&last) = peaks.values().max()
+            && self.number(key::COMPLETE)? != Some(1)
+        {
+            self.each_heap_change(0..=last, |change| {
+                let peak = (sites.get(change.site)).and_then(|site| peaks.get(&site.upid));
+                if peak.is_some_and(|&peak| change.ts <= peak) {
+                    let kept = Amount::from(change.allocated) - change.freed.into();
+                    add(&mut totals, sites, change.site, kept);
+                }
+            })?;
         }
         Ok(totals)
     }
@@ -255,14 +259,17 @@ impl Recording {
         processes: &[Process],
         at: At,
     ) -> Result<Amounts, Error> {
-        let sql = format!(
-            "SELECT site_id, {}, 0, 0 FROM ledger_site WHERE ledger_id = ?",
-            metric.name()
-        );
+        let sites = self.sites()?;
         let (ledgers, start, mut totals) = (self.ledgers()?, self.start()?, Amounts::new());
         for process in processes {
             if let Some(ledger) = at.choose(&ledgers, process.upid, start) {
-                self.sum(&sql, [ledger.id.0], &mut totals)?;
+                for stack in self.ledger_stacks(ledger.id)? {
+                    let bytes = match metric {
+                        Metric::Pinned => stack.pinned,
+                        _ => stack.resident,
+                    };
+                    add(&mut totals, sites, stack.stack, plain(bytes.cast_signed()));
+                }
             }
         }
         Ok(totals)

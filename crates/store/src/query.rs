@@ -1,7 +1,8 @@
 //! The user's own SQL.
 
+use crate::packed::{self, Layout};
 use crate::writer::{id, insert};
-use crate::{Error, Process, Recording};
+use crate::{Error, Process, Recording, callsites, hardening};
 use rusqlite::fallible_iterator::FallibleIterator;
 pub use rusqlite::types::Value as Cell;
 use rusqlite::types::ValueRef;
@@ -33,7 +34,60 @@ pub struct Rows {
     pub rows: Vec<Vec<Cell>>,
 }
 
+/// Replaces the view of a packed table with a copy, which is far quicker to make than SQL's own.
+type Unpack = fn(&Recording) -> Result<(), Error>;
+
+const PACKED: [(&str, Unpack); 6] = [
+    (callsites::NAME, Recording::copy_unpacked_callsites),
+    (packed::SITES.name, |it| packed::SITES.copy_unpacked(&it.db)),
+    (packed::HEAP_CHANGES.name, |it| {
+        packed::HEAP_CHANGES.copy_unpacked(&it.db)
+    }),
+    (packed::PROCESS_PEAKS.name, |it| {
+        packed::PROCESS_PEAKS.copy_unpacked(&it.db)
+    }),
+    (packed::METRIC_CHANGES.name, |it| {
+        packed::METRIC_CHANGES.copy_unpacked(&it.db)
+    }),
+    (packed::LEDGER_SITES.name, |it| {
+        packed::LEDGER_SITES.copy_unpacked(&it.db)
+    }),
+];
+
+/// A failure of the user's statement.
+fn refused(error: rusqlite::Error) -> Error {
+    match error {
+        rusqlite::Error::SqlInputError { msg, .. } => Error::Query(msg),
+        error if error.sqlite_error_code() == Some(rusqlite::ErrorCode::DatabaseCorrupt) => {
+            error.into()
+        }
+        error => Error::Query(error.to_string()),
+    }
+}
+
 impl Recording {
+    fn define_views(&self) -> Result<(), Error> {
+        match self.views.set(()) {
+            Ok(()) => hardening::add_own_views(&self.db, self.layout),
+            Err(()) => Ok(()),
+        }
+    }
+
+    /// Makes tables of those views of packed tables that are `wanted`.
+    fn unpack(&self, wanted: impl Fn(&str) -> bool) -> Result<(), Error> {
+        let sql = "SELECT 1 FROM sqlite_temp_schema WHERE type = 'view' AND name = ?";
+        for (name, unpack) in PACKED {
+            if self.layout == Layout::Packed
+                && wanted(name)
+                && self.db.prepare(sql)?.exists([name])?
+            {
+                self.db.execute_batch(&format!("DROP VIEW temp.{name}"))?;
+                unpack(self)?;
+            }
+        }
+        Ok(())
+    }
+
     /// Makes later queries see only the rows of `processes`, and for a peak each one's own.
     pub fn narrow_to(&self, processes: &[Process]) -> Result<(), Error> {
         let upids: Vec<_> = processes
@@ -57,9 +111,11 @@ impl Recording {
             ("ledger_site", by_ledger),
             ("perf_sample", "utid IN (SELECT utid FROM temp.thread)"),
         ];
+        self.define_views()?;
+        self.unpack(|name| tables.iter().any(|&(table, _)| table == name))?;
         // Temporary tables hide the file's own, from the views too.
         let copies = tables.map(|(table, kept)| {
-            // A migration may have made the copy already.
+            // A migration or unpacking may have made the copy already.
             format!(
                 "CREATE TEMP TABLE IF NOT EXISTS {table} AS SELECT * FROM main.{table} WHERE {kept};
                  DELETE FROM temp.{table} WHERE NOT {kept};"
@@ -75,37 +131,38 @@ impl Recording {
     /// Runs each statement of `sql`, and returns the results of those that have columns.
     /// The recording is read-only; temporary tables and views may be made.
     pub fn query(&self, sql: &str) -> Result<Vec<Rows>, Error> {
-        self.run(sql).map_err(|error| match error {
-            rusqlite::Error::SqlInputError { msg, .. } => Error::Query(msg),
-            error if error.sqlite_error_code() == Some(rusqlite::ErrorCode::DatabaseCorrupt) => {
-                error.into()
-            }
-            error => Error::Query(error.to_string()),
-        })
-    }
-
-    fn run(&self, sql: &str) -> rusqlite::Result<Vec<Rows>> {
+        self.define_views()?;
         let mut statements = rusqlite::Batch::new(&self.db, sql);
         let mut results = Vec::new();
-        while let Some(mut statement) = statements.next()? {
-            let columns: Vec<_> = statement.column_names().map(str::to_owned).collect();
-            let cell = |value: ValueRef| match value {
-                ValueRef::Text(bytes) => Cell::Text(String::from_utf8_lossy(bytes).into_owned()),
-                ValueRef::Blob(bytes) => Cell::Blob(bytes.to_vec()),
-                ValueRef::Integer(number) => Cell::Integer(number),
-                ValueRef::Real(number) => Cell::Real(number),
-                ValueRef::Null => Cell::Null,
-            };
-            let rows = statement.query_map([], |row| {
-                (0..columns.len())
-                    .map(|index| row.get_ref(index).map(cell))
-                    .collect()
-            })?;
-            let rows = rows.collect::<Result<_, _>>()?;
-            if !columns.is_empty() {
-                results.push(Rows { columns, rows });
-            }
+        while let Some(statement) = statements.next().map_err(refused)? {
+            let sql = statement.expanded_sql().unwrap_or_default();
+            let plan = format!("EXPLAIN QUERY PLAN {sql}");
+            // A statement that has no plan reads nothing.
+            let plan = self.all(&plan, [], |step| step.get::<_, String>(3));
+            let plan = plan.unwrap_or_default().join(" ");
+            self.unpack(|name| plan.contains(&format!("packed_{name}")))?;
+            let rows = run(statement).map_err(refused)?;
+            results.extend((!rows.columns.is_empty()).then_some(rows));
         }
         Ok(results)
     }
+}
+
+fn run(mut statement: rusqlite::Statement) -> rusqlite::Result<Rows> {
+    let cell = |value: ValueRef| match value {
+        ValueRef::Text(bytes) => Cell::Text(String::from_utf8_lossy(bytes).into_owned()),
+        ValueRef::Blob(bytes) => Cell::Blob(bytes.to_vec()),
+        ValueRef::Integer(number) => Cell::Integer(number),
+        ValueRef::Real(number) => Cell::Real(number),
+        ValueRef::Null => Cell::Null,
+    };
+    let rows = statement.query_map([], |row| {
+        (0..row.as_ref().column_count())
+            .map(|index| row.get_ref(index).map(cell))
+            .collect()
+    })?;
+    let rows = rows.collect::<Result<_, _>>()?;
+    // Only now are they sure: a statement is prepared again if a table was unpacked for it.
+    let columns = statement.column_names().map(str::to_owned).collect();
+    Ok(Rows { columns, rows })
 }

@@ -2,6 +2,7 @@
 
 use crate::ids::{id_at, optional_id_at};
 use crate::journal::SIDE_FILES;
+use crate::packed::Layout;
 use crate::profile::HeapTotals;
 use crate::writer::{plain_path, side_file};
 use crate::{
@@ -23,6 +24,9 @@ const HEADER_BYTES: usize = 100;
 /// A recording, open for reading. It shows the file as it was when opened.
 pub struct Recording {
     pub(crate) db: Connection,
+    pub(crate) layout: Layout,
+    /// Set once our views are defined, which only the user's SQL needs.
+    pub(crate) views: OnceCell<()>,
     pub(crate) sites: OnceCell<Sites>,
     pub(crate) heap_totals: OnceCell<Vec<HeapTotals>>,
 }
@@ -72,7 +76,7 @@ fn check_header(path: &Path) -> Result<(), Error> {
     }
 }
 
-fn connect(name: &Path) -> Result<Connection, Error> {
+fn connect(name: &Path) -> Result<Recording, Error> {
     let flags = OpenFlags::SQLITE_OPEN_READ_ONLY
         | OpenFlags::SQLITE_OPEN_URI
         | OpenFlags::SQLITE_OPEN_NO_MUTEX;
@@ -80,19 +84,21 @@ fn connect(name: &Path) -> Result<Connection, Error> {
     db.busy_timeout(Duration::from_secs(2))?;
     db.execute_batch("BEGIN")?;
     hardening::disarm(&db)?;
-    migrations::apply(&db)?;
-    hardening::add_own_views(&db)?;
+    let layout = migrations::apply(&db)?;
     db.query_row("SELECT count(*) FROM metadata", [], |_| Ok(()))?;
-    Ok(db)
+    Ok(Recording {
+        db,
+        layout,
+        views: OnceCell::new(),
+        sites: OnceCell::new(),
+        heap_totals: OnceCell::new(),
+    })
 }
 
 impl Recording {
-    fn new(db: Connection) -> Self {
-        Self {
-            db,
-            sites: OnceCell::new(),
-            heap_totals: OnceCell::new(),
-        }
+    /// What a [`crate::packed::Table`] is read from.
+    pub(crate) fn tables(&self) -> (&Connection, Layout) {
+        (&self.db, self.layout)
     }
 
     /// Whether `path` is an SQLite file, and so to be opened as a recording rather than as text.
@@ -104,7 +110,7 @@ impl Recording {
     pub fn open(path: &Path) -> Result<Self, Error> {
         check_header(path)?;
         hardening::check_side_files(path)?;
-        let db = connect(&plain_path(path)).or_else(|error| {
+        connect(&plain_path(path)).or_else(|error| {
             let Error::Storage(_) = error else {
                 return Err(error);
             };
@@ -119,8 +125,7 @@ impl Recording {
                 .map(|byte| format!("%{byte:02x}"))
                 .collect();
             connect(Path::new(&format!("file:{escaped}?immutable=1")))
-        })?;
-        Ok(Self::new(db))
+        })
     }
 
     /// Opens a recording that this very process is writing.
@@ -128,7 +133,7 @@ impl Recording {
     /// [`Self::open`] would not do: it reads the header by itself, and closing any descriptor of
     /// a file drops all of a process's locks on it, the writer's too.
     pub fn open_own(path: &Path) -> Result<Self, Error> {
-        connect(&plain_path(path)).map(Self::new)
+        connect(&plain_path(path))
     }
 
     pub(crate) fn all<T>(

@@ -38,40 +38,38 @@ CREATE TABLE symbol (
 ) WITHOUT ROWID;
 -- For a language that has a runtime: whether the function is the client's, a package's or built in.
 CREATE TABLE symbol_origin (symbol_id INTEGER PRIMARY KEY, language TEXT NOT NULL, origin TEXT NOT NULL);
-CREATE TABLE stack_profile_callsite (id INTEGER PRIMARY KEY, depth INTEGER NOT NULL, parent_id INTEGER, frame_id INTEGER NOT NULL);
 
+-- Each row of these stands for up to 256 of the view that has the rest of its name: see packed.rs.
+CREATE TABLE packed_place (i INTEGER PRIMARY KEY);
+INSERT INTO packed_place WITH RECURSIVE n (i) AS (SELECT 0 UNION ALL SELECT i + 1 FROM n LIMIT 256) SELECT i FROM n;
+CREATE TABLE packed_stack_profile_callsite (first INTEGER PRIMARY KEY, starts, distances, depths, frames, wide);
 -- What every figure is keyed by. heap_name is NULL for figures that are not about a heap.
-CREATE TABLE site (
-  id INTEGER PRIMARY KEY, upid INTEGER NOT NULL, utid INTEGER NOT NULL, heap_name TEXT, owner TEXT,
-  callsite_id INTEGER NOT NULL
-);
-CREATE TABLE snapshot (ts INTEGER PRIMARY KEY);
+CREATE TABLE packed_site (heap_name TEXT, owner TEXT, least_callsite, first, gaps, upid, utid, callsite_id, wide, reals);
 -- A site's change since the snapshot before. `ended` is what was live when its image ended.
-CREATE TABLE heap_change (
-  ts INTEGER NOT NULL, site_id INTEGER NOT NULL, allocated INTEGER, allocated_count INTEGER,
-  freed INTEGER, freed_count INTEGER, ended INTEGER, ended_count INTEGER,
-  samples INTEGER, allocated_variance REAL, freed_variance REAL, ended_variance REAL
+CREATE TABLE packed_heap_change (
+  ts INTEGER, first, gaps, allocated, allocated_count, freed, freed_count, ended, ended_count, unsampled, wide, reals
 );
-CREATE TABLE heap_process_peak (site_id INTEGER PRIMARY KEY, size INTEGER, count INTEGER, variance REAL);
-CREATE TABLE metric_change (ts INTEGER NOT NULL, site_id INTEGER NOT NULL, metric TEXT NOT NULL, value INTEGER NOT NULL);
+CREATE TABLE packed_heap_process_peak (first, gaps, size, count, wide, reals);
+CREATE TABLE packed_metric_change (ts INTEGER, metric TEXT, first, gaps, value, wide, reals);
+CREATE TABLE packed_ledger_site (ledger_id INTEGER, first, gaps, resident, pinned, classified, claimed_twice, wide, reals);
+CREATE INDEX sites_by_ledger ON packed_ledger_site (ledger_id);
+
+CREATE TABLE snapshot (ts INTEGER PRIMARY KEY);
 CREATE TABLE perf_sample (
   id INTEGER PRIMARY KEY, ts INTEGER NOT NULL, utid INTEGER NOT NULL, cpu INTEGER, cpu_mode TEXT NOT NULL,
   callsite_id INTEGER, unwind_error TEXT, perf_session_id INTEGER DEFAULT 0
 );
 
+-- `regions` is JSON like `detail`, compressed with LZ4.
 CREATE TABLE ledger (
   id INTEGER PRIMARY KEY, upid INTEGER NOT NULL, ts INTEGER NOT NULL, reason TEXT NOT NULL,
-  rss INTEGER NOT NULL, pss INTEGER NOT NULL, swapped INTEGER NOT NULL, detail TEXT NOT NULL
+  rss INTEGER NOT NULL, pss INTEGER NOT NULL, swapped INTEGER NOT NULL, detail TEXT NOT NULL, regions BLOB
 );
 CREATE TABLE ledger_entry (
   ledger_id INTEGER NOT NULL, path TEXT NOT NULL, resident INTEGER NOT NULL, swapped INTEGER NOT NULL, how TEXT NOT NULL,
   private INTEGER
 );
 CREATE INDEX entries_by_ledger ON ledger_entry (ledger_id);
-CREATE TABLE ledger_site (
-  ledger_id INTEGER, site_id INTEGER, resident INTEGER NOT NULL, pinned INTEGER NOT NULL,
-  unclassified INTEGER NOT NULL, claimed_twice INTEGER NOT NULL, PRIMARY KEY (ledger_id, site_id)
-) WITHOUT ROWID;
 
 CREATE VIEW stack_profile_frame AS
   SELECT id, (SELECT text FROM string WHERE id = name_id) AS name, mapping, rel_pc, symbol_set_id, type,

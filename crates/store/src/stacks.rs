@@ -6,9 +6,10 @@ use crate::{Callsite, CallsiteId, Error, Frame, FrameId, FrameKind, Recording, S
 use ptally_base::Provenance;
 use rusqlite::Row;
 
-const FRAMES: &str =
-    "SELECT id, name, mapping, rel_pc, type, symbol_set_id FROM stack_profile_frame";
-const CALLSITES: &str = "SELECT id, depth, parent_id, frame_id FROM stack_profile_callsite";
+const FRAMES: &str = "SELECT id, (SELECT text FROM string WHERE id = name_id), mapping, rel_pc, type, symbol_set_id FROM frame";
+const SYMBOLS: &str = "SELECT (SELECT text FROM string WHERE id = name_id), (SELECT text FROM string WHERE id = file_id),
+    line_number, language, origin FROM symbol LEFT JOIN symbol_origin ON symbol_id = symbol_set_id + depth
+    WHERE symbol_set_id = ? ORDER BY depth";
 
 /// Four times what any unwinder keeps. Views take time and memory by the square of a stack's depth.
 const DEEPEST: u32 = 8192;
@@ -40,15 +41,6 @@ impl StackTable {
     }
 }
 
-fn callsite(row: &Row) -> rusqlite::Result<Callsite> {
-    Ok(Callsite {
-        id: id_at(row, 0)?,
-        depth: row.get(1)?,
-        parent: optional_id_at(row, 2)?,
-        frame: id_at(row, 3)?,
-    })
-}
-
 /// A language that a later release adds reads as none.
 fn provenance(symbol: &Row) -> Option<Provenance> {
     let text = |column: usize| symbol.get_ref(column).ok()?.as_str().ok();
@@ -75,8 +67,7 @@ impl Recording {
         condition: &str,
         parameters: impl rusqlite::Params,
     ) -> Result<Vec<Frame>, Error> {
-        let symbols = "SELECT name, source_file, line_number, language, origin FROM stack_profile_symbol WHERE symbol_set_id = ? ORDER BY id";
-        let mut symbols = self.db.prepare_cached(symbols)?;
+        let mut symbols = self.db.prepare_cached(SYMBOLS)?;
         let symbol = |row: &Row| {
             Ok(Symbol {
                 name: row.get(0)?,
@@ -91,10 +82,11 @@ impl Recording {
                 name: row.get(1)?,
                 mapping: optional_id_at(row, 2)?,
                 rel_pc: unsigned(row, 3)?,
-                kind: FrameKind::named(&row.get::<_, String>(4)?),
-                symbols: symbols
-                    .query_map([row.get::<_, Option<i64>>(5)?], symbol)?
-                    .collect::<Result<_, _>>()?,
+                kind: FrameKind::named(row.get_ref(4)?.as_str()?),
+                symbols: match row.get::<_, Option<i64>>(5)? {
+                    Some(set) => (symbols.query_map([set], symbol)?).collect::<Result<_, _>>()?,
+                    None => Vec::new(),
+                },
             })
         })
     }
@@ -124,7 +116,7 @@ impl Recording {
 
     /// Every call site, each at the index of its id and after its parent.
     pub fn callsites(&self) -> Result<Vec<Callsite>, Error> {
-        let callsites = self.all(&format!("{CALLSITES} ORDER BY id"), [], callsite)?;
+        let callsites = self.read_callsites(None)?;
         let fits = |(callsite, id): &(&Callsite, u32)| {
             callsite.id.0 == *id && callsite.parent.is_none_or(|parent| parent.0 < *id)
         };
@@ -146,12 +138,17 @@ impl Recording {
 
     /// Loads the frames of one stack, leaf first. For a few stacks this beats [`Self::stack_table`].
     pub fn stack(&self, leaf: CallsiteId) -> Result<Vec<Frame>, Error> {
-        let mut statement = self
-            .db
-            .prepare_cached(&format!("{CALLSITES} WHERE id = ?"))?;
-        let (mut frames, mut next) = (Vec::new(), Some(leaf));
+        let (mut frames, mut next, mut near) = (Vec::new(), Some(leaf), Vec::new());
         while let Some(id) = next {
-            let callsite = statement.query_row([id.0], callsite)?;
+            let find = |near: &[Callsite]| {
+                let found = near.binary_search_by_key(&id, |callsite| callsite.id);
+                found.ok().map(|at| near[at])
+            };
+            if find(&near).is_none() {
+                near = self.read_callsites(Some(id))?;
+            }
+            let missing = || Error::Damaged(format!("call site {id} is missing"));
+            let callsite = find(&near).ok_or_else(missing)?;
             if callsite.parent.is_some_and(|parent| parent >= id) {
                 return Err(broken(&callsite));
             } else if frames.len() >= DEEPEST as usize {

@@ -1,8 +1,10 @@
 //! Keeps a long recording small. Totals, the heap's peak and the end stay exact.
 
-use crate::writer::{insert, number};
+use crate::packed::{HEAP_CHANGES, Layout, METRIC_CHANGES, Table};
+use crate::writer::{number, text};
 use crate::{Error, Recording, key};
 use rusqlite::Connection;
+use rustc_hash::FxHashMap;
 
 /// At this many snapshots, they are merged to half or fewer. Perfetto users' peak query is
 /// quadratic in their number.
@@ -50,14 +52,15 @@ fn numbers(
     Ok(rows.collect::<Result<_, _>>()?)
 }
 
-/// Times of snapshots, each with that of the one to merge it into.
-pub(crate) type Moves = Vec<(u64, u64)>;
+/// The times of the first and the last snapshot of each group that is to become one.
+pub(crate) type Groups = Vec<[u64; 2]>;
 
 /// The merges that are due, in several steps: SQLite's log must hold all that one step rewrites.
-pub(crate) fn plan_merges(db: &Connection) -> Result<Vec<Moves>, Error> {
+pub(crate) fn plan_merges(db: &Connection) -> Result<Vec<Groups>, Error> {
     const STEPS: usize = 6;
     let all = numbers(db, "SELECT ts FROM snapshot ORDER BY ts", [])?;
-    let sql = "SELECT count(*) FROM heap_change UNION ALL SELECT count(*) FROM metric_change";
+    let sql = "SELECT coalesce(sum(length(gaps)), 0) FROM packed_heap_change
+        UNION ALL SELECT coalesce(sum(length(gaps)), 0) FROM packed_metric_change";
     let changes: u64 = numbers(db, sql, [])?.iter().sum();
     let Some(spans) = spans_for(all.len(), MOST_SNAPSHOTS, changes > MOST_CHANGES) else {
         return Ok(Vec::new());
@@ -72,41 +75,47 @@ pub(crate) fn plan_merges(db: &Connection) -> Result<Vec<Moves>, Error> {
     let groups: Vec<_> = all
         .chunk_by(|&a, &b| heir(a) == heir(b))
         .filter(|group| group.len() > 1)
+        .map(|group| [group[0], heir(group[0])])
         .collect();
-    let moves = |step: &[&[u64]]| step.concat().into_iter().map(|ts| (ts, heir(ts))).collect();
-    Ok(groups
-        .chunks(kept.len().div_ceil(STEPS))
-        .map(moves)
-        .collect())
+    let steps = groups.chunks(kept.len().div_ceil(STEPS));
+    Ok(steps.map(<[_]>::to_vec).collect())
 }
 
-/// Adds each snapshot that is dropped to the next one that is kept.
-pub(crate) fn merge_snapshots(db: &Connection, moves: &Moves) -> Result<(), Error> {
-    let (Some((first, _)), Some((last, _))) = (moves.first(), moves.last()) else {
-        return Ok(());
-    };
-    // The tables have no index, and this test is the cheapest way past most of their rows.
-    let near = format!("ts BETWEEN {first} AND {last}");
-    db.execute_batch("CREATE TEMP TABLE moves (old INTEGER PRIMARY KEY, new INTEGER)")?;
-    insert(db, "INSERT INTO moves", moves, |&(old, new)| {
-        [number(old), number(new)]
-    })?;
-    let heap_sums = "sum(allocated), sum(allocated_count), sum(freed), sum(freed_count), sum(ended), sum(ended_count),
-        sum(samples), sum(allocated_variance), sum(freed_variance), sum(ended_variance)";
-    for (table, keys, sums) in [
-        ("heap_change", "site_id", heap_sums),
-        ("metric_change", "site_id, metric", "sum(value)"),
-    ] {
-        db.execute_batch(&format!(
-            "CREATE TEMP TABLE merged AS SELECT new, {keys}, {sums} FROM {table} CROSS JOIN moves ON old = ts
-               WHERE {near} GROUP BY new, {keys};
-             DELETE FROM {table} WHERE {near} AND ts IN (SELECT old FROM moves);
-             INSERT INTO {table} SELECT * FROM merged; DROP TABLE merged"
-        ))?;
+/// Adds the snapshots of each group to its last one.
+pub(crate) fn merge_snapshots(db: &Connection, groups: &Groups) -> Result<(), Error> {
+    for &times in groups {
+        merge(db, &HEAP_CHANGES, times)?;
+        merge(db, &METRIC_CHANGES, times)?;
+        db.prepare_cached("DELETE FROM snapshot WHERE ts >= ? AND ts < ?")?
+            .execute(times.map(u64::cast_signed))?;
     }
-    Ok(db.execute_batch(
-        "DELETE FROM snapshot WHERE ts IN (SELECT old FROM moves WHERE old != new); DROP TABLE moves",
-    )?)
+    Ok(())
+}
+
+/// `table` is keyed by time, and perhaps by metric.
+fn merge<const N: usize>(db: &Connection, table: &Table<N>, times: [u64; 2]) -> Result<(), Error> {
+    const WITHIN: &str = "WHERE ts BETWEEN ? AND ?";
+    let bounds = times.map(u64::cast_signed);
+    let mut metrics = FxHashMap::<Option<String>, FxHashMap<i64, [i64; N]>>::default();
+    table.each((db, Layout::Packed), WITHIN, bounds, |keys, rows| {
+        let metric = (table.keys > 1).then(|| keys.get(1)).transpose()?;
+        let sums = metrics.entry(metric).or_default();
+        for row in rows {
+            let sum = sums.entry(row[0]).and_modify(|sum| table.add(sum, row));
+            sum.or_insert(*row);
+        }
+        Ok(())
+    })?;
+    let sql = format!("DELETE FROM packed_{} {WITHIN}", table.name);
+    db.prepare_cached(&sql)?.execute(bounds)?;
+    for (metric, sums) in &metrics {
+        let mut keys = vec![number(times[1])];
+        keys.extend(metric.as_deref().map(text));
+        let mut rows: Vec<_> = sums.values().collect();
+        rows.sort_unstable_by_key(|row| row[0]);
+        table.insert(db, &keys, &rows, |row| **row)?;
+    }
+    Ok(())
 }
 
 /// Drops the oldest CPU samples. Their counts per stack stay in `metric_change`.
@@ -129,9 +138,9 @@ impl Recording {
 /// Drops ledgers evenly over time, but never a process's largest or last reported, nor one of its end or a purge.
 pub(crate) fn drop_ledgers(db: &Connection) -> Result<(), Error> {
     const ROUTINE: &str = "reason IN ('periodic', 'growth', 'report')";
-    // A row of `ledger_site` takes about 20 bytes, and one of `ledger_entry` 80.
-    let sql =
-        "SELECT coalesce(sum(octet_length(detail)), 0) + 20 * (SELECT count(*) FROM ledger_site)
+    // A row of `ledger_site` takes about 10 bytes, and one of `ledger_entry` 80.
+    let sql = "SELECT coalesce(sum(octet_length(detail) + length(regions)), 0)
+        + 10 * (SELECT coalesce(sum(length(gaps)), 0) FROM packed_ledger_site)
         + 80 * (SELECT count(*) FROM ledger_entry) FROM ledger";
     let too_large = numbers(db, sql, [])?.iter().sum::<u64>() > MOST_LEDGER_BYTES;
     let crowded = format!(
@@ -160,7 +169,7 @@ pub(crate) fn drop_ledgers(db: &Connection) -> Result<(), Error> {
             for id in numbers(db, &sql, [upid, ts.cast_signed()])? {
                 db.execute_batch(&format!(
                     "DELETE FROM ledger_entry WHERE ledger_id = {id};
-                     DELETE FROM ledger_site WHERE ledger_id = {id}"
+                     DELETE FROM packed_ledger_site WHERE ledger_id = {id}"
                 ))?;
             }
         }

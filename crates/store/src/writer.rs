@@ -3,9 +3,11 @@
 use crate::database::Database;
 use crate::frames::FrameWriter;
 use crate::journal::SIDE_FILES;
+use crate::packed::{self, Layout};
 use crate::reservation::remove_all;
 use crate::{
-    APPLICATION_ID, Batch, Error, FORMAT_VERSION, Reservation, Value, key, ledgers, thinning,
+    APPLICATION_ID, Batch, Error, FORMAT_VERSION, Reservation, Value, callsites, history, key,
+    ledgers, sites, thinning,
 };
 use rusqlite::Connection;
 use rusqlite::types::ValueRef;
@@ -14,6 +16,7 @@ use std::path::{Path, PathBuf};
 /// A recording that is being written.
 pub struct Writer {
     database: Database,
+    layout: Layout,
     frames: FrameWriter,
 }
 
@@ -29,9 +32,10 @@ impl Writer {
     /// Writes the schema into a reserved file, or removes a file that would not open.
     pub fn start(path: &Path) -> Result<Self, Error> {
         let schema = format!(
-            "BEGIN; PRAGMA application_id = {APPLICATION_ID}; PRAGMA user_version = {FORMAT_VERSION}; {}
+            "BEGIN; PRAGMA application_id = {APPLICATION_ID}; PRAGMA user_version = {FORMAT_VERSION}; {} {}
              INSERT INTO metadata VALUES ('{}', NULL, '{}'), ('{}', 0, NULL); COMMIT",
             include_str!("schema.sql"),
+            packed::views(),
             key::VERSION,
             env!("CARGO_PKG_VERSION"),
             key::COMPLETE,
@@ -40,19 +44,22 @@ impl Writer {
             remove_all(path, &[""]);
             remove_all(path, &SIDE_FILES);
         });
-        created.map(Self::of)
+        created.map(|database| Self::of(database, Layout::Packed))
     }
 
-    /// Opens a recording to add to it, as when it is symbolized again.
+    /// Opens a recording to [revise](Self::revise) it, as when it is symbolized again.
     pub fn reopen(path: &Path) -> Result<Self, Error> {
         let database = Database::open(path)?;
-        crate::migrations::apply(&database.connection)?;
-        Ok(Self::of(database))
+        let layout = crate::migrations::apply(&database.connection)?;
+        Ok(Self::of(database, layout))
     }
 
-    fn of(database: Database) -> Self {
-        let frames = FrameWriter::default();
-        Self { database, frames }
+    fn of(database: Database, layout: Layout) -> Self {
+        Self {
+            database,
+            layout,
+            frames: FrameWriter::default(),
+        }
     }
 
     /// Where the recording is.
@@ -64,7 +71,9 @@ impl Writer {
     pub fn write(&mut self, batch: &Batch) -> Result<(), Error> {
         self.commit(|db, frames| {
             write_subjects(db, batch)?;
-            write_stacks(db, batch)?;
+            write_mappings(db, batch)?;
+            callsites::write(db, &batch.callsites)?;
+            sites::write(db, &batch.sites)?;
             frames.write(db, &batch.frames)?;
             write_figures(db, batch)?;
             (batch.ledgers.iter()).try_for_each(|ledger| ledgers::write(db, ledger))
@@ -73,15 +82,11 @@ impl Writer {
 
     /// Replaces the metadata, mappings and frames in `batch`, and the stacks of its sites.
     pub fn revise(&mut self, batch: &Batch) -> Result<(), Error> {
+        let layout = self.layout;
         self.commit(|db, frames| {
             write_subjects(db, batch)?;
             write_mappings(db, batch)?;
-            let mut update = db.prepare_cached(
-                "UPDATE site SET callsite_id = ?2 WHERE id = ?1 AND callsite_id != ?2",
-            )?;
-            for site in &batch.sites {
-                update.execute([site.id.0, site.callsite.0])?;
-            }
+            sites::revise((db, layout), &batch.sites)?;
             frames.write(db, &batch.frames)
         })
     }
@@ -103,8 +108,8 @@ impl Writer {
     /// Merges old snapshots and drops old ledgers and CPU samples, if there are many.
     pub fn thin(&mut self, snapshots_too: bool) -> Result<(), Error> {
         if snapshots_too {
-            for moves in thinning::plan_merges(&self.database.connection)? {
-                (self.database).commit(|db| thinning::merge_snapshots(db, &moves))?;
+            for groups in thinning::plan_merges(&self.database.connection)? {
+                (self.database).commit(|db| thinning::merge_snapshots(db, &groups))?;
             }
         }
         self.database.commit(|db| {
@@ -251,94 +256,21 @@ fn write_mappings(db: &Connection, batch: &Batch) -> Result<(), Error> {
     })
 }
 
-fn write_stacks(db: &Connection, batch: &Batch) -> Result<(), Error> {
-    write_mappings(db, batch)?;
-    insert(
-        db,
-        "INSERT OR IGNORE INTO stack_profile_callsite",
-        &batch.callsites,
-        |callsite| {
-            [
-                id(callsite.id),
-                id(callsite.depth),
-                or_null(callsite.parent, id),
-                id(callsite.frame),
-            ]
-        },
-    )?;
-    insert(db, "INSERT OR IGNORE INTO site", &batch.sites, |site| {
-        let (heap, owner) = (
-            or_null(site.heap_name.as_deref(), text),
-            or_null(site.owner.as_deref(), text),
-        );
-        [
-            id(site.id),
-            id(site.upid),
-            id(site.utid),
-            heap,
-            owner,
-            id(site.callsite),
-        ]
-    })
-}
-
-// `OR IGNORE` here and above meets no conflict. It spares SQLite a journal for each statement.
+// `OR IGNORE` meets no conflict. It spares SQLite a journal for each statement.
 fn write_figures(db: &Connection, batch: &Batch) -> Result<(), Error> {
-    use ValueRef::{Integer, Real};
     insert(
         db,
         "INSERT OR IGNORE INTO snapshot",
         &batch.snapshots,
         |&ts| [number(ts)],
     )?;
-    insert(
-        db,
-        "INSERT OR IGNORE INTO heap_change",
-        &batch.heap_changes,
-        |change| {
-            let (allocated, freed, ended) = (change.allocated, change.freed, change.ended);
-            [
-                number(change.ts),
-                id(change.site),
-                Integer(allocated.size),
-                Integer(allocated.count),
-                Integer(freed.size),
-                Integer(freed.count),
-                Integer(ended.size),
-                Integer(ended.count),
-                number(change.samples),
-                Real(allocated.variance),
-                Real(freed.variance),
-                Real(ended.variance),
-            ]
-        },
-    )?;
-    insert(
-        db,
-        "REPLACE INTO heap_process_peak",
-        &batch.process_peaks,
-        |(site, live)| {
-            [
-                id(*site),
-                Integer(live.size),
-                Integer(live.count),
-                Real(live.variance),
-            ]
-        },
-    )?;
-    insert(
-        db,
-        "INSERT OR IGNORE INTO metric_change",
-        &batch.metric_changes,
-        |change| {
-            [
-                number(change.ts),
-                id(change.site),
-                text(change.metric.name()),
-                Integer(change.value),
-            ]
-        },
-    )?;
+    history::write(db, batch)?;
+    let mut peaks: Vec<_> = batch.process_peaks.iter().collect();
+    peaks.sort_by_key(|(site, _)| *site);
+    packed::PROCESS_PEAKS.insert(db, &[], &peaks, |(site, live)| {
+        let variance = packed::bits(live.variance);
+        [site.0.into(), live.size, live.count, variance]
+    })?;
     let head =
         "INSERT OR IGNORE INTO perf_sample (ts, utid, cpu, cpu_mode, callsite_id, unwind_error)";
     insert(db, head, &batch.perf_samples, |sample| {

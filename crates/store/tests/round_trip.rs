@@ -235,3 +235,93 @@ fn a_commit_that_was_cut_short_is_not_seen() {
     let recording = Recording::open(&killed).unwrap();
     assert_eq!(recording.snapshots().unwrap().len(), 600);
 }
+
+/// Many rows with numbers of every length, in runs and in branches, and what was written.
+fn write_varied(path: &Path) -> (Batch, Writer) {
+    const COUNT: u32 = 3000;
+    let number = |seed: u32| i64::from(seed).wrapping_mul(0x1e37_79b9_7f4a_7c15) >> (8 + seed % 56);
+    let mut callsites = vec![Callsite::default()];
+    for id in 1..COUNT {
+        let parent = (id % 97 != 0).then(|| if id % 5 == 0 { id / 3 } else { id - 1 });
+        callsites.push(Callsite {
+            id: CallsiteId(id),
+            depth: parent.map_or(0, |parent| callsites[parent as usize].depth + 1),
+            parent: parent.map(CallsiteId),
+            frame: FrameId(id * 7919 % 70_000),
+        });
+    }
+    let site = |id: u32| Site {
+        id: SiteId(id),
+        upid: Upid(id / 1000),
+        utid: Utid(id % 7),
+        heap_name: (!id.is_multiple_of(11)).then(|| "heap".into()),
+        owner: id.is_multiple_of(13).then(|| "owner".into()),
+        callsite: CallsiteId(id * 31 % COUNT),
+    };
+    let blocks = |seed: u32| Blocks {
+        size: number(seed),
+        count: number(seed + 30),
+        variance: f64::from(seed % 3) / 7.0,
+    };
+    let change = |id: u32| HeapChange {
+        ts: (id / 2000).into(),
+        site: SiteId(id % 2000 * 3 / 2),
+        allocated: blocks(id),
+        freed: blocks(id + 1),
+        ended: if id % 256 < 9 {
+            blocks(id + 2)
+        } else {
+            Blocks::default()
+        },
+        samples: (id % 4).into(),
+    };
+    let batch = Batch {
+        callsites,
+        sites: (0..COUNT).map(site).collect(),
+        heap_changes: (0..COUNT).map(change).collect(),
+        ..Batch::default()
+    };
+    Writer::reserve(path, false).unwrap();
+    let mut writer = Writer::start(path).unwrap();
+    writer.write(&batch).unwrap();
+    (batch, writer)
+}
+
+#[test]
+fn packed_rows_come_back_alike_to_us_and_to_plain_sql() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("varied");
+    let (mut batch, mut writer) = write_varied(&path);
+    (batch.sites.iter_mut().step_by(700)).for_each(|site| site.callsite = CallsiteId(1));
+    let revision = Batch {
+        sites: batch.sites[..2500]
+            .iter()
+            .chain([&batch.sites[2800]])
+            .cloned()
+            .collect(),
+        ..Batch::default()
+    };
+    writer.revise(&revision).unwrap();
+    writer.finish().unwrap();
+
+    let recording = Recording::open(&path).unwrap();
+    assert!(recording.callsites().unwrap() == batch.callsites);
+    assert!(recording.sites().unwrap().all() == batch.sites);
+    assert!(recording.heap_changes().unwrap() == batch.heap_changes);
+    let plain = rusqlite::Connection::open(&path).unwrap();
+    for sql in [
+        "SELECT * FROM stack_profile_callsite ORDER BY id",
+        "SELECT * FROM site ORDER BY id",
+        "SELECT ts, site_id, allocated, allocated_count, freed, freed_count, ended, ended_count
+         FROM heap_change ORDER BY 1, 2",
+    ] {
+        let ours = recording.query(sql).unwrap().remove(0);
+        let cells = |row: &rusqlite::Row| (0..ours.columns.len()).map(|at| row.get(at)).collect();
+        let mut statement = plain.prepare(sql).unwrap();
+        let rows = statement.query_map([], cells).unwrap();
+        let rows: Vec<Vec<Cell>> = rows.map(Result::unwrap).collect();
+        assert!(rows.len() == 3000 && rows == ours.rows, "{sql}");
+    }
+    let unpacked = "SELECT sum(samples) FROM heap_change";
+    assert_eq!(first_row(&recording, unpacked), [Cell::Integer(4500)]);
+}

@@ -1,7 +1,8 @@
 //! The size of a day's recording, and the time to report on it.
 //!
 //! The stacks and the ledger come from a real recording of the C++ compiler. A day of a busy
-//! service is made up over them, and goes through the recorder's own writer and thinning.
+//! service is made up over them, and goes through the recorder's own writer and thinning. Only its
+//! end is written snapshot by snapshot, since thinning would have merged the rest long before.
 
 use super::heap::EXACT;
 use super::{Bench, measure, workloads};
@@ -11,16 +12,20 @@ use ptally_store::{
     At, Batch, Blocks, Filter, HeapChange, Ledger, Metric, MetricChange, PerfSample, Process,
     Reason, Recording, Value, Writer, key,
 };
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 const SECOND: u64 = 1_000_000_000;
 const DAY: u64 = 86_400 * SECOND;
 /// The time between snapshots, and between ledgers, once a recording is some minutes old.
 const PERIOD: u64 = SECOND / 10 * 8;
 const LEDGER_PERIOD: u64 = 10 * SECOND;
-/// Each period has heap samples in this many stacks, and CPU samples of two busy threads.
-const BUSY_STACKS: usize = 290;
+/// Each period has this many heap samples, and CPU samples of two busy threads.
+const HEAP_SAMPLES: usize = 290;
 const CPU_SAMPLES: u64 = 2 * 99 * PERIOD / SECOND;
+/// The length of that end, and of the snapshots before it.
+const STRETCH: u64 = 600 * SECOND;
+/// The writer would drop CPU samples that are older than this.
+const SAMPLES_KEPT: u64 = 2600 * SECOND;
 const STACKS_IN_LEDGER: usize = 3000;
 const INTERVAL: i64 = 32 << 10;
 
@@ -31,9 +36,8 @@ pub fn run(bench: &Bench) -> Result<()> {
     let (_, compile) = compile.context("no compiler among the workloads")?;
     measure::run(bench.record(EXACT, "real.ptally").args(compile))?;
     let real = Recording::open(&bench.path("real.ptally"))?;
-    let started = Instant::now();
-    let (allocated, largest) = write_day(bench, &real)?;
-    let share = started.elapsed().as_nanos() as f64 / DAY as f64 * 100.0;
+    let (allocated, largest, writing) = write_day(bench, &real)?;
+    let share = writing.as_nanos() as f64 / STRETCH as f64 * 100.0;
 
     let day = Recording::open(&bench.path("day.ptally"))?;
     let stacks = day.by_stack(Metric::Allocated, &Filter::default())?;
@@ -58,8 +62,9 @@ pub fn run(bench: &Bench) -> Result<()> {
     Ok(())
 }
 
-/// Returns the bytes that were allocated, and the most that the file and its log ever took.
-fn write_day(bench: &Bench, real: &Recording) -> Result<(i64, f64)> {
+/// Returns the bytes that were allocated, the most that the file and its log ever took, and the
+/// time that it took to write the last [`STRETCH`].
+fn write_day(bench: &Bench, real: &Recording) -> Result<(i64, f64, Duration)> {
     let path = bench.path("day.ptally");
     Writer::reserve(&path, true)?;
     let mut writer = Writer::start(&path)?;
@@ -76,39 +81,49 @@ fn write_day(bench: &Bench, real: &Recording) -> Result<(i64, f64)> {
             .wrapping_mul(6_364_136_223_846_793_005)
             .wrapping_add(1);
         let uniform = (noise >> 11) as f64 / (1_u64 << 53) as f64;
-        &sites[(uniform.powi(4) * sites.len() as f64) as usize]
+        (uniform.powi(4) * sites.len() as f64) as usize
     };
-    let (mut allocated, mut largest) = (0, 0.0);
-    for (count, ts) in (1..).zip((PERIOD..=DAY).step_by(PERIOD as usize)) {
-        let mut batch = Batch::default();
+    let (mut allocated, mut largest, mut writing) = (0, 0.0, Duration::ZERO);
+    // By site, since the last snapshot: heap samples, those that were freed, and CPU samples.
+    let (mut sums, mut batch) = (vec![[0; 3]; sites.len()], Batch::default());
+    let mut written = 0;
+    for (count, ts) in (1_usize..).zip((PERIOD..=DAY).step_by(PERIOD as usize)) {
+        for _ in 0..HEAP_SAMPLES {
+            let [made, freed, _] = &mut sums[draw_site()];
+            // A stack frees none or two, by turns.
+            (*made, *freed) = (*made + 1, *freed + 2 * i64::from(count.is_multiple_of(2)));
+        }
+        for sample in 0..CPU_SAMPLES {
+            let index = draw_site();
+            sums[index][2] += 1;
+            batch
+                .perf_samples
+                .extend((DAY - ts < SAMPLES_KEPT).then(|| PerfSample {
+                    ts: ts - sample * PERIOD / CPU_SAMPLES,
+                    utid: sites[index].utid,
+                    callsite: sites[index].callsite,
+                    ..PerfSample::default()
+                }));
+        }
+        let is_late = DAY - ts < STRETCH;
+        if !is_late && ts != PERIOD && ts % STRETCH != 0 {
+            continue;
+        }
         batch.snapshots.push(ts);
         batch.metadata.push((key::END, Value::Number(ts)));
-        let mut busy = std::collections::BTreeMap::<SiteId, i64>::new();
-        while busy.len() < BUSY_STACKS {
-            *busy.entry(draw_site().id).or_default() += 1;
+        for (site, sums) in sites.iter().zip(&mut sums) {
+            let ([made, freed, value], site) = (std::mem::take(sums), site.id);
+            allocated += made * INTERVAL;
+            (batch.heap_changes).extend((made > 0).then(|| change(ts, site, made, freed)));
+            batch
+                .metric_changes
+                .extend((value > 0).then_some(MetricChange {
+                    ts,
+                    site,
+                    metric: Metric::Cpu,
+                    value,
+                }));
         }
-        for (site, samples) in busy {
-            allocated += samples * INTERVAL;
-            batch.heap_changes.push(change(ts, site, samples, count));
-        }
-        let mut burning = std::collections::BTreeMap::<SiteId, i64>::new();
-        for sample in 0..CPU_SAMPLES {
-            let site = draw_site();
-            *burning.entry(site.id).or_default() += 1;
-            batch.perf_samples.push(PerfSample {
-                ts: ts - sample * PERIOD / CPU_SAMPLES,
-                utid: site.utid,
-                callsite: site.callsite,
-                ..PerfSample::default()
-            });
-        }
-        let cpu = |(site, value)| MetricChange {
-            ts,
-            site,
-            metric: Metric::Cpu,
-            value,
-        };
-        batch.metric_changes.extend(burning.into_iter().map(cpu));
         batch
             .ledgers
             .extend((ts % LEDGER_PERIOD < PERIOD).then(|| Ledger {
@@ -117,15 +132,18 @@ fn write_day(bench: &Bench, real: &Recording) -> Result<(i64, f64)> {
                 reason: Reason::Periodic,
                 explanation: explanation.clone(),
             }));
-        writer.write(&batch)?;
-        if count % Writer::WRITES_BETWEEN_THINNINGS == 0 {
+        let started = Instant::now();
+        writer.write(&std::mem::take(&mut batch))?;
+        written += 1;
+        if written % Writer::WRITES_BETWEEN_THINNINGS == 0 {
             writer.thin(true)?;
         }
+        writing += started.elapsed() * u32::from(is_late);
         let on_disk = bench.file_bytes("day.ptally")? + bench.file_bytes("day.ptally-wal")?;
         largest = on_disk.max(largest);
     }
     writer.finish()?;
-    Ok((allocated, largest))
+    Ok((allocated, largest, writing))
 }
 
 /// The real recording's subjects, at time 0.
@@ -160,8 +178,7 @@ fn beginning(real: &Recording, process: &Process) -> Result<Batch> {
     })
 }
 
-/// A stack's `samples` in the period `count`. It frees one fewer or one more, by turns.
-fn change(ts: u64, site: SiteId, samples: i64, count: usize) -> HeapChange {
+fn change(ts: u64, site: SiteId, samples: i64, freed: i64) -> HeapChange {
     let blocks = |samples: i64| Blocks {
         size: samples * INTERVAL,
         count: samples * INTERVAL / 200,
@@ -171,7 +188,7 @@ fn change(ts: u64, site: SiteId, samples: i64, count: usize) -> HeapChange {
         ts,
         site,
         allocated: blocks(samples),
-        freed: blocks(samples + if count.is_multiple_of(2) { 1 } else { -1 }),
+        freed: blocks(freed),
         ended: Blocks::default(),
         samples: samples as u64,
     }

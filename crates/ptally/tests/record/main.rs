@@ -6,6 +6,7 @@ mod support;
 mod blocks;
 mod faults;
 mod first_touch;
+mod formats;
 mod harm;
 mod order;
 mod peaks;

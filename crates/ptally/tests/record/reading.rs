@@ -119,27 +119,3 @@ fn bad_requests_get_an_error_and_leave_the_recording_alone() {
     }
     assert!(std::fs::read(scratch.path(RECORDING)).unwrap() == whole);
 }
-
-/// The fixture recorded `blocks brief_peak` and then `blocks mappings`, with every event.
-/// It must never be made anew: a later format gets a fixture of its own.
-#[test]
-fn a_recording_of_format_1_opens_whole() {
-    let scratch = Scratch::new();
-    let fixture = concat!(
-        env!("CARGO_MANIFEST_DIR"),
-        "/tests/fixtures/format-1.ptally"
-    );
-    std::fs::copy(fixture, scratch.path(RECORDING)).unwrap();
-    check(&scratch, "peak", &[("main;brief_peak;spike", 30 << 20)]);
-    check(
-        &scratch,
-        "live",
-        &[("brief_peak;leak", 3 << 20), ("mappings;leak", 16 << 20)],
-    );
-    check(&scratch, "mapped", &[("stretch", 3 << 20)]);
-    check(&scratch, "syscalls", &[("stretch;mremap;mremap", 1)]);
-    assert!(report(&scratch).contains("Ledger at the end"));
-    for reader in ["explain", "map"] {
-        assert!(stdout_of(&mut scratch.ptally(&[reader, RECORDING])).contains("libc.so.6"));
-    }
-}

@@ -1,5 +1,8 @@
 //! Recordings whose bytes, rows or schema someone has changed.
 
+#[path = "../support/repack.rs"]
+mod repack;
+
 use crate::support::{Scratch, assert_ends_cleanly, stdout_of};
 use crate::{READERS, RECORDING, edit, with_recording};
 use ptally_fuzz::Random;
@@ -76,6 +79,19 @@ fn change_the_ledgers(db: &Connection, random: &mut Random) {
 
 #[test]
 fn fuzz_recordings() {
+    fuzz(with_recording);
+}
+
+#[test]
+fn fuzz_packed_recordings() {
+    fuzz(|| {
+        let scratch = with_recording();
+        repack::repack(&scratch.path("whole.ptally"), &scratch.path(RECORDING));
+        scratch
+    });
+}
+
+fn fuzz(with_recording: fn() -> Scratch) {
     ptally_fuzz::run(40, |random| {
         let scratch = with_recording();
         match random.below(8) {
