@@ -1,6 +1,9 @@
 //! What sort of program an allocator serves, so that a remedy is given in its terms.
 
-use ptally_process::{Module, Pid, Process};
+use ptally_process::{Pid, Process};
+
+/// How the name of PHP's library starts, and a symbol of its executables.
+const PHP: (&str, &str) = ("libphp", "zend_mm_gc");
 
 /// A program whose users do not write C.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -11,6 +14,8 @@ pub enum Host {
     Python,
     /// CRuby.
     Ruby,
+    /// PHP.
+    Php,
     /// Node.js.
     Node,
     /// Redis, or a fork of it.
@@ -34,20 +39,19 @@ impl Host {
             ),
             (Self::Python, "libpython", "Py_Initialize"),
             (Self::Ruby, "libruby", "ruby_init"),
+            (Self::Php, PHP.0, PHP.1),
             (Self::Node, "libnode", "node_module_register"),
             (Self::Redis, "redis-server", "zmalloc_used_memory"),
             (Self::Nginx, "nginx", "ngx_cycle"),
             (Self::Postgres, "postgres", "PostmasterMain"),
         ];
-        let program = process
-            .modules()
-            .iter()
-            .find(|module| module.is_executable());
-        let exports = |module: &Module, symbol| process.symbol_in(module, symbol).is_some();
-        let found = known.into_iter().find(|&(_, library, symbol)| {
-            process.module(library).is_some() || program.is_some_and(|own| exports(own, symbol))
-        });
+        let found = (known.into_iter()).find(|&(_, library, symbol)| has(process, library, symbol));
         found.map_or(Self::Native, |(host, ..)| host)
+    }
+
+    /// Whether `process` has PHP in it, whatever else it has.
+    pub(crate) fn is_php(process: &Process) -> bool {
+        has(process, PHP.0, PHP.1)
     }
 
     /// The server whose program has this `name`, where the process is no longer there to be read.
@@ -90,7 +94,9 @@ impl Host {
                 "require 'fiddle'; Fiddle::Function.new(Fiddle::Handle::DEFAULT['malloc_trim'], [:size_t], :int).call(0)"
             }
             Self::Node => return "have an add-on call `malloc_trim(0)` after a busy phase".into(),
-            Self::Redis | Self::Nginx | Self::Postgres | Self::Native => "malloc_trim(0)",
+            Self::Php | Self::Redis | Self::Nginx | Self::Postgres | Self::Native => {
+                "malloc_trim(0)"
+            }
         };
         format!("call `{call}` after a busy phase")
     }
@@ -102,4 +108,12 @@ impl Host {
             _ => "`mallctl(\"arena.4096.purge\")`",
         }
     }
+}
+
+/// Whether `process` has loaded `library`, or its executable exports `symbol`.
+fn has(process: &Process, library: &str, symbol: &str) -> bool {
+    let mut modules = process.modules().iter();
+    let program = modules.find(|module| module.is_executable());
+    process.module(library).is_some()
+        || program.is_some_and(|own| process.symbol_in(own, symbol).is_some())
 }

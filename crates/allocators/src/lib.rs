@@ -20,6 +20,7 @@ mod slab;
 mod tcmalloc;
 #[cfg(test)]
 mod tests;
+mod zend;
 
 pub use host::Host;
 pub use report::{EntryPoint, Finding, Overhead, Report};
@@ -31,6 +32,7 @@ use ptally_process::Process;
 /// Gives `sink` the heap of every allocator in `process`, which may use several.
 pub fn walk<S: Sink>(process: &Process, sink: S) -> S {
     let mut heap = Heap::new(process, sink);
+    heap.run(zend::walk);
     heap.run(jemalloc::walk);
     heap.run(mimalloc::walk);
     heap.run(scudo::walk);

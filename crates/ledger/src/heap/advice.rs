@@ -183,6 +183,10 @@ impl Allocator {
                 "do the work that makes the short-lived data in a child process; `ptally record` \
                  names what stays on these pages"
             }
+            Host::Php => {
+                "make the values that stay before or after the short-lived ones, or do that work \
+                 in a child process"
+            }
             Host::Jvm(_) | Host::Nginx | Host::Postgres | Host::Native => {
                 "the `pinned` metric of `ptally record` names the stacks that hold these pages; \
                  give their blocks a pool of their own"
