@@ -7,7 +7,9 @@ mod areas;
 pub mod frames;
 pub mod go;
 mod jvm;
+mod php;
 pub mod python;
+mod ruby;
 mod sink;
 #[cfg(test)]
 mod tests;
@@ -26,7 +28,14 @@ use ptally_process::{Address, Module, Process};
 
 /// Tells `sink` of the areas of every runtime in `process`.
 pub fn claim_areas(process: &Process, sink: &mut dyn Sink) {
-    for claim in [jvm::claim, go::claim, python::claim, v8::claim] {
+    for claim in [
+        jvm::claim,
+        go::claim,
+        python::claim,
+        ruby::claim,
+        php::claim,
+        v8::claim,
+    ] {
         process.forget_obstacles();
         claim(process, sink);
     }

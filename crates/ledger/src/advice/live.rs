@@ -58,6 +58,9 @@ pub(super) fn advise(process: &Process, claims: &mut Claims, explanation: &Expla
         Host::Node => {
             "`process.memoryUsage().arrayBuffers` tells how much of it is in Buffers".into()
         }
+        Host::Php => {
+            "`memory_get_usage()` before and after a step tells what that step keeps".into()
+        }
         _ if is_recorded => "record the process that allocated it from its start".into(),
         _ => format!("{holders}, and {record}"),
     });
@@ -74,6 +77,11 @@ pub(super) fn advise(process: &Process, claims: &mut Claims, explanation: &Expla
         &|row| row == "runtime/jvm/heap/used",
         "in Java objects, some of which may be garbage",
         format!("`jcmd {pid} GC.class_histogram` collects it and lists the rest by class"),
+    );
+    add(
+        &|row| row == "runtime/ruby/heap/used",
+        "in Ruby objects, some of which may be garbage",
+        "`require 'objspace'; ObjectSpace.dump_all(output: :file)` shows what holds them".into(),
     );
     add(
         &|row| row == "runtime/go/heap/used",

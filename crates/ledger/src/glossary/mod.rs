@@ -1,6 +1,7 @@
 //! What each row of the ledger means, and what makes it smaller.
 
 mod runtimes;
+mod scripting;
 
 use crate::path;
 
@@ -44,7 +45,7 @@ const fn row(pattern: &'static str, meaning: &'static str, remedy: &'static str)
 
 /// Every explanation.
 pub fn rows() -> impl Iterator<Item = &'static RowHelp> {
-    ROWS.iter().chain(runtimes::ROWS)
+    ROWS.iter().chain(runtimes::ROWS).chain(scripting::ROWS)
 }
 
 const ROWS: &[RowHelp] = &[
