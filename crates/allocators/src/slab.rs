@@ -57,6 +57,8 @@ pub(super) struct Slab {
     blocks: Vec<Use>,
     /// The bytes reported as [`Use::Table`] so far.
     pub table_bytes: u64,
+    /// Whether a list may lead to an aligned address inside a block.
+    pub has_inner_links: bool,
 }
 
 impl Slab {
@@ -89,7 +91,8 @@ impl Slab {
             let offset = link.offset_from(self.start)?;
             let index = offset.checked_div(self.block_size)?;
             let block = self.blocks.get_mut(index as usize)?;
-            if *block != Use::Live || index * self.block_size != offset {
+            let is_inner = self.has_inner_links && link.is_aligned(32);
+            if *block != Use::Live || index * self.block_size != offset && !is_inner {
                 return None;
             }
             *block = what;

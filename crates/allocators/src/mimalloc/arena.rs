@@ -216,9 +216,10 @@ impl PageMap {
             )
             .flatten()
             {
-                if pages
-                    .last()
-                    .is_none_or(|(last, _)| last.slices.end <= page.slices.start)
+                if !layout.is_freed(process, &page, record)
+                    && pages
+                        .last()
+                        .is_none_or(|(last, _)| last.slices.end <= page.slices.start)
                 {
                     pages.push((page, record));
                 }
@@ -239,13 +240,17 @@ fn entries<'p>(
     leaf: Address,
     first: Address,
 ) -> impl Iterator<Item = Option<(Page, Address)>> + use<'p> {
-    scan::pointers(process, leaf..leaf + LEAF_SIZE).map(move |(entry, record)| {
-        let slice = first + (entry - leaf) / 8 * SLICE_SIZE;
-        Some((
-            layout
-                .read_page(process, record)
-                .filter(|page| page.slices.start == slice)?,
-            record,
-        ))
-    })
+    // 3.0 leaves the entries of freed pages set, also once their records are purged.
+    let is_there = |&(_, record): &(Address, Address)| process.record(record) != Some([0; 10]);
+    scan::pointers(process, leaf..leaf + LEAF_SIZE)
+        .filter(is_there)
+        .map(move |(entry, record)| {
+            let slice = first + (entry - leaf) / 8 * SLICE_SIZE;
+            Some((
+                layout
+                    .read_page(process, record)
+                    .filter(|page| page.slices.start == slice)?,
+                record,
+            ))
+        })
 }

@@ -90,6 +90,9 @@ impl Pages {
     }
 
     fn mark_free_blocks(&mut self, process: &Process, page: &Page) -> Option<()> {
+        // 3.0 forgets that a page has aligned blocks when its owner changes, and then lists the
+        // addresses that were freed.
+        self.slab.has_inner_links = true;
         self.slab
             .begin(page.first_block, page.block_size, page.capacity);
         let [free, local] = page

@@ -20,6 +20,11 @@ pub(super) enum Layout {
 impl Layout {
     pub const ALL: [Self; 4] = [Self::V3_0, Self::V3_4, Self::V3_6, Self::V3_7];
 
+    /// Whether `record` is one that 3.0 left in its map: the page has no owner and no block in use.
+    pub fn is_freed(self, process: &Process, page: &Page, record: Address) -> bool {
+        matches!(self, Self::V3_0) && page.used == 0 && process.u64(record) == Some(0)
+    }
+
     pub fn read_page(self, process: &Process, record: Address) -> Option<Page> {
         let w: [u64; 10] = process.record(record)?;
         let short = |word: u64, index: u32| (word >> (16 * index)) & 0xffff;
