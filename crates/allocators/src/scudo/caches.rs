@@ -1,13 +1,12 @@
-//! scudo's thread caches, which lie in thread-local storage, and the statistics that follow them.
+//! scudo's caches, and the statistics that follow each.
 
-use super::primary::{CLASSES, ClassRegion, Contents, REGION_SIZE, class_size};
+use super::config::Config;
+use super::primary::{ClassRegion, Contents};
 use crate::scan;
 use crate::slab::{Marks, Use};
 use ptally_process::{Address, Process};
+use std::ops::Range;
 
-/// The size of one class's list: two counts, the class's size and the blocks. Later releases pad
-/// it to a cache line.
-const LIST_SIZES: [u64; 2] = [240, 256];
 const LONGEST_LIST: u64 = 28;
 const MOST_THREADS: usize = 1 << 16;
 
@@ -24,43 +23,31 @@ pub(super) struct Allocated {
 }
 
 impl Caches {
-    pub fn read(process: &Process, regions: &[ClassRegion]) -> Self {
+    pub fn read(process: &Process, config: Config, regions: &[ClassRegion]) -> Self {
+        let areas: Vec<_> = match config {
+            Config::Default => scan::thread_areas(process).collect(),
+            Config::Android => (process.modules().iter())
+                .flat_map(|module| module.data.iter().cloned())
+                .collect(),
+        };
         let (mut blocks, mut statistics) = (Marks::default(), None);
-        for area in scan::thread_areas(process) {
-            let mut first_sizes =
-                scan::set_words(process, area).filter(|&(_, word)| word == class_size(1));
-            let cache = first_sizes.find_map(|(at, _)| {
-                let has_all_sizes = |&list_size: &u64| {
-                    (1..CLASSES).all(|class| {
-                        process.u64(at + (class - 1) * list_size) == Some(class_size(class))
-                    })
-                };
-                let list_size = LIST_SIZES.into_iter().find(has_all_sizes)?;
-                Some((at.checked_sub(8 + list_size)?, list_size))
-            });
-            let Some((cache, list_size)) = cache else {
-                continue;
-            };
+        for (cache, list_size) in areas
+            .into_iter()
+            .flat_map(|area| find(process, config, area))
+        {
             for region in regions {
                 let Contents::Class(class) = region.contents else {
                     continue;
                 };
                 let list = cache + class * list_size;
                 let count = process.u16(list).map_or(0, u64::from).min(LONGEST_LIST);
-                for block in process
-                    .words(list + 16..list + 16 + 8 * count)
-                    .unwrap_or_default()
-                {
-                    // Later releases keep offsets in the region, and earlier ones addresses.
-                    let base = if block < REGION_SIZE {
-                        region.blocks.start
-                    } else {
-                        Address::NULL
-                    };
-                    blocks.add(base + block, Use::Cached);
+                for index in 0..count {
+                    if let Some(block) = entry(process, config, list + 16, index, region) {
+                        blocks.add(block, Use::Cached);
+                    }
                 }
             }
-            statistics = Some(cache + CLASSES * list_size);
+            statistics = Some(cache + config.classes() * list_size);
         }
         Self {
             blocks: blocks.sorted(),
@@ -95,4 +82,43 @@ impl Caches {
             large: allocated(first)?,
         })
     }
+}
+
+/// The caches in `area`, each with the size of its lists. Every list has the size of its class.
+fn find<'p>(
+    process: &'p Process,
+    config: Config,
+    area: Range<Address>,
+) -> impl Iterator<Item = (Address, u64)> + use<'p> {
+    let words = scan::set_words(process, area);
+    let first_sizes = words.filter(move |&(_, word)| word == config.class_size(1));
+    first_sizes.filter_map(move |(at, _)| {
+        let has_all_sizes = |&list_size: &u64| {
+            (1..config.classes()).all(|class| {
+                process.u64(at + (class - 1) * list_size) == Some(config.class_size(class))
+            })
+        };
+        let list_size = config.list_sizes().into_iter().find(has_all_sizes)?;
+        Some((at.checked_sub(8 + list_size)?, list_size))
+    })
+}
+
+/// The block that one of a list's `entries` names.
+fn entry(
+    process: &Process,
+    config: Config,
+    entries: Address,
+    index: u64,
+    region: &ClassRegion,
+) -> Option<Address> {
+    const UNIT: u64 = 16;
+    let start = region.blocks.start;
+    Some(match config {
+        Config::Android => start + u64::from(process.u32(entries + 4 * index)?) * UNIT,
+        // Later releases keep offsets in the region, and earlier ones addresses.
+        Config::Default => match process.u64(entries + 8 * index)? {
+            offset if offset < config.region_size() => start + offset,
+            address => Address(address),
+        },
+    })
 }

@@ -1,15 +1,17 @@
-//! LLVM's scudo in its default 64-bit configuration, shared or built into the program.
+//! LLVM's scudo for 64 bits, in its default configuration or Android's, shared or built into the program.
 //!
 //! It is recognised by the shape of its reservation in the map, and read through the header that
 //! every block has.
 
 mod caches;
 mod chunk;
+mod config;
 mod primary;
 
 use crate::{Heap, Overhead, Sink, scan};
 use caches::Caches;
 use chunk::Chunk;
+use config::Config;
 use primary::{ClassRegion, Contents, Sums};
 use ptally_process::{Address, AddressRange, Counter, Process, Remedy, Term};
 use std::ops::Range;
@@ -21,18 +23,19 @@ const MOST_UNUSED_PAGES: u64 = 5;
 
 pub(super) fn walk(process: &Process, heap: &mut Heap<impl Sink>) {
     let runs = primary::guarded_runs(process);
-    let regions = primary::find(process, &runs);
-    if regions.is_empty() {
+    let in_config = |config| (config, primary::find(process, config, &runs));
+    let mut found = Config::ALL.into_iter().map(in_config);
+    let Some((config, regions)) = found.find(|(_, regions)| !regions.is_empty()) else {
         if process.symbol("__scudo_print_stats").is_some() {
-            heap.note_no_tables("scudo", "the default 64-bit builds of LLVM 14 to 19");
+            heap.note_no_tables("scudo", "LLVM's or Android's configuration for 64 bits");
         }
         return;
-    }
-    heap.identify("scudo");
+    };
+    heap.identify(config.name());
     heap.hides_rounding();
     for region in &regions {
         let label = match region.contents {
-            Contents::Class(class) => format!("scudo {} B blocks", primary::class_size(class)),
+            Contents::Class(class) => format!("scudo {} B blocks", config.class_size(class)),
             Contents::Batches => "scudo free lists".to_owned(),
             Contents::Unknown => "scudo size class".to_owned(),
         };
@@ -49,14 +52,15 @@ pub(super) fn walk(process: &Process, heap: &mut Heap<impl Sink>) {
         return;
     }
 
-    heap.block_ends(|address| block_end(&regions, &large, address));
-    let caches = Caches::read(process, &regions);
+    heap.block_ends(|address| block_end(config, &regions, &large, address));
+    let caches = Caches::read(process, config, &regions);
     let mut sums = Sums::default();
     for region in regions {
         match region.contents {
             Contents::Class(class) => primary::walk(
                 process,
                 heap,
+                config,
                 region.blocks,
                 class,
                 &caches.blocks,
@@ -112,7 +116,12 @@ pub(super) fn walk(process: &Process, heap: &mut Heap<impl Sink>) {
 }
 
 /// The end of the block that holds `address`.
-fn block_end(regions: &[ClassRegion], large: &[Large], address: Address) -> Option<Address> {
+fn block_end(
+    config: Config,
+    regions: &[ClassRegion],
+    large: &[Large],
+    address: Address,
+) -> Option<Address> {
     let Some(region) = regions
         .iter()
         .find(|region| region.blocks.contains(&address))
@@ -125,7 +134,7 @@ fn block_end(regions: &[ClassRegion], large: &[Large], address: Address) -> Opti
         return None;
     };
     let start = region.blocks.start;
-    Some(start + (address + 1 - start).next_multiple_of(primary::class_size(class)))
+    Some(start + (address + 1 - start).next_multiple_of(config.class_size(class)))
 }
 
 /// GWP-ASan, which scudo includes, puts a few blocks on pages of their own between guards. They have

@@ -1,13 +1,12 @@
-//! scudo's size classes. Each has 4 GiB of one reservation, of which the start is accessible.
+//! scudo's size classes. Each has an equal part of one reservation, of which the start is accessible.
 
 use super::chunk::{Chunk, Header};
+use super::config::Config;
 use crate::slab::Marks;
 use crate::{Heap, Sink, scan};
 use ptally_process::{Address, AddressRange, Process, Region};
 use std::ops::Range;
 
-pub(super) const REGION_SIZE: u64 = 4 << 30;
-pub(super) const CLASSES: u64 = 45;
 /// A region's blocks start up to this many pages into it.
 const MOST_RANDOM_PAGES: u64 = 16;
 /// A region's accessible part grows by this much.
@@ -15,14 +14,6 @@ const GROWTH: u64 = 256 << 10;
 
 /// How many words of a region are searched for evidence of what it holds.
 const WORDS_ASKED: usize = 1 << 15;
-
-/// The default classes: steps of 32 bytes up to 256, then four to each doubling.
-pub(super) fn class_size(class: u64) -> u64 {
-    match class.checked_sub(8) {
-        None => class * 32,
-        Some(above) => (64 << (above / 4)) * (4 + above % 4),
-    }
-}
 
 pub(super) struct ClassRegion {
     /// The accessible part, which starts with the first block.
@@ -63,17 +54,40 @@ pub(super) fn guarded_runs(process: &Process) -> Vec<(Range<Address>, u64)> {
 
 /// The regions in use. The map's shape suggests them, and the blocks' headers name their classes.
 /// The proof is one more region, of batches that lead to blocks and to each other.
-pub(super) fn find(process: &Process, runs: &[(Range<Address>, u64)]) -> Vec<ClassRegion> {
-    let slack = MOST_RANDOM_PAGES * process.page_size();
+pub(super) fn find(
+    process: &Process,
+    config: Config,
+    runs: &[(Range<Address>, u64)],
+) -> Vec<ClassRegion> {
+    let (slack, whole) = (
+        MOST_RANDOM_PAGES * process.page_size(),
+        config.region_size(),
+    );
     let fills_a_region = |(run, guard): &&(Range<Address>, u64)| {
         let size = run.size();
-        size <= REGION_SIZE && size + guard + slack >= REGION_SIZE
+        size <= whole && size + guard + slack >= whole
     };
-    let classify = |(run, _): &(Range<Address>, u64)| ClassRegion {
-        blocks: run.clone(),
-        contents: vote_on_class(process, run).map_or(Contents::Unknown, Contents::Class),
+    let are_in_step = |a: Address, b: Address| {
+        let distance = a.abs_diff(b);
+        distance < config.classes() * whole && (distance + slack) % whole <= 2 * slack
     };
-    let mut regions: Vec<_> = runs.iter().filter(fills_a_region).map(classify).collect();
+    let runs: Vec<_> = runs
+        .iter()
+        .filter(fills_a_region)
+        .map(|run| &run.0)
+        .collect();
+    // Other programs have large reservations too, and are spared the reading of them.
+    let has_partner = |&index: &usize| {
+        let near = index.saturating_sub(1)..runs.len().min(index + 2);
+        near.into_iter()
+            .any(|other| other != index && are_in_step(runs[other].start, runs[index].start))
+    };
+    let classify = |index: usize| ClassRegion {
+        blocks: runs[index].clone(),
+        contents: vote_on_class(process, config, runs[index])
+            .map_or(Contents::Unknown, Contents::Class),
+    };
+    let mut regions: Vec<_> = (0..runs.len()).filter(has_partner).map(classify).collect();
     let known = regions
         .iter()
         .filter(|region| region.contents != Contents::Unknown);
@@ -81,10 +95,7 @@ pub(super) fn find(process: &Process, runs: &[(Range<Address>, u64)]) -> Vec<Cla
     let Some(anchor) = known.first().map(|blocks| blocks.start) else {
         return Vec::new();
     };
-    regions.retain(|region| {
-        let distance = region.blocks.start.abs_diff(anchor);
-        distance < CLASSES * REGION_SIZE && (distance + slack) % REGION_SIZE <= 2 * slack
-    });
+    regions.retain(|region| are_in_step(region.blocks.start, anchor));
     let batches = regions
         .iter_mut()
         .filter(|region| region.contents == Contents::Unknown)
@@ -106,7 +117,7 @@ pub(super) fn find(process: &Process, runs: &[(Range<Address>, u64)]) -> Vec<Cla
 
 /// A word votes for a class if it reads as a header of that class at the start of such a block, and
 /// the blocks after it agree. A program's own data often passes the first test.
-fn vote_on_class(process: &Process, blocks: &Range<Address>) -> Option<u64> {
+fn vote_on_class(process: &Process, config: Config, blocks: &Range<Address>) -> Option<u64> {
     const VOTES_TO_WIN: u32 = 8;
     const NEIGHBOURS_ASKED: u64 = 16;
     let class_by = |(at, word): (Address, u64)| {
@@ -116,7 +127,9 @@ fn vote_on_class(process: &Process, blocks: &Range<Address>) -> Option<u64> {
             offset,
             ..
         } = Header::decode(word)?;
-        let block_size = (1..CLASSES).contains(&class).then(|| class_size(class))?;
+        let block_size = (1..config.classes())
+            .contains(&class)
+            .then(|| config.class_size(class))?;
         let start = at.checked_sub(offset)?;
         let is_block = start.offset_from(blocks.start)?.is_multiple_of(block_size)
             && size + offset < block_size;
@@ -129,7 +142,7 @@ fn vote_on_class(process: &Process, blocks: &Range<Address>) -> Option<u64> {
         };
         (is_block && neighbours.all(agrees)).then_some(class)
     };
-    let mut votes = [0; CLASSES as usize];
+    let mut votes = vec![0; config.classes() as usize];
     for class in scan::set_words(process, blocks.clone())
         .take(WORDS_ASKED)
         .filter_map(class_by)
@@ -160,12 +173,13 @@ pub(super) struct Sums {
 pub(super) fn walk<S: Sink>(
     process: &Process,
     heap: &mut Heap<S>,
+    config: Config,
     blocks: Range<Address>,
     class: u64,
     cached: &Marks,
     sums: &mut Sums,
 ) {
-    let (size, page) = (class_size(class), process.page_size());
+    let (size, page) = (config.class_size(class), process.page_size());
     let mut cached = cached
         .within(blocks.clone())
         .map(|(address, _)| address)
