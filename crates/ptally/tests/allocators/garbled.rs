@@ -63,6 +63,7 @@ fn fuzz_tcmalloc() {
 #[test]
 fn fuzz_scudo() {
     check(Allocator::scudo());
+    check(Allocator::android_scudo());
 }
 
 #[test]

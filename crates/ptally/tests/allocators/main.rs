@@ -4,6 +4,11 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+#[path = "../support/allocators.rs"]
+mod libraries;
+#[path = "../support/servers.rs"]
+mod servers;
+
 #[cfg(target_arch = "x86_64")]
 mod built_in;
 mod garbled;
@@ -11,9 +16,10 @@ mod outside;
 mod recorded;
 mod redis;
 
-use ptally_ledger::{Explanation, HeapSummary};
-use std::env::consts::ARCH;
-use std::path::PathBuf;
+#[cfg(target_arch = "x86_64")]
+use libraries::installed;
+use libraries::{Allocator, counter_by_terms, system_library};
+use ptally_ledger::Explanation;
 use std::process::Command;
 use support::{PTALLY, stdout_of};
 
@@ -34,88 +40,6 @@ const MIMALLOC_3: [&str; 3] = [
     "newer/lib/libmimalloc.so.3",
     "libmimalloc-3.7.so",
 ];
-
-/// An allocator, and the library that brings it into a program.
-struct Allocator {
-    /// How the name that ptally gives it starts.
-    name: &'static str,
-    library: PathBuf,
-}
-
-impl Allocator {
-    fn new(name: &'static str, library: PathBuf) -> Self {
-        assert!(
-            library.exists(),
-            "{library:?} is missing; scripts/test installs it"
-        );
-        Self { name, library }
-    }
-
-    fn glibc() -> Self {
-        Self {
-            name: "glibc",
-            library: PathBuf::new(),
-        }
-    }
-
-    fn jemalloc() -> Self {
-        Self::new("jemalloc 5.3", system_library("libjemalloc.so.2"))
-    }
-
-    fn mimalloc() -> Self {
-        Self::new("mimalloc 2", system_library("libmimalloc.so.2"))
-    }
-
-    fn tcmalloc() -> Self {
-        Self::new(
-            "gperftools tcmalloc",
-            system_library("libtcmalloc_minimal.so.4"),
-        )
-    }
-
-    fn scudo() -> Self {
-        let folder = "/usr/lib/llvm-14/lib/clang/14.0.6/lib/linux";
-        Self::new(
-            "scudo",
-            format!("{folder}/libclang_rt.scudo_standalone-{ARCH}.so").into(),
-        )
-    }
-
-    fn all() -> [Self; 5] {
-        [
-            Self::glibc(),
-            Self::jemalloc(),
-            Self::mimalloc(),
-            Self::tcmalloc(),
-            Self::scudo(),
-        ]
-    }
-
-    /// This allocator's summary, which must be the ledger's largest.
-    #[track_caller]
-    fn heap_in<'l>(&self, ledger: &'l Explanation) -> &'l HeapSummary {
-        let heap = ledger.heaps.iter().max_by_key(|heap| heap.resident);
-        let heap =
-            heap.unwrap_or_else(|| panic!("{} was not found: {:?}", self.name, ledger.notes));
-        assert!(
-            heap.allocator.starts_with(self.name),
-            "{} is not {}",
-            heap.allocator,
-            self.name
-        );
-        heap
-    }
-}
-
-fn system_library(name: &str) -> PathBuf {
-    format!("/usr/lib/{ARCH}-linux-gnu/{name}").into()
-}
-
-/// A file that scripts/conda/allocators installs.
-#[cfg(target_arch = "x86_64")]
-fn installed(path: &str) -> PathBuf {
-    support::conda("allocators").join(path)
-}
 
 /// What tests/targets/any_allocator.c knows about its heap.
 struct Truth {
@@ -169,13 +93,4 @@ fn assert_release(predicted: u64, released: u64) {
         predicted.abs_diff(released) <= slack,
         "{predicted} were predicted, and {released} released"
     );
-}
-
-/// The counter as the ledger's named terms give it.
-fn counter_by_terms(live: u64, counter: &ptally_process::Counter) -> u64 {
-    let named = counter
-        .terms
-        .iter()
-        .filter(|term| term.name != "not accounted for");
-    live.strict_add_signed(named.map(|term| term.bytes).sum())
 }

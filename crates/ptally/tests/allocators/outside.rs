@@ -61,9 +61,9 @@ fn check_split(allocator: &Allocator, program: &Program) -> Explanation {
         heap.live_blocks
     );
     // scudo's malloc_usable_size is the requested size, without the rest of the block.
-    match allocator.name {
-        "scudo" => assert!((truth.requested..truth.counter).contains(&heap.live)),
-        _ => assert_near("live bytes", heap.live, truth.usable, 1.0),
+    match allocator.name.starts_with("scudo") {
+        true => assert!((truth.requested..truth.counter).contains(&heap.live)),
+        false => assert_near("live bytes", heap.live, truth.usable, 1.0),
     }
     if truth.counter > 0 {
         let counter = heap.counter.as_ref().unwrap();
@@ -118,6 +118,11 @@ fn tcmalloc() {
 #[test]
 fn scudo() {
     check(Allocator::scudo(), &[], &[]);
+}
+
+#[test]
+fn scudo_in_androids_configuration() {
+    check(Allocator::android_scudo(), &[], &[]);
 }
 
 #[test]
@@ -233,6 +238,30 @@ fn mimalloc_3() {
         println!("{path}");
         let flags = [&crate::MIMALLOC_ENTRY_POINTS[..], &[&path]].concat();
         check(Allocator::new("mimalloc 3", library), &flags, &[]);
+    }
+}
+
+#[cfg(target_arch = "x86_64")]
+#[test]
+#[ignore = "scripts/test-conda runs it"]
+fn the_mimallocs_of_later_debians_agree_with_their_visitors() {
+    for (library, version) in ["trixie", "sid"].map(crate::libraries::debian_mimalloc) {
+        let allocator = Allocator::new("mimalloc 3", library.clone());
+        let scratch = Scratch::new();
+        let program = scratch.compile("mimalloc_visits.c", "program", &[library.to_str().unwrap()]);
+        let mut running = Running::start(scratch.command(program, &[]).env("LD_PRELOAD", &library));
+        let own: serde_json::Value = serde_json::from_str(&running.line()).unwrap();
+        let ledger = explain(&[&running.pid()]);
+        assert_explained(&version, &ledger, 1);
+        let heap = allocator.heap_in(&ledger);
+        assert_near(&version, heap.live, own["used"].as_u64().unwrap(), 0.5);
+        assert_near(
+            &version,
+            heap.live_blocks,
+            own["blocks"].as_u64().unwrap(),
+            0.05,
+        );
+        check(allocator, &[], &[]);
     }
 }
 

@@ -1,46 +1,12 @@
 //! redis from outside and under load, against its own `INFO memory`.
 
-use crate::support::{Running, Scratch, assert_near, stdout_of};
+use crate::servers::Redis;
+use crate::support::{Running, assert_near};
 use crate::{Allocator, assert_explained, explain};
 use std::path::Path;
 
-const SOCKET: [&str; 2] = ["-s", "redis.sock"];
-
-fn check(server: &Path) {
-    let scratch = Scratch::new();
-    let options = [
-        "--port",
-        "0",
-        "--unixsocket",
-        SOCKET[1],
-        "--save",
-        "",
-        "--enable-debug-command",
-        "yes",
-    ];
-    let mut server = Running::start(&mut scratch.command(server, &options));
-    while !server
-        .line()
-        .to_lowercase()
-        .contains("ready to accept connections")
-    {}
-    let ask = |command: &str| {
-        stdout_of(
-            scratch
-                .command("redis-cli", &SOCKET)
-                .args(command.split(' ')),
-        )
-    };
-    let figure = |name: &str| -> u64 {
-        let info = ask("info");
-        let value = info
-            .lines()
-            .find_map(|line| line.strip_prefix(name)?.strip_prefix(':'));
-        value.unwrap().trim().parse().unwrap()
-    };
-    ask("debug populate 200000 small 100");
-    ask("debug populate 400 large 50000");
-
+fn check(program: &Path) {
+    let redis = Redis::start(program);
     // The load rewrites a fixed set of keys, so the heap's size stays put while its blocks change.
     let load = [
         "-t",
@@ -57,15 +23,15 @@ fn check(server: &Path) {
         "2000000000",
         "--csv",
     ];
-    let _load = Running::start(scratch.command("redis-benchmark", &SOCKET).args(load));
-    while figure("total_commands_processed") < 50_000 {}
+    let _load = Running::start(redis.client("redis-benchmark").args(load));
+    while redis.figure("total_commands_processed") < 50_000 {}
     for _ in 0..3 {
-        let ledger = explain(&[&server.pid()]);
+        let ledger = explain(&[&redis.server.pid()]);
         assert_explained("redis", &ledger, 1);
         assert_near(
             "live bytes",
             Allocator::jemalloc().heap_in(&ledger).live,
-            figure("used_memory"),
+            redis.figure("used_memory"),
             2.0,
         );
     }

@@ -2,7 +2,6 @@ use crate::native::known_c;
 use crate::support::{Running, Scratch, eventually, is_asleep, output, stdout_of};
 use crate::{Known, holders_of};
 use ptally_ledger::holders::Holders;
-use std::io::Write;
 use std::process::{Command, Stdio};
 
 fn blocks_under(holders: &Holders, root: &str) -> u64 {
@@ -131,43 +130,9 @@ fn an_idle_redis_has_no_leak() {
 
 #[test]
 fn an_idle_postgres_has_no_leak() {
-    let scratch = Scratch::new();
-    stdout_of(&mut scratch.command("chmod", &["777", "."]));
-    // It refuses to run as root.
-    let is_root = stdout_of(Command::new("id").arg("-u")).trim() == "0";
-    let postgres = |program: &str, args: &[&str]| {
-        let release = std::fs::read_dir("/usr/lib/postgresql")
-            .unwrap()
-            .next()
-            .unwrap()
-            .unwrap();
-        let mut command = scratch.command("setpriv", &[]);
-        command.args(
-            is_root
-                .then_some(["--reuid=nobody", "--regid=nogroup", "--clear-groups"])
-                .iter()
-                .flatten(),
-        );
-        command
-            .arg(release.path().join("bin").join(program))
-            .args(args);
-        command
-    };
-    stdout_of(&mut postgres(
-        "initdb",
-        &["--no-sync", "--no-locale", "-D", "data"],
-    ));
-    let mut backend = Running::start(&mut postgres(
-        "postgres",
-        &["--single", "-F", "-D", "data", "postgres"],
-    ));
-    let input = backend.child.stdin.as_mut().unwrap();
-    input.write_all(b"select count(*) from pg_proc\n").unwrap();
-    while !backend.line().contains("count") {}
-    assert_no_leak(&backend.pid());
-    // At the end of its input it removes its shared memory.
-    backend.child.stdin = None;
-    backend.finish();
+    let mut postgres = crate::servers::Postgres::start();
+    postgres.number("select count(*) from pg_proc");
+    assert_no_leak(&postgres.backend.pid());
 }
 
 #[test]

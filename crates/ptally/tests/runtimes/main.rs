@@ -4,6 +4,11 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+#[path = "../support/scripts.rs"]
+mod scripts;
+#[path = "../support/servers.rs"]
+mod servers;
+
 mod distorted;
 mod go;
 mod go_profile;
@@ -11,10 +16,13 @@ mod jvm;
 mod jvm_frames;
 mod node;
 mod node_frames;
+mod php;
 mod python;
+mod ruby;
 
 use ptally_ledger::glossary;
 use serde_json::Value;
+use std::io::Write;
 use std::process::Command;
 use support::{PTALLY, Running, conda, stdout_of};
 
@@ -54,6 +62,31 @@ impl Explained {
             let [depth, described] = [path, help.pattern].map(|path| path.split('/').count());
             assert_eq!(depth, described, "{path}");
         }
+    }
+
+    fn typed(&self) -> ptally_ledger::Explanation {
+        ptally_formats::json::read_ledger(&self.ledger.to_string()).unwrap()
+    }
+
+    /// Has the program run `line`, and takes its figures and its ledger again.
+    fn tell(&mut self, line: &str) {
+        writeln!(self.running.child.stdin.as_ref().unwrap(), "{line}").unwrap();
+        self.truth = serde_json::from_str(&self.running.line()).unwrap();
+        self.ledger = ledger_at_rest(&self.running.pid());
+    }
+
+    /// Has the program run what the remedy with these `words` quotes, followed by `end`. That must
+    /// save what was predicted, within `percent`.
+    #[track_caller]
+    fn apply_remedy(&mut self, words: &str, end: &str, percent: f64) {
+        let before = self.typed();
+        let found = (before.findings.iter()).find(|found| found.remedy.contains(words));
+        let found = found.unwrap_or_else(|| panic!("no {words} in {:?}", before.findings));
+        let call = found.remedy.split('`').nth(1).unwrap();
+        self.tell(&format!("{call}{end}"));
+        let saved = before.anonymous.saturating_sub(self.typed().anonymous);
+        println!("{call}: {:?} bytes predicted, {saved} saved", found.saves);
+        support::assert_near(call, saved, found.saves.unwrap(), percent);
     }
 
     fn truth(&self, key: &str) -> u64 {

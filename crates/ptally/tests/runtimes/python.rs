@@ -72,13 +72,22 @@ fn arenas_are_found_after_the_first_one_was_freed() {
 #[test]
 #[ignore = "scripts/test-conda runs it"]
 fn a_free_threaded_python_agrees_with_its_mimalloc() {
-    let script = "import sys\nkept = [str(i) * (i % 9) for i in range(200000)]\n\
-        print('{\"blocks\": %d}' % sys.getallocatedblocks(), flush=True)\nsys.stdin.read()";
-    let mut command = Command::new(conda("pythons/3.14t/bin/python3"));
-    let python = Explained::start(command.args(["-c", script]));
+    let python = Explained::start(&mut crate::scripts::free_threaded_python());
     python.assert_unexplained_within(1);
     assert_eq!(python.under("heap/unsplit"), 0);
     let found = crate::number(&python.ledger["heaps"][0]["live_blocks"]);
     assert_near("blocks", found, python.truth("blocks"), 1.0);
     assert!(python.ledger["notes"].to_string().contains("free-threaded"));
+}
+
+#[test]
+fn pyarrow_agrees_with_its_pool() {
+    let python = Explained::start(&mut crate::scripts::pyarrow());
+    python.assert_unexplained_within(1);
+    assert_eq!(python.under("heap/unsplit"), 0);
+    let heaps = python.typed().heaps;
+    let pool = heaps.iter().find(|heap| heap.allocator == "mimalloc 3");
+    let pool = pool.unwrap_or_else(|| panic!("{heaps:?}"));
+    assert_near("used", pool.live, python.truth("used"), 1.0);
+    assert!(pool.free > 0);
 }

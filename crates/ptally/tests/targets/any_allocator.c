@@ -125,9 +125,13 @@ static size_t counter(void) {
         mallctl("stats.allocated", &value, &size, NULL, 0);
     } else if (MallocExtension_GetNumericProperty) {
         MallocExtension_GetNumericProperty("generic.current_allocated_bytes", &value);
+    } else if (__scudo_print_stats) {
+        /* Older releases lack mallinfo2. */
+#pragma GCC diagnostic ignored "-Wdeprecated-declarations"
+        value = mallinfo().uordblks;
     } else if (!mi_collect) {
         struct mallinfo2 info = mallinfo2();
-        value = info.uordblks + (__scudo_print_stats ? 0 : info.hblkhd);
+        value = info.uordblks + info.hblkhd;
     }
     return value;
 }
