@@ -115,7 +115,7 @@ impl Config {
                     )
                 }
                 "shmem_size_bytes" => self.ring_bytes = Some(number()?),
-                "process_cmdline" => self.programs.extend(program_name(&field.value)),
+                "process_cmdline" => self.programs.extend(program_names(&field.value)),
                 "block_client" => self.max_wait = flag()?.then_some(BLOCKING_WAIT),
                 // The peak is always recorded.
                 "dump_at_max" => _ = flag()?,
@@ -127,9 +127,18 @@ impl Config {
     }
 }
 
-/// As heapprofd compares them: without the folder, and without what follows an `@`.
-fn program_name(cmdline: &str) -> Option<String> {
-    Some(cmdline.rsplit('/').next()?.split('@').next()?.to_owned())
+/// As heapprofd compares them: without what follows an `@`, and then without the folder. A recording
+/// names a program after its file, so that name counts too if the `@` is in a folder's.
+fn program_names(cmdline: &str) -> Vec<String> {
+    fn file(path: &str) -> &str {
+        path.rsplit_once('/').map_or(path, |(_, file)| file)
+    }
+    fn unversioned(name: &str) -> &str {
+        name.split_once('@').map_or(name, |(start, _)| start)
+    }
+    let mut names = vec![file(unversioned(cmdline)), unversioned(file(cmdline))];
+    names.dedup();
+    names.into_iter().map(str::to_owned).collect()
 }
 
 /// The text of a saved file, with plain line ends and straight quotes.
@@ -173,13 +182,13 @@ mod tests {
             "perfetto --txt -c - <<EOF\r\nbuffers: { size_kb: 1024 }  # unused\r\nduration_ms: 0
             data_sources { config { name: \"android.heapprofd\" heapprofd_config {
               sampling_interval_bytes: 512, shmem_size_bytes: 0x10000 block_client: true
-              process_cmdline: [\"/bin/worker@2\", 'cc*'] all_heaps: true
+              process_cmdline: [\"/bin/worker@2\", 'cc*', '/opt/py@3/bin/run'] all_heaps: true
               continuous_dump_config < dump_phase_ms: 0 dump_interval_ms: 50 > } } }\nEOF\n";
         let expected = Config {
             interval: Some(512),
             ring_bytes: Some(65536),
             max_wait: Some(BLOCKING_WAIT),
-            programs: vec!["worker".into(), "cc*".into()],
+            programs: ["worker", "cc*", "py", "run"].map(String::from).into(),
             every: Some(Duration::from_millis(50)),
             ignored: vec!["size_kb".into(), "all_heaps".into()],
             ..Config::default()

@@ -136,3 +136,24 @@ fn a_config_selects_among_the_descendants() {
         "blocks,3145728"
     );
 }
+
+#[test]
+fn a_config_s_name_fits_a_program_whatever_follows_its_at_sign() {
+    let scratch = with_program("blocks");
+    std::fs::copy(scratch.path("blocks"), scratch.path("hal@1.0-service")).unwrap();
+    let config = "sampling_interval_bytes: 1\nprocess_cmdline: \"/bin/hal@2.0\"\n";
+    std::fs::write(scratch.path("config"), config).unwrap();
+    let both = "./blocks brief_peak; ./hal@1.0-service brief_peak; :";
+    silently(&mut recorder(
+        &scratch,
+        "-q -e heap --config config",
+        &["sh", "-c", both],
+    ));
+    assert_eq!(
+        sql(
+            &scratch,
+            "select name, sum(live) from heap_by_stack join process using (upid) group by name"
+        ),
+        "hal@1.0-service,3145728"
+    );
+}

@@ -68,8 +68,10 @@ pub struct Options {
 }
 
 impl Options {
-    /// Whether the program called `name` is to be recorded.
+    /// Whether the program called `name` is to be recorded. As in heapprofd, what follows an `@`
+    /// does not count.
     fn names(&self, name: &str) -> bool {
+        let name = name.split_once('@').map_or(name, |(start, _)| start);
         let mut patterns = self.programs.iter();
         self.programs.is_empty() || patterns.any(|pattern| lifecycle::fits(pattern, name))
     }
