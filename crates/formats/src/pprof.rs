@@ -4,8 +4,8 @@ use crate::export::{cpu_period, program_name};
 use crate::protobuf::{Interner, Message, gzip, message};
 use anyhow::Result;
 use ptally_store::{
-    CallsiteId, EventKind, Filter, Frame, Mapping, MappingId, Metric, Recording, Sample,
-    StackTable, key,
+    CallsiteId, EventKind, Filter, Frame, FrameId, Mapping, MappingId, Metric, Recording, Sample,
+    StackTable, Upid, Utid, key,
 };
 use rustc_hash::FxHashMap;
 use std::collections::BTreeMap;
@@ -36,9 +36,34 @@ pub(crate) struct Content<'a> {
     pub shown: Metric,
     /// The time that it covers, on the recording's clock.
     pub times: Range<u64>,
-    /// Whether it has pids, threads and a comment, which are not for a server: it would
-    /// make a series of each.
+    /// Whether it has pids, threads, unused mappings and a comment, which are not for a server: it
+    /// would make a series of each.
     pub is_detailed: bool,
+    /// Names and paths are cut to this many bytes.
+    pub longest_text: usize,
+}
+
+/// One of a profile's samples.
+#[derive(Clone)]
+pub(crate) struct Row<'a> {
+    pub callsite: CallsiteId,
+    /// So many frames are kept, from the leaf on. One called `[truncated]` stands for any others.
+    pub depth: usize,
+    /// Keys and their values.
+    pub labels: Vec<[&'a str; 2]>,
+    /// One for each of the profile's types.
+    pub values: Vec<i64>,
+}
+
+impl Row<'_> {
+    /// Its frames, leaf first. The one for those that were cut has the first id that is not in `table`.
+    pub fn frames(&self, table: &StackTable) -> impl Iterator<Item = FrameId> {
+        let (depth, cut) = (self.depth, FrameId(table.frames.len() as u32));
+        let frames = table
+            .leaf_first(self.callsite)
+            .take(depth.saturating_add(1));
+        (frames.enumerate()).map(move |(at, frame)| if at < depth { frame.id } else { cut })
+    }
 }
 
 /// A sample's figure in one of the profile's types.
@@ -98,115 +123,148 @@ pub fn write(
         shown: metric,
         times: recording.start()?..end.min(recording.time_of(filter.at)?),
         is_detailed: true,
+        longest_text: usize::MAX,
     };
-    Ok(out.write_all(&encode(recording, &recording.stack_table()?, &content)?)?)
+    let table = recording.stack_table()?;
+    let profile = Profile::new(recording, &table, content)?;
+    Ok(out.write_all(&gzip(&profile.encode(&profile.rows())))?)
 }
 
-pub(crate) fn encode(
-    recording: &Recording,
-    table: &StackTable,
-    content: &Content,
-) -> Result<Vec<u8>> {
-    let (processes, threads) = (recording.processes()?, recording.threads()?);
-    let processes: FxHashMap<_, _> = processes
-        .iter()
-        .map(|row| (row.upid, (row, row.pid.to_string())))
-        .collect();
-    let threads: FxHashMap<_, _> = threads.iter().map(|row| (row.utid, &*row.name)).collect();
-    let (mappings, program) = (recording.mappings()?, program_name(recording)?);
-    let (cpu_period, interval) = (cpu_period(recording)?, recording.number(key::INTERVAL)?);
+/// Some [`Content`], with all else that its profile needs of the recording.
+pub(crate) struct Profile<'a> {
+    content: Content<'a>,
+    table: &'a StackTable,
+    /// Their names and pids.
+    processes: FxHashMap<Upid, [String; 2]>,
+    threads: FxHashMap<Utid, String>,
+    mappings: Vec<Mapping>,
+    program: Option<String>,
+    cpu_period: u64,
+    interval: Option<u64>,
+    unix_start: u64,
+}
 
-    let mut names = Names::new();
-    let mut sample_types = Vec::new();
-    let width = content
-        .metrics
-        .iter()
-        .map(|(metric, _)| types(*metric).len())
-        .sum();
-    let mut rows = BTreeMap::<(CallsiteId, Vec<[u64; 2]>), Vec<i64>>::new();
-    for (metric, samples) in content.metrics {
-        for Sample { site, amount } in samples {
-            let process = processes.get(&site.upid);
-            let detailed = |label: Option<_>| label.filter(|_| content.is_detailed);
-            let labels = [
-                ("process", process.map(|(row, _)| &*row.name)),
-                ("pid", detailed(process.map(|(_, pid)| &**pid))),
-                ("thread", detailed(threads.get(&site.utid).copied())),
-                ("heap", site.heap_name.as_deref()),
-                ("owner", site.owner.as_deref()),
-            ];
-            let known = labels
-                .into_iter()
-                .filter_map(|(key, text)| Some([key, text?]));
-            let labels = known
-                .map(|label| label.map(|text| names.string(text)))
-                .collect();
-            let values = rows
-                .entry((site.callsite, labels))
-                .or_insert_with(|| vec![0; width]);
-            for (sum, (.., figure)) in values[sample_types.len()..].iter_mut().zip(types(*metric)) {
-                *sum = sum.saturating_add(match figure {
-                    Figure::Value => amount.value,
-                    Figure::Blocks => amount.count,
-                    Figure::CpuTime => amount.value.saturating_mul(cpu_period.cast_signed()),
-                });
-            }
-        }
-        let named = |&(name, unit, _): &_| names.value_type(name, unit);
-        sample_types.extend(types(*metric).iter().map(named));
+impl<'a> Profile<'a> {
+    pub fn new(recording: &Recording, table: &'a StackTable, content: Content<'a>) -> Result<Self> {
+        let (processes, threads) = (recording.processes()?, recording.threads()?);
+        Ok(Self {
+            table,
+            processes: (processes.into_iter())
+                .map(|row| (row.upid, [row.name, row.pid.to_string()]))
+                .collect(),
+            threads: (threads.into_iter())
+                .map(|row| (row.utid, row.name))
+                .collect(),
+            mappings: recording.mappings()?,
+            program: program_name(recording)?,
+            cpu_period: cpu_period(recording)?,
+            interval: recording.number(key::INTERVAL)?,
+            unix_start: recording.unix_time_of(content.times.start)?,
+            content,
+        })
     }
 
-    let mut frames = Interner::default();
-    let sample = |((callsite, labels), values): ((CallsiteId, Vec<[u64; 2]>), Vec<i64>)| {
-        let label = |[key, text]: [u64; 2]| message().number(1, key).number(2, text);
-        message()
-            .packed(
-                1,
-                table.leaf_first(callsite).map(|frame| frames.id(frame.id)),
-            )
-            .packed(2, values.into_iter().map(i64::cast_unsigned))
-            .each(3, labels.into_iter().map(label))
-    };
-    let mut profile = message()
-        .each(field::SAMPLE_TYPE, sample_types)
-        .each(field::SAMPLE, rows.into_iter().map(sample));
-    let used = frames.values.iter().map(|&id| &table.frames[id.index()]);
-    profile = names.describe_code(profile, used, &mappings);
+    fn types(&self) -> impl Iterator<Item = &(&'static str, &'static str, Figure)> {
+        (self.content.metrics.iter()).flat_map(|(metric, _)| types(*metric))
+    }
 
-    let &(main_type, main_unit, _) = types(content.shown)
-        .last()
-        .expect("every metric has a type");
-    let (period_type, period) = match content.shown.event() {
-        EventKind::Heap => ("space", interval.unwrap_or(0).max(1)),
-        EventKind::Cpu => (main_type, cpu_period),
-        _ => (main_type, 1),
-    };
-    let profile = profile
-        .number(
-            field::TIME_NANOS,
-            recording.unix_time_of(content.times.start)?,
-        )
-        .number(
-            field::DURATION_NANOS,
-            content.times.end.saturating_sub(content.times.start),
-        )
-        .bytes(field::PERIOD_TYPE, names.value_type(period_type, main_unit))
-        .number(field::PERIOD, period)
-        .numbers(
-            field::COMMENT,
-            program
-                .iter()
-                .filter(|_| content.is_detailed)
-                .map(|text| names.string(text)),
-        )
-        .number(field::DEFAULT_SAMPLE_TYPE, names.string(main_type))
-        .each(field::STRING_TABLE, &names.strings.values);
-    Ok(gzip(&profile.0))
+    /// One for each stack and set of labels.
+    pub fn rows(&self) -> Vec<Row<'_>> {
+        let (width, mut first) = (self.types().count(), 0);
+        let mut rows = BTreeMap::<(CallsiteId, Vec<[&str; 2]>), Vec<i64>>::new();
+        for (metric, samples) in self.content.metrics {
+            for Sample { site, amount } in samples {
+                let process = self.processes.get(&site.upid);
+                let detailed = |label: Option<_>| label.filter(|_| self.content.is_detailed);
+                let labels = [
+                    ("process", process.map(|[name, _]| &**name)),
+                    ("pid", detailed(process.map(|[_, pid]| &**pid))),
+                    (
+                        "thread",
+                        detailed(self.threads.get(&site.utid).map(|name| &**name)),
+                    ),
+                    ("heap", site.heap_name.as_deref()),
+                    ("owner", site.owner.as_deref()),
+                ];
+                let known = labels
+                    .into_iter()
+                    .filter_map(|(key, text)| Some([key, text?]));
+                let values = rows
+                    .entry((site.callsite, known.collect()))
+                    .or_insert_with(|| vec![0; width]);
+                for (sum, (.., figure)) in values[first..].iter_mut().zip(types(*metric)) {
+                    *sum = sum.saturating_add(match figure {
+                        Figure::Value => amount.value,
+                        Figure::Blocks => amount.count,
+                        Figure::CpuTime => {
+                            amount.value.saturating_mul(self.cpu_period.cast_signed())
+                        }
+                    });
+                }
+            }
+            first += types(*metric).len();
+        }
+        let row = |((callsite, labels), values)| Row {
+            callsite,
+            depth: usize::MAX,
+            labels,
+            values,
+        };
+        rows.into_iter().map(row).collect()
+    }
+
+    /// The message with these samples, not yet gzipped.
+    pub fn encode(&self, rows: &[Row]) -> Vec<u8> {
+        let (content, table) = (&self.content, self.table);
+        let cut = Frame {
+            name: "[truncated]".to_owned(),
+            ..Frame::default()
+        };
+        let (mut names, mut frames) = (Names::new(content.longest_text), Interner::default());
+        let named = |&(name, unit, _): &_| names.value_type(name, unit);
+        let mut profile = message().each(field::SAMPLE_TYPE, self.types().map(named));
+        for row in rows {
+            let labels = (row.labels.iter()).map(|&[key, text]| {
+                message()
+                    .number(1, names.string(key))
+                    .number(2, names.string(text))
+            });
+            let sample = message()
+                .packed(1, row.frames(table).map(|frame| frames.id(frame)))
+                .packed(2, row.values.iter().copied().map(i64::cast_unsigned))
+                .each(3, labels);
+            profile = profile.bytes(field::SAMPLE, sample);
+        }
+        let used = (frames.values.iter()).map(|&id| table.frames.get(id.index()).unwrap_or(&cut));
+        profile = names.describe_code(profile, used, &self.mappings, content.is_detailed);
+
+        let &(main_type, main_unit, _) = types(content.shown)
+            .last()
+            .expect("every metric has a type");
+        let (period_type, period) = match content.shown.event() {
+            EventKind::Heap => ("space", self.interval.unwrap_or(0).max(1)),
+            EventKind::Cpu => (main_type, self.cpu_period),
+            _ => (main_type, 1),
+        };
+        let comments = self.program.iter().filter(|_| content.is_detailed);
+        profile
+            .number(field::TIME_NANOS, self.unix_start)
+            .number(
+                field::DURATION_NANOS,
+                content.times.end.saturating_sub(content.times.start),
+            )
+            .bytes(field::PERIOD_TYPE, names.value_type(period_type, main_unit))
+            .number(field::PERIOD, period)
+            .numbers(field::COMMENT, comments.map(|text| names.string(text)))
+            .number(field::DEFAULT_SAMPLE_TYPE, names.string(main_type))
+            .each(field::STRING_TABLE, &names.strings.values)
+            .0
+    }
 }
 
 /// A profile of live blocks and bytes, for stacks that are only names, the outermost first.
 pub(crate) fn encode_live<'a>(stacks: impl Iterator<Item = (Vec<&'a str>, [u64; 2])>) -> Vec<u8> {
-    let (mut names, mut locations) = (Names::new(), Interner::default());
+    let (mut names, mut locations) = (Names::new(usize::MAX), Interner::default());
     let sample = |(stack, values): (Vec<&'a str>, [u64; 2])| {
         let leaf_first = stack.into_iter().rev().map(|name| locations.id(name));
         message().packed(1, leaf_first).packed(2, values)
@@ -240,20 +298,24 @@ struct Names<'a> {
     strings: Interner<&'a str>,
     /// By name and source file.
     functions: Interner<[u64; 2]>,
+    /// Strings are cut to this many bytes.
+    longest: usize,
 }
 
 impl<'a> Names<'a> {
-    fn new() -> Self {
+    fn new(longest: usize) -> Self {
         let mut strings = Interner::default();
         strings.index("");
         Self {
             strings,
             functions: Interner::default(),
+            longest,
         }
     }
 
     fn string(&mut self, text: &'a str) -> u64 {
-        self.strings.index(text) as u64
+        self.strings
+            .index(&text[..text.floor_char_boundary(self.longest)]) as u64
     }
 
     fn value_type(&mut self, name: &'a str, unit: &'a str) -> Message {
@@ -275,12 +337,14 @@ impl<'a> Names<'a> {
         mut profile: Message,
         frames: impl Iterator<Item = &'a Frame> + Clone,
         mappings: &'a [Mapping],
+        keeps_unused: bool,
     ) -> Message {
         let mut mappings: Vec<_> = mappings.iter().collect();
         let mut uses = FxHashMap::<Option<MappingId>, usize>::default();
         frames
             .clone()
             .for_each(|frame| *uses.entry(frame.mapping).or_default() += 1);
+        mappings.retain(|mapping| keeps_unused || uses.contains_key(&Some(mapping.id)));
         // pprof takes the first for the program.
         mappings.sort_by_key(|mapping| {
             let is_library = mapping.name.contains(".so") || mapping.name.starts_with('[');

@@ -54,7 +54,7 @@ fn a_crate_uses_only_those_below_it() {
         }
     }
     assert_eq!(dependencies("os"), ["base", "process", "wire"]);
-    assert_eq!(dependencies("binary"), ["base"]);
+    assert_eq!(dependencies("binary"), ["base", "http"]);
 }
 
 #[test]

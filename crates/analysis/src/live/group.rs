@@ -80,26 +80,6 @@ pub struct Survey {
 }
 
 impl Group {
-    /// Sums over `pids`, of which `chosen` has been read already. No other heap is walked, so the
-    /// only finding is of their shared memory.
-    pub fn around(chosen: &Explanation, pids: &[Pid]) -> Self {
-        let (mut group, mut segments) = (Self::default(), Segments::default());
-        let mut masker = Masker::default();
-        let mut add = |group: &mut Self, ledger: &Explanation| {
-            segments.add(ledger);
-            group.add(ledger, &mut masker);
-        };
-        add(&mut group, chosen);
-        for &pid in pids.iter().filter(|&&pid| pid != chosen.pid) {
-            match super::snapshot(pid, Depth::Map) {
-                Ok(ledger) => add(&mut group, &ledger),
-                Err(error) => group.unreadable.extend((!is_gone(&error)).then_some(pid)),
-            }
-        }
-        group.conclude(segments.finish(None), Vec::new(), &chosen.name);
-        group
-    }
-
     /// Reads each selected process once, and details `wanted` if that is given. With `keeps_all`, each
     /// gets a whole ledger.
     pub fn survey(

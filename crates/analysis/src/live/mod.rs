@@ -7,7 +7,7 @@ mod selection;
 pub use group::{Group, Member, Survey};
 pub use segments::Segment;
 pub use selection::Selection;
-pub(crate) use selection::Selector;
+pub(crate) use selection::{Selector, relate_to};
 
 use ptally_ledger::Explanation;
 use ptally_os::OpenError;

@@ -130,11 +130,16 @@ impl Selection {
 
     /// Gives the ledger of one of them the way from its RSS to its cgroup's charge.
     pub fn relate_to_cgroup(&self, ledger: &mut Explanation) {
-        // A folder of a hierarchy without the memory controller names processes but no charge.
-        let charge = self.cgroup.as_ref().and_then(Cgroup::charge);
-        if let Some(charge) = charge.or_else(|| Cgroup::of_process(ledger.pid)?.charge()) {
-            ptally_ledger::cgroup::relate(ledger, &charge);
-        }
+        relate_to(self.cgroup.as_ref(), ledger);
+    }
+}
+
+/// Gives `ledger` the way from its RSS to the charge of `cgroup`, or else of its process's own.
+pub(crate) fn relate_to(cgroup: Option<&Cgroup>, ledger: &mut Explanation) {
+    // A folder of a hierarchy without the memory controller names processes but no charge.
+    let charge = cgroup.and_then(Cgroup::charge);
+    if let Some(charge) = charge.or_else(|| Cgroup::of_process(ledger.pid)?.charge()) {
+        ptally_ledger::cgroup::relate(ledger, &charge);
     }
 }
 

@@ -4,19 +4,6 @@ use super::Poll;
 use crate::rollup::Rows;
 use ptally_formats::prometheus::Page;
 
-/// The top-level rows that have a series of their own in totals over several processes.
-const KINDS: [&str; 9] = [
-    "heap",
-    "stacks",
-    "runtime",
-    "mmap",
-    "files",
-    "shared",
-    "kernel",
-    "profiler",
-    "unexplained",
-];
-
 /// The page for `poll`, or for there being no process.
 pub fn page(poll: Option<&Poll>, rows: &Rows) -> String {
     let mut page = Page::default();
@@ -38,11 +25,6 @@ pub fn page(poll: Option<&Poll>, rows: &Rows) -> String {
         "Bytes in swap by ledger row.",
         rows.iter().map(|(row, bytes)| (&**row, bytes.swapped)),
     );
-    let releasable = ledger
-        .heaps
-        .iter()
-        .map(|heap| heap.predicted_release)
-        .reduce(u64::saturating_add);
     let cgroup = ledger.cgroup.as_ref();
     let ancestor = cgroup.and_then(|cgroup| cgroup.ancestor.as_ref());
     for (name, help, value) in [
@@ -65,7 +47,7 @@ pub fn page(poll: Option<&Poll>, rows: &Rows) -> String {
         (
             "purgeable_bytes",
             "What a purge of the allocator would take off RSS.",
-            releasable,
+            super::purgeable(ledger),
         ),
         (
             "cgroup_charge_bytes",
@@ -99,23 +81,17 @@ pub fn page(poll: Option<&Poll>, rows: &Rows) -> String {
         page.single(
             "group_processes",
             "Readable processes of the name or the cgroup.",
-            Some(group.processes.len()),
+            Some(group.processes),
         );
         page.single(
             "group_unreadable_processes",
             "Its other processes, which the totals lack.",
-            Some(group.unreadable.len()),
+            Some(group.unreadable),
         );
-        let own = KINDS.map(|kind| (kind, group.pss_by_kind.get(kind).copied().unwrap_or(0)));
-        let other = group
-            .pss_by_kind
-            .iter()
-            .filter(|(kind, _)| !KINDS.contains(&kind.as_str()));
         page.by_row(
             "group_pss_bytes",
             "PSS of all those processes by top-level row.",
-            own.into_iter()
-                .chain([("other", other.map(|(_, bytes)| bytes).sum())]),
+            group.by_row(),
         );
     }
     page.single(

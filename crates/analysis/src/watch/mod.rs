@@ -1,11 +1,14 @@
 //! Polls running processes for their ledgers.
 
+pub mod fleet;
 mod history;
 pub mod metrics;
+mod totals;
 
 pub use history::{History, Series};
+pub use totals::Totals;
 
-use crate::live::{self, Depth, Group, Selection};
+use crate::live::{self, Depth, Selection};
 use anyhow::{Context, Result};
 use ptally_base::Diagnostic;
 use ptally_ledger::Explanation;
@@ -17,11 +20,26 @@ pub struct Poll {
     /// Of the process that is followed.
     pub ledger: Explanation,
     /// Totals over all processes of the name or the cgroup; `None` for a pid.
-    pub group: Option<Group>,
+    pub group: Option<Totals>,
     /// Seconds since 1970.
     pub unix_time: f64,
     /// How long it took.
     pub cost: Duration,
+}
+
+fn unix_time() -> f64 {
+    SystemTime::UNIX_EPOCH
+        .elapsed()
+        .unwrap_or_default()
+        .as_secs_f64()
+}
+
+/// What a purge of the allocators would take off RSS, if any is known.
+fn purgeable(ledger: &Explanation) -> Option<u64> {
+    let heaps = ledger.heaps.iter();
+    heaps
+        .map(|heap| heap.predicted_release)
+        .reduce(u64::saturating_add)
 }
 
 /// Follows one process of a selection and, when that ends, the next.
@@ -49,15 +67,21 @@ impl Followed {
         }
     }
 
-    /// True even if another process has got the pid since.
+    /// Its RSS until it ends, even if another process has got the pid since.
     #[cfg(target_os = "linux")]
-    fn has_ended(&self) -> bool {
-        self.vitals.resident().is_none()
+    fn resident(&self) -> Option<u64> {
+        self.vitals.resident()
     }
 
+    /// Only a cgroup's processes are compared by this, and here are none.
     #[cfg(not(target_os = "linux"))]
+    fn resident(&self) -> Option<u64> {
+        let opened = ptally_os::open(self.pid);
+        (!matches!(opened, Err(ptally_os::OpenError::Gone(_)))).then_some(0)
+    }
+
     fn has_ended(&self) -> bool {
-        ptally_os::open(self.pid).is_err_and(|error| matches!(error, ptally_os::OpenError::Gone(_)))
+        self.resident().is_none()
     }
 }
 
@@ -112,14 +136,11 @@ impl Poller {
         selection.relate_to_cgroup(&mut ledger);
         let group = selection
             .is_group()
-            .then(|| Group::around(&ledger, &selection.pids));
+            .then(|| Totals::of(Some(&ledger), &selection.pids));
         Ok(Some(Poll {
             ledger,
             group,
-            unix_time: SystemTime::UNIX_EPOCH
-                .elapsed()
-                .unwrap_or_default()
-                .as_secs_f64(),
+            unix_time: unix_time(),
             cost: started.elapsed(),
         }))
     }

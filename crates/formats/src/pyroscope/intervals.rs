@@ -1,6 +1,8 @@
 //! Cuts a growing recording into one profile for each interval, since the server adds them up.
 
-use crate::pprof::{self, Content};
+use super::limits;
+use crate::pprof::{Content, Profile};
+use crate::protobuf::gzip;
 use anyhow::Result;
 use ptally_ledger::SiteId;
 use ptally_store::{Amount, At, Error, Filter, Metric, NAMES_PENDING, Recording, Sample, key};
@@ -16,6 +18,8 @@ const PROFILES: [&[Metric]; 2] = [&[Metric::Allocated, Metric::Live], &[Metric::
 pub struct Upload {
     /// The gzipped profile.
     pub pprof: Vec<u8>,
+    /// Its size before it was gzipped, which is what the server's limits count.
+    pub size: usize,
     /// Nanoseconds since 1970.
     pub times: Range<u64>,
 }
@@ -46,7 +50,10 @@ impl Intervals {
     pub fn read_new(&mut self) -> Result<Vec<Upload>> {
         let recording = Recording::open_own(&self.path)?;
         let (start, end) = (recording.start()?, recording.number(key::END)?.unwrap_or(0));
-        let times = self.covered.max(start)..end;
+        let times = self
+            .covered
+            .max(start)
+            .max(end.saturating_sub(limits::LONGEST_INTERVAL))..end;
         // A server would keep the plain names for good.
         if times.is_empty() || recording.number(NAMES_PENDING)? == Some(1) {
             return Ok(Vec::new());
@@ -74,9 +81,12 @@ impl Intervals {
                 shown: profile[profile.len() - 1],
                 times: times.clone(),
                 is_detailed: false,
+                longest_text: limits::LONGEST_SYMBOL,
             };
+            let plain = limits::fit(&Profile::new(&recording, &table, content)?, &table);
             uploads.push(Upload {
-                pprof: pprof::encode(&recording, &table, &content)?,
+                pprof: gzip(&plain),
+                size: plain.len(),
                 times: recording.unix_time_of(times.start)?..recording.unix_time_of(end)?,
             });
         }

@@ -139,7 +139,33 @@ fn hugetlb_in_use(folder: &Path) -> u64 {
     sizes.fold(0, u64::saturating_add)
 }
 
+/// The main figures of a cgroup, which cost little to read. Sizes are bytes.
+#[derive(Clone, Copy, Debug)]
+pub struct Usage {
+    /// What it and all below it are charged.
+    pub charge: u64,
+    /// The part of that which is not easily reclaimed.
+    pub working_set: u64,
+    /// Its own hard limit, if it has one.
+    pub limit: Option<u64>,
+    /// How many of its processes the OOM killer has ended, if the kernel tells.
+    pub oom_kills: Option<u64>,
+}
+
 impl Cgroup {
+    /// Its usage, if it accounts for memory itself.
+    pub fn usage(&self) -> Option<Usage> {
+        let (folder, names) = (&self.0, Names::of(&self.0)?);
+        let now = names.against(folder, 0)?;
+        Some(Usage {
+            charge: now.usage,
+            working_set: now.working_set(),
+            limit: names.limit(folder),
+            oom_kills: Counters::read(folder, names.events)
+                .and_then(|events| events.get("oom_kill")),
+        })
+    }
+
     /// The folder that is charged for this one. Where version 2's controller is not enabled, that
     /// is an ancestor.
     fn accounted(&self) -> Option<(&Path, &'static Names)> {

@@ -1,8 +1,10 @@
 //! Linux's memory cgroups, versions 1 and 2. Other systems have none to find.
 
 mod memory;
+mod workloads;
 
-pub use memory::LimitMonitor;
+pub use memory::{LimitMonitor, Usage};
+pub use workloads::{Identity, Workload, Workloads};
 
 use ptally_process::Pid;
 use std::fs::{read_dir, read_to_string};
@@ -114,16 +116,19 @@ fn is_cgroup(folder: &Path) -> bool {
     folder.join("cgroup.procs").exists()
 }
 
-/// Whether `folder` is named as runtimes name the container `id`: `ID`, `docker-ID.scope` or
+/// The id in `folder` if it is named as runtimes name a container: `ID`, `docker-ID.scope` or
 /// `system.slice:cri-containerd:ID`. Its monitor, mounts and health checks bear the id too.
+fn container_of(folder: &str) -> Option<&str> {
+    let unit = folder.strip_suffix(".scope").unwrap_or(folder);
+    let (runtime, id) = unit.rsplit_once(['-', ':']).unwrap_or(("", unit));
+    (id.bytes().all(|byte| byte.is_ascii_hexdigit()) && !runtime.contains("conmon")).then_some(id)
+}
+
 fn is_container(folder: &str, id: &str) -> bool {
     const SHORT_ID: usize = 12;
-    let is_hex = |text: &str| text.bytes().all(|byte| byte.is_ascii_hexdigit());
     // Kubernetes writes `containerd://ID`.
     let id = id.rsplit_once("://").map_or(id, |(_, id)| id);
-    let unit = folder.strip_suffix(".scope").unwrap_or(folder);
-    let (runtime, own) = unit.rsplit_once(['-', ':']).unwrap_or(("", unit));
-    id.len() >= SHORT_ID && own.starts_with(id) && is_hex(own) && !runtime.contains("conmon")
+    id.len() >= SHORT_ID && container_of(folder).is_some_and(|own| own.starts_with(id))
 }
 
 /// `top` and the folders below it, the shallow ones first.

@@ -20,13 +20,9 @@ pub fn plain(poll: &Poll, elapsed: Duration, rows: &Rows) -> String {
         ledger.swapped
     );
     if let Some(group) = &poll.group {
-        line += &format!(
-            " processes={} total-pss={}",
-            group.processes.len(),
-            group.pss
-        );
-        if !group.unreadable.is_empty() {
-            line += &format!(" unreadable={}", group.unreadable.len());
+        line += &format!(" processes={} total-pss={}", group.processes, group.pss);
+        if group.unreadable > 0 {
+            line += &format!(" unreadable={}", group.unreadable);
         }
     }
     line.extend(
@@ -54,8 +50,8 @@ pub fn json(poll: &Poll, elapsed: Duration) -> serde_json::Value {
     });
     if let Some(group) = &poll.group {
         line["group"] = json!({
-            "process_count": group.processes.len(),
-            "unreadable_count": group.unreadable.len(),
+            "process_count": group.processes,
+            "unreadable_count": group.unreadable,
             "pss_by_kind": group.pss_by_kind,
         });
     }

@@ -105,26 +105,18 @@ fn heading(poll: &Poll, history: &History, period: Duration, url: Option<String>
         }));
     }
     let mut lines = vec![(BOLD, title), ("", figures.join(", "))];
-    if let Some(group) = poll
-        .group
-        .as_ref()
-        .filter(|group| group.processes.len() > 1)
-    {
+    if let Some(group) = poll.group.as_ref().filter(|group| group.processes > 1) {
         let pss = size(group.pss);
         lines.push((
             "",
             format!(
                 "one of {} processes, whose PSS is {pss} in all",
-                group.processes.len()
+                group.processes
             ),
         ));
     }
-    if let Some(group) = poll
-        .group
-        .as_ref()
-        .filter(|group| !group.unreadable.is_empty())
-    {
-        let count = group.unreadable.len();
+    if let Some(group) = poll.group.as_ref().filter(|group| group.unreadable > 0) {
+        let count = group.unreadable;
         lines.push((
             "",
             format!("{count} more may not be read, and are left out"),

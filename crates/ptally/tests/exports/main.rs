@@ -3,8 +3,11 @@
 
 mod consumers;
 mod push;
+mod pyroscope;
 #[path = "../support/mod.rs"]
 mod support;
+#[path = "../support/tls.rs"]
+mod tls;
 
 use std::collections::BTreeMap;
 use std::process::Command;

@@ -121,6 +121,9 @@ fn run_pages(with_pprof: bool) {
         let scratch = folder_for(&script, &prepared);
         fs::create_dir(scratch.path("db.service")).unwrap();
         fs::write(scratch.path("db.service/cgroup.procs"), &pid).unwrap();
+        fs::create_dir_all(scratch.path("system.slice/db.service")).unwrap();
+        fs::write(scratch.path("system.slice/cgroup.procs"), "").unwrap();
+        fs::write(scratch.path("system.slice/db.service/cgroup.procs"), &pid).unwrap();
 
         let stand_ins = include_str!("stand_ins.sh");
         let mut run = shell(&scratch, &format!("{stand_ins}\n{script}"));

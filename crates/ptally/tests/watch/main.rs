@@ -1,6 +1,7 @@
 //! `watch` on a program that grows on cue: into a pipe, on a terminal, and scraped by Prometheus.
 #![cfg(target_os = "linux")]
 
+mod fleet;
 mod serving;
 #[path = "../support/mod.rs"]
 mod support;

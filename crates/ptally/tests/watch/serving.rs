@@ -1,12 +1,13 @@
 use crate::support::{Running, Scratch, assert_near, output, stdout_of};
 use crate::{STEP, eventually, kernel_rss, program, start};
+use serde_json::Value;
 use std::fs::{self, File};
 use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::process::Command;
 
 /// Starts a server whose log gives its address between `before` and a character of `after`.
-fn serve(
+pub fn serve(
     scratch: &Scratch,
     log: &str,
     command: &mut Command,
@@ -27,12 +28,82 @@ fn watch(scratch: &Scratch, target: &str) -> (Running, String) {
     serve(scratch, "watch.log", &mut command, "Serving http://", '/')
 }
 
-fn ask(address: &str, request: &str) -> String {
+pub fn ask(address: &str, request: &str) -> String {
     let mut server = TcpStream::connect(address).unwrap();
     write!(server, "{request} HTTP/1.0\r\n\r\n").unwrap();
     let mut answer = String::new();
     server.read_to_string(&mut answer).unwrap();
     answer
+}
+
+/// Has promtool check the page in an answer.
+pub fn assert_well_formed(scratch: &Scratch, answer: &str) {
+    fs::write(
+        scratch.path("page"),
+        answer.split_once("\r\n\r\n").unwrap().1,
+    )
+    .unwrap();
+    stdout_of(
+        scratch
+            .command("promtool", &["check", "metrics"])
+            .stdin(File::open(scratch.path("page")).unwrap()),
+    );
+}
+
+pub struct Prometheus {
+    _running: Running,
+    api: String,
+}
+
+impl Prometheus {
+    pub fn scraping(scratch: &Scratch, address: &str) -> Self {
+        let job = format!(
+            "{{job_name: ptally, scrape_interval: 1s, static_configs: [{{targets: ['{address}']}}]}}"
+        );
+        fs::write(
+            scratch.path("config.yml"),
+            format!("scrape_configs: [{job}]\n"),
+        )
+        .unwrap();
+        let flags = [
+            "--config.file=config.yml",
+            "--storage.tsdb.path=data",
+            "--web.listen-address=127.0.0.1:0",
+        ];
+        let mut command = scratch.command("prometheus", &flags);
+        let before = r#""Listening on" address="#;
+        let (_running, api) = serve(scratch, "prometheus.log", &mut command, before, '\n');
+        Self { _running, api }
+    }
+
+    /// Waits until `expression` has results, and returns their labels and values.
+    pub fn query(&self, expression: &str) -> Vec<(Value, f64)> {
+        let encoded: String = expression
+            .bytes()
+            .map(|byte| format!("%{byte:02x}"))
+            .collect();
+        let mut results = Vec::new();
+        crate::support::eventually(expression, || {
+            let answer = ask(&self.api, &format!("GET /api/v1/query?query={encoded}"));
+            let json: Value =
+                serde_json::from_str(answer.split_once("\r\n\r\n").unwrap().1).unwrap_or_default();
+            assert_ne!(json["status"], "error", "{expression}: {json}");
+            let result = |one: &Value| {
+                (
+                    one["metric"].clone(),
+                    one["value"][1].as_str().unwrap().parse().unwrap(),
+                )
+            };
+            results = (json["data"]["result"]
+                .as_array()
+                .into_iter()
+                .flatten()
+                .map(result))
+            .collect();
+            !results.is_empty()
+        });
+        results
+    }
 }
 
 #[test]
@@ -42,49 +113,9 @@ fn prometheus_scrapes_rows_that_add_up_to_rss() {
     let (_watch, address) = watch(&scratch, &name);
     let page = ask(&address, "GET /metrics");
     assert!(!page.contains("odd") && !page.contains(&name), "{page}");
-    fs::write(scratch.path("page"), page.split_once("\r\n\r\n").unwrap().1).unwrap();
-    stdout_of(
-        scratch
-            .command("promtool", &["check", "metrics"])
-            .stdin(File::open(scratch.path("page")).unwrap()),
-    );
-
-    let job = format!(
-        "{{job_name: ptally, scrape_interval: 1s, static_configs: [{{targets: ['{address}']}}]}}"
-    );
-    fs::write(
-        scratch.path("config.yml"),
-        format!("scrape_configs: [{job}]\n"),
-    )
-    .unwrap();
-    let flags = [
-        "--config.file=config.yml",
-        "--storage.tsdb.path=data",
-        "--web.listen-address=127.0.0.1:0",
-    ];
-    let mut command = scratch.command("prometheus", &flags);
-    let (_prometheus, api) = serve(
-        &scratch,
-        "prometheus.log",
-        &mut command,
-        r#""Listening on" address="#,
-        '\n',
-    );
-    let query = |expression: &str| {
-        let encoded: String = expression
-            .bytes()
-            .map(|byte| format!("%{byte:02x}"))
-            .collect();
-        eventually(|| {
-            let answer = ask(&api, &format!("GET /api/v1/query?query={encoded}"));
-            let json: serde_json::Value =
-                serde_json::from_str(answer.split_once("\r\n\r\n")?.1).ok()?;
-            json["data"]["result"][0]["value"][1]
-                .as_str()?
-                .parse::<u64>()
-                .ok()
-        })
-    };
+    assert_well_formed(&scratch, &page);
+    let prometheus = Prometheus::scraping(&scratch, &address);
+    let query = |expression: &str| prometheus.query(expression)[0].1 as u64;
     assert_near(
         "the rows",
         query("sum(ptally_resident_bytes)"),
@@ -92,7 +123,7 @@ fn prometheus_scrapes_rows_that_add_up_to_rss() {
         0.5,
     );
     assert_eq!(
-        query("sum(ptally_resident_bytes) - sum(ptally_rss_bytes)"),
+        query("abs(sum(ptally_resident_bytes) - sum(ptally_rss_bytes))"),
         0
     );
     assert_near(

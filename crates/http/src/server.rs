@@ -1,8 +1,6 @@
-//! Serves one page over HTTP. A request never causes a poll, so scrapes cost the process nothing.
+//! Serves one page at `/metrics`. A request gets the latest, and never causes any other work.
 
-use anyhow::{Context, Result};
 use ptally_base::Diagnostic;
-use ptally_formats::prometheus::CONTENT_TYPE;
 use std::io::{self, Read, Write};
 use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
 use std::sync::{Arc, Mutex, PoisonError};
@@ -26,47 +24,54 @@ pub fn parse_address(text: &str) -> Result<SocketAddr, String> {
     found.ok_or_else(|| "write a port like 9847, or an address like 10.0.0.5:9847".to_owned())
 }
 
+/// Serves until the process ends.
 pub struct Server {
     address: SocketAddr,
-    page: Arc<Mutex<String>>,
+    page: Arc<Mutex<Arc<str>>>,
 }
 
 impl Server {
-    /// Starts serving `page`, and says where on stderr.
-    pub fn start(address: SocketAddr, page: String) -> Result<Self> {
-        let listener = TcpListener::bind(address).with_context(|| {
-            Diagnostic::new(format!("cannot listen on {address}"))
-                .help("choose another port; 0 picks a free one")
-        })?;
+    /// Starts serving `page`.
+    pub fn start(
+        address: SocketAddr,
+        content_type: &'static str,
+        page: &str,
+    ) -> Result<Self, Diagnostic> {
+        let cannot =
+            |error: io::Error| Diagnostic::new(format!("cannot listen on {address}: {error}"));
+        let listener = TcpListener::bind(address)
+            .map_err(|error| cannot(error).help("choose another port; 0 picks a free one"))?;
         let server = Self {
-            address: listener.local_addr()?,
-            page: Arc::new(Mutex::new(page)),
+            address: listener.local_addr().map_err(cannot)?,
+            page: Arc::new(Mutex::new(page.into())),
         };
         for _ in 0..WORKERS {
-            let (listener, page) = (listener.try_clone()?, Arc::clone(&server.page));
+            let (listener, page) = (
+                listener.try_clone().map_err(cannot)?,
+                Arc::clone(&server.page),
+            );
             let work = move || {
                 for client in listener.incoming() {
                     match client {
                         // A client that fails has only itself to tell.
-                        Ok(client) => _ = answer(client, &page),
+                        Ok(client) => _ = answer(client, content_type, &page),
                         Err(_) => std::thread::sleep(PAUSE_AFTER_FAILED_ACCEPT),
                     }
                 }
             };
-            std::thread::Builder::new()
-                .spawn(work)
-                .context("cannot start a thread")?;
+            std::thread::Builder::new().spawn(work).map_err(cannot)?;
         }
-        let _ = writeln!(io::stderr(), "Serving {}", server.url());
         Ok(server)
     }
 
+    /// Where the page is.
     pub fn url(&self) -> String {
         format!("http://{}/metrics", self.address)
     }
 
-    pub fn publish(&self, page: String) {
-        *self.page.lock().unwrap_or_else(PoisonError::into_inner) = page;
+    /// Replaces the page.
+    pub fn publish(&self, page: &str) {
+        *self.page.lock().unwrap_or_else(PoisonError::into_inner) = page.into();
     }
 }
 
@@ -86,7 +91,7 @@ fn read_request(client: &mut TcpStream) -> io::Result<String> {
     Ok(request)
 }
 
-fn answer(mut client: TcpStream, page: &Mutex<String>) -> io::Result<()> {
+fn answer(mut client: TcpStream, content_type: &str, page: &Mutex<Arc<str>>) -> io::Result<()> {
     let request = read_request(&mut client)?;
     let mut words = request.split_whitespace();
     let (method, path) = (
@@ -98,11 +103,11 @@ fn answer(mut client: TcpStream, page: &Mutex<String>) -> io::Result<()> {
             "200 OK",
             page.lock().unwrap_or_else(PoisonError::into_inner).clone(),
         ),
-        (Some("GET" | "HEAD"), _) => ("404 Not Found", "The metrics are at /metrics.\n".to_owned()),
-        _ => ("405 Method Not Allowed", String::new()),
+        (Some("GET" | "HEAD"), _) => ("404 Not Found", "The metrics are at /metrics.\n".into()),
+        _ => ("405 Method Not Allowed", "".into()),
     };
     let head = format!(
-        "HTTP/1.1 {status}\r\nContent-Type: {CONTENT_TYPE}\r\n\
+        "HTTP/1.1 {status}\r\nContent-Type: {content_type}\r\n\
          Content-Length: {}\r\nAllow: GET, HEAD\r\nConnection: close\r\n\r\n",
         body.len()
     );
