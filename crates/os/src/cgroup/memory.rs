@@ -154,7 +154,7 @@ pub struct Usage {
 
 impl Cgroup {
     /// Its usage, if it accounts for memory itself.
-    pub fn usage(&self) -> Option<Usage> {
+    pub(super) fn usage(&self) -> Option<Usage> {
         let (folder, names) = (&self.0, Names::of(&self.0)?);
         let now = names.against(folder, 0)?;
         Some(Usage {

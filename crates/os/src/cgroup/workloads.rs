@@ -1,7 +1,7 @@
 //! The containers and services below a cgroup, told by the names that systemd, the kubelet and
 //! container runtimes give their folders.
 
-use super::{Cgroup, MOST_FOLDERS, container_of};
+use super::{Cgroup, MOST_FOLDERS, Usage, container_of};
 use ptally_process::Pid;
 use std::fs::{read_dir, read_to_string};
 use std::path::{Path, PathBuf};
@@ -38,7 +38,23 @@ pub struct Workload {
     /// Ascending. A process of a pid namespace that we cannot see is there as 0.
     pub pids: Vec<Pid>,
     /// Whether all in and below its folder is its own, and so is the folder's charge.
-    pub is_whole: bool,
+    is_whole: bool,
+}
+
+impl Workload {
+    /// Its usage, if its folder has a charge that is its alone.
+    pub fn usage(&self) -> Option<Usage> {
+        let usage = self.is_whole.then(|| self.cgroup.usage())??;
+        // Under systemd, crun puts a container's processes and its limit one level down.
+        let inner = matches!(self.identity, Identity::Container { .. })
+            .then(|| Cgroup(self.cgroup.0.join("container")).usage())
+            .flatten();
+        Some(inner.map_or(usage, |inner| Usage {
+            limit: usage.limit.into_iter().chain(inner.limit).min(),
+            oom_kills: usage.oom_kills.max(inner.oom_kills),
+            ..usage
+        }))
+    }
 }
 
 /// What is below a cgroup.

@@ -268,6 +268,9 @@ fn every_kind_of_workload_goes_by_its_name() {
         )
     };
     let running: Vec<_> = workloads.iter().map(start).collect();
+    let scope = format!("machine.slice/libpod-{}.scope", id(3));
+    host.place(&scope, &[], MIB);
+    host.write(&format!("sys/fs/cgroup/{scope}/memory.max"), "max\n");
     let (_watch, address) = host.watch(FAST);
     let page = Page::at(&address, Page::is_complete);
     let found = page.all("workload_pid").into_iter();
@@ -281,6 +284,10 @@ fn every_kind_of_workload_goes_by_its_name() {
             .collect()
     );
     assert_eq!(page.number("workloads_unnamed"), Some(1));
+    assert_eq!(
+        page.sum("workload_limit_bytes", &[r#"name="proxy""#]),
+        Some(100 * MIB)
+    );
     assert!(!page.0.contains("secret"));
     assert_well_formed(&host.scratch, &page.0);
 

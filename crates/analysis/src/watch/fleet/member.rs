@@ -76,13 +76,8 @@ impl Member {
 
     /// Reads its charge, and forgets figures of processes that have left.
     pub fn refresh(&mut self) {
-        let Workload {
-            cgroup,
-            pids,
-            is_whole,
-            ..
-        } = &self.workload;
-        self.usage = is_whole.then(|| cgroup.usage()).flatten();
+        self.usage = self.workload.usage();
+        let pids = &self.workload.pids;
         if self.followed().is_some_and(|pid| !pids.contains(&pid)) {
             self.visit = None;
         }
