@@ -10,8 +10,10 @@ mod heap;
 mod host;
 mod jemalloc;
 mod mimalloc;
+mod mozjemalloc;
 mod musl;
 mod page_map;
+mod partition_alloc;
 mod report;
 mod scan;
 mod scudo;
@@ -37,6 +39,8 @@ pub fn walk<S: Sink>(process: &Process, sink: S) -> S {
     heap.run(mimalloc::walk);
     heap.run(scudo::walk);
     heap.run(tcmalloc::walk);
+    heap.run(partition_alloc::walk);
+    heap.run(mozjemalloc::walk);
     heap.run(glibc::walk);
     heap.run(musl::walk);
     heap.into_sink()
