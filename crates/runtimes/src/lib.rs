@@ -9,8 +9,10 @@ pub mod go;
 mod jvm;
 mod php;
 pub mod python;
+mod reservations;
 mod ruby;
 mod sink;
+mod spidermonkey;
 #[cfg(test)]
 mod tests;
 pub mod v8;
@@ -35,6 +37,7 @@ pub fn claim_areas(process: &Process, sink: &mut dyn Sink) {
         ruby::claim,
         php::claim,
         v8::claim,
+        spidermonkey::claim,
     ] {
         process.forget_obstacles();
         claim(process, sink);

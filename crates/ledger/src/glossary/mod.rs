@@ -1,5 +1,6 @@
 //! What each row of the ledger means, and what makes it smaller.
 
+mod browsers;
 mod runtimes;
 mod scripting;
 
@@ -45,7 +46,10 @@ const fn row(pattern: &'static str, meaning: &'static str, remedy: &'static str)
 
 /// Every explanation.
 pub fn rows() -> impl Iterator<Item = &'static RowHelp> {
-    ROWS.iter().chain(runtimes::ROWS).chain(scripting::ROWS)
+    ROWS.iter()
+        .chain(runtimes::ROWS)
+        .chain(scripting::ROWS)
+        .chain(browsers::ROWS)
 }
 
 const ROWS: &[RowHelp] = &[

@@ -293,7 +293,7 @@ pub(super) const ROWS: &[RowHelp] = &[
     ),
     row(
         "runtime/v8/other",
-        "Pages that V8 reserved, whose space is not known.",
+        "Pages that V8 reserved, whose space is not known. In Chromium also its tables of pointers, and freed pages that it keeps.",
         AT_REST,
     ),
 ];

@@ -3,7 +3,7 @@
 //! The record names the page's own address, and the space that it names must name the same heap
 //! and be an object of V8's. No symbol describes these records, so each known layout is tried.
 
-use ptally_frames::v8::{PAGE_RECORDS, PageRecord};
+use ptally_frames::v8::{PAGE_ALIGNMENT, PAGE_RECORDS, PageRecord};
 use ptally_process::{Address, AddressRange, Module, Process, WORD};
 use std::ops::Range;
 
@@ -40,6 +40,8 @@ pub(super) struct PageReader<'a> {
     pub module: &'a Module,
     /// V8's major version.
     pub major: u32,
+    /// Whether V8 is built as in Chromium, where its pages hold no pointer to what lies outside.
+    pub is_sandboxed: bool,
 }
 
 impl PageReader<'_> {
@@ -62,6 +64,28 @@ impl PageReader<'_> {
             .or_else(|| self.reserved(start, &inline))
             .or_else(|| self.reserved(start, &outside?))
         })
+    }
+
+    /// The page whose record, which is not on the page, has the page's size at `at`.
+    pub fn page_with_size_at(&self, at: Address) -> Option<Page> {
+        let [.., layout] = &PAGE_RECORDS;
+        let address = at.checked_sub(layout.size as u64 * WORD)?;
+        let record: [u64; RECORD_WORDS] = self.process.record(address)?;
+        let start = Address(record[layout.area_start]).align_down(PAGE_ALIGNMENT);
+        let is_current = match record[layout.heap] {
+            // A read-only page names nothing else. The map must show it, and its objects fill it.
+            0 => {
+                let region = self.process.region_at(start)?;
+                let area = record[layout.area_end].checked_sub(record[layout.area_start])?;
+                region.is_anonymous()
+                    && region.protection.read
+                    && record[layout.size] <= PAGE_ALIGNMENT
+                    && (area / 2..=area).contains(&record[layout.allocated])
+            }
+            // A record that was freed has lost its reservation.
+            _ => Address(record[1]) == start,
+        };
+        is_current.then(|| self.known(start, address, &record, layout))?
     }
 
     /// The page at `start`, if its `record`, which lies at `address`, has `layout`.
@@ -119,14 +143,22 @@ impl PageReader<'_> {
             .windows(3)
             .filter(|fields| Address(fields[1]) == start);
         reservations.find_map(|fields| {
-            let vtable = self.process.pointer(Address(fields[0]))?;
-            let is_sound = self.module.range.contains(&vtable)
-                && fields[2].is_multiple_of(self.process.page_size());
-            let range = self.process.mapped(start, fields[2]).filter(|_| is_sound)?;
             Some(Page {
-                range,
+                range: self.reservation(fields.try_into().ok()?)?,
                 holder: Holder::Unknown,
             })
         })
+    }
+
+    /// The addresses of a `VirtualMemory`.
+    pub fn reservation(&self, [allocator, start, size]: [u64; 3]) -> Option<Range<Address>> {
+        let is_sound =
+            self.is_object(Address(allocator)) && size.is_multiple_of(self.process.page_size());
+        (self.process.mapped(Address(start), size)).filter(|_| is_sound)
+    }
+
+    /// Whether an object of one of V8's classes with virtual functions may be at `at`.
+    pub fn is_object(&self, at: Address) -> bool {
+        (self.process.pointer(at)).is_some_and(|vtable| self.module.range.contains(&vtable))
     }
 }
