@@ -24,6 +24,10 @@ pub enum Host {
     Nginx,
     /// PostgreSQL.
     Postgres,
+    /// A process of Chromium.
+    Chromium,
+    /// A process of Firefox.
+    Firefox,
     /// Any other.
     Native,
 }
@@ -44,6 +48,8 @@ impl Host {
             (Self::Redis, "redis-server", "zmalloc_used_memory"),
             (Self::Nginx, "nginx", "ngx_cycle"),
             (Self::Postgres, "postgres", "PostmasterMain"),
+            (Self::Chromium, "libcef", "ChromeMain"),
+            (Self::Firefox, "libxul", "moz_arena_malloc"),
         ];
         let found = (known.into_iter()).find(|&(_, library, symbol)| has(process, library, symbol));
         found.map_or(Self::Native, |(host, ..)| host)
@@ -64,7 +70,7 @@ impl Host {
         }
     }
 
-    /// For a server that its users set up and do not write: how to learn what the live blocks of
+    /// For a server or a browser, which its users set up and do not write: how to learn what the live blocks of
     /// its process `pid` are for, and what bounds them.
     pub fn on_live_blocks(self, pid: Pid) -> Option<String> {
         Some(match self {
@@ -81,6 +87,12 @@ impl Host {
                 "`SELECT pg_log_backend_memory_contexts({pid})` logs what it is for, such as \
                  sorts, prepared statements or cached catalogs"
             ),
+            Self::Chromium => {
+                "a trace with the category `disabled-by-default-memory-infra` splits \
+                 it by component, such as array buffers, images and fonts"
+                    .into()
+            }
+            Self::Firefox => "Measure in `about:memory` splits it by tab and by component".into(),
             _ => return None,
         })
     }
@@ -94,9 +106,7 @@ impl Host {
                 "require 'fiddle'; Fiddle::Function.new(Fiddle::Handle::DEFAULT['malloc_trim'], [:size_t], :int).call(0)"
             }
             Self::Node => return "have an add-on call `malloc_trim(0)` after a busy phase".into(),
-            Self::Php | Self::Redis | Self::Nginx | Self::Postgres | Self::Native => {
-                "malloc_trim(0)"
-            }
+            _ => "malloc_trim(0)",
         };
         format!("call `{call}` after a busy phase")
     }

@@ -32,7 +32,14 @@ pub(super) fn advise(process: &Process, claims: &mut Claims, explanation: &Expla
         let bytes = entries().map(own).sum::<u64>().saturating_sub(copied);
         if bytes >= least {
             let rows: Vec<_> = entries().map(|entry| &*entry.path).collect();
-            let text = format!("is {what}{}", largest_group(&claims.censuses, bytes));
+            // No census counts what a JavaScript engine holds.
+            let is_counted = !rows.iter().any(|row| engine_row(row).is_some());
+            let censuses = if is_counted {
+                &claims.censuses[..]
+            } else {
+                &[]
+            };
+            let text = format!("is {what}{}", largest_group(censuses, bytes));
             let found = Finding::new(FindingKind::Live, bytes, &rows, text, Remedy::new(next));
             claims.findings.push(found);
         }
@@ -90,15 +97,30 @@ pub(super) fn advise(process: &Process, claims: &mut Claims, explanation: &Expla
             "{holders}, and `go tool pprof -inuse_space` on a heap profile the code that allocates it"
         ),
     );
+    let snapshot = match host {
+        Host::Chromium | Host::Firefox => {
+            "a heap snapshot in the Memory panel of its developer tools"
+        }
+        _ => "`v8.writeHeapSnapshot()` or `node --heapsnapshot-signal=SIGUSR2`",
+    };
+    let is_object = |space: &str| {
+        (space.ends_with("/used") && space != "wasm-code/used") || space.starts_with("large")
+    };
     add(
-        &|row| {
-            let space = row.strip_prefix("runtime/v8/").unwrap_or_default();
-            space.ends_with("/used") || space.starts_with("large")
-        },
+        &|row| engine_row(row).is_some_and(is_object),
         "in JavaScript objects, some of which may be garbage",
-        "`v8.writeHeapSnapshot()` or `node --heapsnapshot-signal=SIGUSR2` shows what holds them"
-            .into(),
+        format!("{snapshot} shows what holds them"),
     );
+    add(
+        &|row| engine_row(row) == Some("wasm-memory"),
+        "in WebAssembly memories, which keep what their modules have freed",
+        "they never shrink, so drop an instance after a large job and make a new one".into(),
+    );
+}
+
+/// The rest of a path under a JavaScript engine's row.
+fn engine_row(row: &str) -> Option<&str> {
+    (row.strip_prefix("runtime/v8/")).or_else(|| row.strip_prefix("runtime/spidermonkey/"))
 }
 
 const PYTHON_OBJECTS: &str = "runtime/python/arenas/used";

@@ -187,6 +187,9 @@ impl Allocator {
                 "make the values that stay before or after the short-lived ones, or do that work \
                  in a child process"
             }
+            Host::Chromium | Host::Firefox => {
+                "new blocks reuse it, and it goes back when the process ends with its last tab"
+            }
             Host::Jvm(_) | Host::Nginx | Host::Postgres | Host::Native => {
                 "the `pinned` metric of `ptally record` names the stacks that hold these pages; \
                  give their blocks a pool of their own"
