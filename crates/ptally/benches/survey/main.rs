@@ -4,6 +4,8 @@
 #[path = "../../tests/support/mod.rs"]
 mod support;
 
+#[path = "../../tests/support/headless.rs"]
+mod headless;
 #[path = "../../tests/support/allocators.rs"]
 mod libraries;
 #[path = "../../tests/support/scripts.rs"]
@@ -12,6 +14,7 @@ mod scripts;
 mod servers;
 
 mod allocators;
+mod browsers;
 mod runtimes;
 mod services;
 
@@ -23,7 +26,12 @@ use support::{PTALLY, Running, stdout_of};
 /// The words that select a program, and what runs each of its releases.
 type Program = (&'static str, fn() -> Vec<Row>);
 
-const SECTIONS: &[&[Program]] = &[services::PROGRAMS, runtimes::PROGRAMS, allocators::PROGRAMS];
+const SECTIONS: &[&[Program]] = &[
+    services::PROGRAMS,
+    runtimes::PROGRAMS,
+    browsers::PROGRAMS,
+    allocators::PROGRAMS,
+];
 
 const HEADING: &str = "\
 | Program | RSS | Unexplained | Unsplit | In use, by ptally | Off its own count by | Its own count |

@@ -51,7 +51,7 @@ fn firefox_loads_our_export_and_we_read_its_report_as_it_does() {
     let pages = stdout_of(
         scratch
             .command("python3", &[])
-            .arg(target_source("ask_firefox.py"))
+            .arg(target_source("browsers/ask_firefox.py"))
             .args(files),
     );
     let [ours, theirs]: [Value; 2] = serde_json::from_str(&pages).unwrap();

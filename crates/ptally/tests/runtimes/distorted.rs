@@ -96,6 +96,11 @@ fn fuzz_node() {
 }
 
 #[test]
+fn fuzz_webassembly() {
+    survive_garbling(&[crate::wasm::start(Path::new("node"), &[])]);
+}
+
+#[test]
 fn fuzz_go() {
     survive_garbling(&[go::start(Path::new("go"), "-s")]);
 }

@@ -4,11 +4,14 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+#[path = "../support/headless.rs"]
+mod headless;
 #[path = "../support/scripts.rs"]
 mod scripts;
 #[path = "../support/servers.rs"]
 mod servers;
 
+mod browsers;
 mod distorted;
 mod go;
 mod go_profile;
@@ -19,6 +22,7 @@ mod node_frames;
 mod php;
 mod python;
 mod ruby;
+mod wasm;
 
 use ptally_ledger::glossary;
 use serde_json::Value;
@@ -53,15 +57,9 @@ impl Explained {
         explained
     }
 
-    /// Each of a runtime's rows has words of its own, and not only those of a row above it.
     fn assert_rows_explain_themselves(&self) {
         let entries = self.ledger["entries"].as_array().unwrap().iter();
-        let paths = entries.map(|entry| entry["path"].as_str().unwrap());
-        for path in paths.filter(|path| path.starts_with("runtime/")) {
-            let help = glossary::rows().nth(glossary::find(path).unwrap()).unwrap();
-            let [depth, described] = [path, help.pattern].map(|path| path.split('/').count());
-            assert_eq!(depth, described, "{path}");
-        }
+        assert_described(entries.map(|entry| entry["path"].as_str().unwrap()));
     }
 
     fn typed(&self) -> ptally_ledger::Explanation {
@@ -131,6 +129,15 @@ impl Explained {
         totals
             .find(|total| total["label"] == label)
             .map_or(0, |total| number(&total[size]))
+    }
+}
+
+/// Each of a runtime's rows has words of its own, and not only those of a row above it.
+fn assert_described<'a>(paths: impl Iterator<Item = &'a str>) {
+    for path in paths.filter(|path| path.starts_with("runtime/")) {
+        let help = glossary::rows().nth(glossary::find(path).unwrap()).unwrap();
+        let [depth, described] = [path, help.pattern].map(|path| path.split('/').count());
+        assert_eq!(depth, described, "{path}");
     }
 }
 

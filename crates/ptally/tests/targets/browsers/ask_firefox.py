@@ -3,12 +3,16 @@
 Usage: ask_firefox.py FILE SAVED. Prints the two pages and their warnings as JSON.
 """
 
+import contextlib
 import json
+import os
+import signal
 import socket
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -60,6 +64,11 @@ class Marionette:
         self.call("WebDriver:Navigate", url=f"about:memory?file={file}")
         return wait_for(lambda: self.call("WebDriver:ExecuteScript", script=READ_PAGE, args=[]))
 
+    def save_report(self, saved: str) -> None:
+        self.call("Marionette:SetContext", value="chrome")
+        self.call("WebDriver:ExecuteAsyncScript", script=SAVE_REPORT, args=[saved])
+        self.call("Marionette:SetContext", value="content")
+
 
 def wait_for(answer: Any) -> Any:
     deadline = time.monotonic() + PATIENCE_SECONDS
@@ -70,28 +79,39 @@ def wait_for(answer: Any) -> Any:
     return result
 
 
-def main(file: str, saved: str) -> None:
+@contextlib.contextmanager
+def started() -> Iterator[tuple[Marionette, int]]:
+    """A session with a new Firefox, and the id of its first process and of their group."""
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as profile:
         Path(profile, "user.js").write_text(PREFERENCES)
         firefox = subprocess.Popen(
             ["firefox-esr", "--headless", "--marionette", "--no-remote", "--profile", profile],
-            env={"HOME": profile, "PATH": "/usr/bin:/bin", "MOZ_REMOTE_ALLOW_SYSTEM_ACCESS": "1"},
+            env={
+                "HOME": profile,
+                "PATH": os.environ["PATH"],
+                "MOZ_REMOTE_ALLOW_SYSTEM_ACCESS": "1",
+            },
+            stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
+            process_group=0,
         )
         try:
             port = Path(profile, "MarionetteActivePort")
             remote = Marionette(int(wait_for(lambda: port.exists() and port.read_text())))
             remote.call("WebDriver:NewSession")
             remote.call("WebDriver:SetTimeouts", script=PATIENCE_SECONDS * 1000)
-            ours = remote.show(file)
-            remote.call("Marionette:SetContext", value="chrome")
-            remote.call("WebDriver:ExecuteAsyncScript", script=SAVE_REPORT, args=[saved])
-            remote.call("Marionette:SetContext", value="content")
-            print(json.dumps([ours, remote.show(saved)]))
+            yield remote, firefox.pid
         finally:
-            firefox.kill()
+            os.killpg(firefox.pid, signal.SIGKILL)
             firefox.wait()
+
+
+def main(file: str, saved: str) -> None:
+    with started() as (remote, _):
+        ours = remote.show(file)
+        remote.save_report(saved)
+        print(json.dumps([ours, remote.show(saved)]))
 
 
 if __name__ == "__main__":
