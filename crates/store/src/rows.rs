@@ -45,6 +45,14 @@ pub mod key {
     pub const CPU_KERNEL_UNSAMPLED: &str = "cpu_kernel_unsampled_ns";
     /// How many samples were lost.
     pub const CPU_LOST: &str = "cpu_lost";
+    /// What saw the system calls: `tracepoints`, `ptrace`, or `tracepoints and ptrace`.
+    pub const SYSCALL_ENGINE: &str = "syscall_engine";
+    /// How many calls have their outer frames from another call with the same inner ones.
+    pub const SYSCALLS_COMPLETED: &str = "syscall_stacks_completed";
+    /// How many lack frames that the tracepoints did not copy.
+    pub const SYSCALLS_CUT: &str = "syscall_stacks_cut";
+    /// How many of the tracepoints' records were lost.
+    pub const SYSCALLS_LOST: &str = "syscall_records_lost";
     /// What timed the waits: `switches` or `procfs`.
     pub const WAIT_ENGINE: &str = "wait_engine";
     /// The nanoseconds of waits that were too short to be seen, and got the stacks of similar ones.

@@ -135,7 +135,12 @@ impl Answer {
         }
         answer.diagnose(source, reader, &processes, held.as_ref())?;
         if !question.is_of_one_process {
-            for metric in [Metric::Cpu, Metric::Syscalls, Metric::Faults] {
+            for metric in [
+                Metric::Cpu,
+                Metric::SyscallTime,
+                Metric::Syscalls,
+                Metric::Faults,
+            ] {
                 answer.activity.extend(Profile::of(source, reader, metric)?);
             }
             (answer.notes).splice(..0, coverage::limits(recording, &processes, coverage)?);

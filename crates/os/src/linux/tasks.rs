@@ -31,6 +31,42 @@ pub fn is_running(pid: Pid, tid: Tid) -> bool {
     (stat.rsplit_once(") ")).is_some_and(|(_, rest)| rest.starts_with('R'))
 }
 
+/// Where a thread stands.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Standing {
+    /// It runs on a CPU, or waits for it.
+    Runnable {
+        /// That CPU.
+        cpu: i32,
+    },
+    /// It sleeps in a system call.
+    InCall {
+        /// The call's number.
+        number: u64,
+        /// The stack pointer.
+        sp: u64,
+        /// The address after the call.
+        pc: u64,
+    },
+}
+
+/// Where the thread `tid` stands, unless it sleeps outside any call.
+pub fn standing(tid: Tid) -> Option<Standing> {
+    const PROCESSOR: usize = 39;
+    let line = text(format!("/proc/{tid}/syscall")).ok()?;
+    let mut words = line.split_ascii_whitespace();
+    let first = words.next()?;
+    if first == "running" {
+        let cpu = Stat::read(format_args!("{tid}/task/{tid}"))
+            .ok()?
+            .number(PROCESSOR)? as i32;
+        return Some(Standing::Runnable { cpu });
+    }
+    let mut last = || u64::from_str_radix(words.next_back()?.strip_prefix("0x")?, 16).ok();
+    let (number, pc, sp) = (first.parse().ok()?, last()?, last()?);
+    Some(Standing::InCall { number, sp, pc })
+}
+
 /// The process that the thread `tid` belongs to.
 pub fn process_of(tid: Tid) -> Option<Pid> {
     last_status_number(tid, "Tgid").map(Pid)

@@ -18,6 +18,7 @@ pub fn checks() -> Vec<Check> {
     vec![
         check("heap", heap()),
         check("cpu", cpu()),
+        check("syscalls", syscalls()),
         check("trace", trace(&[], "system calls can be traced")),
         check(
             "trace --seccomp",
@@ -138,6 +139,15 @@ fn cpu() -> Finding {
         Ok(_) => return Finding::ok("perf events work, for time in the kernel too"),
     };
     Finding::of(Status::Limited, message)
+}
+
+fn syscalls() -> Finding {
+    const SLOW: &str =
+        "ptrace is used, at several times the cost, as tracepoints are not available";
+    match ptally_recorder::syscalls::Syscalls::try_tracepoints() {
+        Ok(()) => Finding::ok("the kernel's tracepoints are used, and ptrace for source frames"),
+        Err(why) => Finding::of(Status::Limited, why.context(SLOW)),
+    }
 }
 
 fn trace(flags: &[&str], success: &str) -> Finding {

@@ -63,6 +63,10 @@ pub struct Args {
     #[arg(long, value_name = "ENGINE")]
     cpu_engine: Option<CpuEngine>,
 
+    /// See system calls with ptrace alone [default: the kernel's tracepoints, where allowed]
+    #[arg(long, value_name = "ENGINE", value_parser = ["ptrace"])]
+    syscall_engine: Option<String>,
+
     /// Time between snapshots, all of which are then kept [default: 250ms, growing]
     #[arg(long, value_name = "TIME", value_parser = positive_time)]
     every: Option<Duration>,
@@ -123,7 +127,7 @@ enum Event {
     Heap,
     /// Samples of where each thread spends its CPU time
     Cpu,
-    /// Counts, time and errors of system calls; this uses ptrace, and slows every call
+    /// Counts, time and errors of system calls; this slows every call
     Syscalls,
     /// Page faults, one in 16 of them unless --exact; this needs perf events
     Faults,

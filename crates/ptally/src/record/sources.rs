@@ -68,15 +68,11 @@ impl Plan<'_> {
             ));
         }
         if self.records(Event::Syscalls) {
-            let source = Syscalls::start(
-                pid,
-                subject == Subject::Running,
-                Reaper::clone(&self.reaper),
-            );
-            let why = |error| {
-                tasks::why_untraceable(pid, &error).context(format!("cannot trace pid {pid}"))
-            };
-            session.add_source(Box::new(source.map_err(why)?));
+            let (running, reaper) = (subject == Subject::Running, Reaper::clone(&self.reaper));
+            // Placing the agent takes ptrace, which a tracer must not come between.
+            let ptrace =
+                self.args.syscall_engine.is_some() || (running && self.records(Event::Heap));
+            session.add_source(Box::new(Syscalls::start(pid, running, ptrace, reaper)?));
         }
         Ok(())
     }

@@ -49,6 +49,13 @@ pub fn write(out: &mut dyn Write, source: &Source, is_short: bool) -> Result<()>
             amounts,
         )?;
     }
+    if let (Some(calls), Some(engine)) = (
+        total(Metric::Syscalls)?,
+        recording.text(key::SYSCALL_ENGINE)?,
+    ) {
+        let (calls, engine) = (count(calls.value.unsigned_abs()), printable(&engine));
+        writeln!(out, "  syscalls    {calls:>10}  seen with {engine}")?;
+    }
     match total(Metric::Cpu)? {
         Some(samples) => write_cpu(out, recording, samples, source, is_short),
         None => Ok(()),

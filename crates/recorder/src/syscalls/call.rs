@@ -59,6 +59,10 @@ impl Call {
         self.known_name().map_or_else(by_number, Cow::Borrowed)
     }
 
+    pub(super) fn is_exec(&self) -> bool {
+        matches!(self.known_name(), Some("execve" | "execveat"))
+    }
+
     pub(super) fn signature(&self) -> Option<&'static Signature> {
         static BY_NUMBER: LazyLock<Vec<Option<&Signature>>> = LazyLock::new(|| {
             let mut table = vec![None; syscalls::Sysno::last().id() as usize + 1];

@@ -5,10 +5,13 @@ mod call_stacks;
 mod constants;
 mod decode;
 mod reaper;
+mod reports;
 mod selection;
 mod signatures;
 mod source;
+mod tracepoints;
 mod tracer;
+mod tracers;
 
 pub use call::{Call, Errno, Outcome};
 pub use call_stacks::{CallStacks, MAPPING_CALLS};

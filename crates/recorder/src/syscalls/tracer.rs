@@ -16,7 +16,7 @@ use std::time::{Duration, Instant};
 pub const TICK: Duration = Duration::from_millis(50);
 
 /// A traced thread.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Thread {
     /// Its process.
     pub pid: Pid,

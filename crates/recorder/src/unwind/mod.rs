@@ -25,6 +25,8 @@ pub use mapped::note_mapping;
 pub use memory::{CopiedStack, LiveStack, Memory};
 pub use rule::saved_registers;
 pub use runtimes::Runtimes;
+#[cfg(target_os = "linux")]
+pub(crate) use runtimes::has_runtime;
 
 use crate::modules::{ModuleId, Modules};
 use crate::space::AddressSpace;

@@ -138,6 +138,12 @@ fn with_bits() -> impl Iterator<Item = (u32, &'static Runtime)> {
     (0..).map(|index| 1 << index).zip(RUNTIMES)
 }
 
+/// Whether `file` holds any runtime whose frames can be read.
+#[cfg(target_os = "linux")]
+pub(crate) fn has_runtime(file: &ModuleFile) -> bool {
+    mark(file) != 0
+}
+
 fn mark(file: &ModuleFile) -> u32 {
     let name = file.path.file_name().unwrap_or_default().to_string_lossy();
     let holds = |runtime: &Runtime| {

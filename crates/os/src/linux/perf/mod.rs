@@ -3,6 +3,7 @@
 //! Each sample carries the thread's registers and a copy of the top of its stack. The same
 //! buffers tell of new code mappings, threads and execs, so the map never has to be read again.
 
+pub mod calls;
 mod preempt;
 mod record;
 mod ring;

@@ -21,7 +21,7 @@ pub use release::stop_between_calls;
 pub use signals::{Caught, Interruptions, die_by, mute_stops, send_signal};
 pub use suspend::Suspender;
 pub use ticker::Ticker;
-pub use wait::{Stop, wait_for, wait_for_any};
+pub use wait::{Stop, collect, wait_for, wait_for_any};
 
 use super::seccomp::{self, Call};
 use crate::Registers;

@@ -2,7 +2,7 @@
 
 use super::Tracee;
 use crate::linux::procfs::Stat;
-use ptally_process::Tid;
+use ptally_process::{Pid, Tid};
 use std::io;
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
@@ -38,6 +38,14 @@ pub fn wait_for_any(block: bool) -> io::Result<Option<(Tracee, Stop)>> {
 /// Like [`wait_for_any`], for one thread.
 pub fn wait_for(tracee: Tracee, block: bool) -> io::Result<Option<Stop>> {
     Ok(wait(tracee.0.0 as libc::pid_t, block)?.map(|(_, stop)| stop))
+}
+
+/// Collects our child `pid` if it has ended. No thread of ours may be tracing it.
+pub fn collect(pid: Pid) -> Option<ExitStatus> {
+    let mut status = 0;
+    // SAFETY: the kernel writes one integer to `status`.
+    let found = unsafe { libc::waitpid(pid.0 as libc::pid_t, &mut status, libc::WNOHANG) };
+    (found > 0).then(|| ExitStatus::from_raw(status))
 }
 
 fn wait(which: libc::pid_t, block: bool) -> io::Result<Option<(Tracee, Stop)>> {
