@@ -6,7 +6,7 @@ use crate::stacks::StackRow;
 use crate::{Expected, Source};
 use ptally_base::units::Unit;
 use ptally_ledger::{Finding, FindingKind};
-use ptally_store::{Metric, Upid};
+use ptally_store::{EventKind, Metric, Upid};
 use rustc_hash::FxHashMap;
 use serde_json::{Value, json};
 
@@ -104,7 +104,9 @@ pub fn describe(answer: &Answer, time: impl Fn(u64) -> f64) -> Value {
         };
         card(finding, stacks, metric)
     };
-    let profiles = memory.into_iter().chain(answer.activity.first());
+    let is_of_calls = |profile: &&Profile| profile.ranking.metric.event() == EventKind::Syscalls;
+    let calls = answer.activity.iter().skip(1).filter(is_of_calls);
+    let profiles = (memory.into_iter().chain(answer.activity.first())).chain(calls);
     json!({
         "verdict": answer.verdict,
         "time": answer.moment.as_ref().map(|moment| time(moment.info.ts)),

@@ -11,8 +11,8 @@ use std::cmp::Reverse;
 use std::io::{self, Write};
 use std::time::Duration;
 
-/// How many stacks the text shows; JSON has them all.
-const STACKS_SHOWN: usize = 10;
+/// How many stacks the text shows by count, and if that is not all, by time. JSON has them all.
+const STACKS_SHOWN: [usize; 2] = [10, 5];
 const RULE: &str = "------ ----------- ----------- --------- --------- ----------------";
 
 #[derive(Clone, Default, Serialize)]
@@ -97,10 +97,15 @@ impl Summary {
             .filter_map(|((_, leaf), row)| Some((leaf?, row)))
             .collect();
         rows.sort_by_key(|(leaf, row)| (Reverse(row.calls), *leaf));
-        for (leaf, row) in rows
-            .iter()
-            .take(if json { usize::MAX } else { STACKS_SHOWN })
-        {
+        if !json && rows.len() > STACKS_SHOWN[0] {
+            let mut slowest = rows.clone();
+            slowest.sort_by_key(|(_, row)| Reverse(row.time_ns));
+            rows.splice(STACKS_SHOWN[0].., slowest.into_iter().take(STACKS_SHOWN[1]));
+        }
+        for (index, (leaf, row)) in rows.iter().enumerate() {
+            if !json && index == STACKS_SHOWN[0] {
+                writeln!(out, "\nThe stacks that took the most time:")?;
+            }
             let stack = text.of(taken, *leaf);
             if json {
                 let mut line = serde_json::to_value(row)?;

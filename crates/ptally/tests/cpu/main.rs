@@ -11,6 +11,7 @@ mod restricted;
 #[path = "../support/mod.rs"]
 mod support;
 mod syscalls;
+mod tracepoints;
 
 use support::{Scratch, stdout_of};
 
