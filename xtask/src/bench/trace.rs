@@ -21,6 +21,13 @@ pub fn run(bench: &Bench) -> Result<()> {
             "record -q -e syscalls --force -o calls.ptally",
             CALLS,
         ),
+        (
+            "ptally",
+            "record -q -e syscalls --syscall-engine ptrace --force -o calls.ptally",
+            CALLS,
+        ),
+        // The control.
+        ("env", "--", CALLS),
     ];
     let baseline = tracers[0];
     tracers.retain(|tracer| *tracer == baseline || bench.wants(tracer.1));

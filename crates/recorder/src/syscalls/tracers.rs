@@ -78,7 +78,11 @@ impl Tracers {
 
     fn complain(&self, pid: Pid, error: &io::Error) {
         let is_alive = tasks::code_mappings(pid.main_thread()).is_ok_and(|all| !all.is_empty());
-        if is_alive && !self.has_failed.swap(true, Relaxed) {
+        if !is_alive {
+            let tid = pid.main_thread();
+            self.feed()
+                .send(Report::Ended(Thread { pid, tid }, ptally_os::now()));
+        } else if !self.has_failed.swap(true, Relaxed) {
             let why = tasks::why_untraceable(pid, error).one_line();
             self.feed().send(Report::Note(format!(
                 "system calls or their source frames are missing, as pid {pid} needs ptrace: {why}"

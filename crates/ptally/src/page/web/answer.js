@@ -93,11 +93,12 @@ export function findingCard({ bytes, text, remedy, saving, stacks, metric }) {
 /** @param {Answer["leaders"][number]} leader */
 function leaderCard({ title, line, value, total, metric }) {
   const unit = findMetric(metric)?.unit ?? "bytes";
-  const whole = unit === "bytes" ? size(total) : `${amount(total, unit)} ${unit}`;
+  const isCount = unit !== "bytes" && unit !== "nanoseconds";
+  const whole = isCount ? `${amount(total, unit)} ${unit}` : amount(total, unit);
   return card(
     percent(value, total),
     [` of ${whole} is in `, html("code", {}, line), "."],
-    unit === "bytes" && html("p", { class: "caption" }, `${title}.`),
+    !isCount && html("p", { class: "caption" }, `${title}.`),
     stacksLink(metric),
   );
 }

@@ -259,8 +259,10 @@ impl Follower {
         let process = self.processes.get_mut(&id.pid)?;
         let is_taken = process.is_taken(time);
         let mut thread = process.threads.remove(&id.tid)?;
-        // An exec that changes the user or the group ends the events, and not the thread.
-        let lives_on = thread.is_in_exec() && process.threads.is_empty();
+        // An exec that changes the user or the group ends the events, and not the thread. Kernels
+        // differ in whether they tell of that exec first.
+        let is_new_image = thread.is_in_exec();
+        let lives_on = (is_new_image || process.is_fresh) && process.threads.is_empty();
         thread.close(time, &mut self.common);
         let (ts, is_last) = (since_boot(time), process.threads.is_empty());
         let needs_tracer = lives_on && !process.is_handed_over;
@@ -269,7 +271,7 @@ impl Follower {
         }
         is_last.then(|| self.processes.remove(&id.pid))?;
         if needs_tracer {
-            self.hand_over(id.pid, true);
+            self.hand_over(id.pid, is_new_image);
         } else if !is_taken {
             let main = Thread {
                 tid: id.pid.main_thread(),
