@@ -36,6 +36,11 @@ pub trait Sink {
     /// Ends an allocator. One that gave no span is not there.
     fn finish(&mut self, report: Report);
 
+    /// Like [`Sink::live`], for a block whose [`PackedBlock::first_word`] is known.
+    fn live_beginning(&mut self, block: Range<Address>, _first_word: u64) {
+        self.live(block);
+    }
+
     /// Small blocks that fill `range`, each behind `header` bytes of metadata. A sink that needs
     /// only their sums is several times faster if it takes them together.
     fn packed(&mut self, range: Range<Address>, header: u64, blocks: &[PackedBlock]) {
@@ -91,7 +96,7 @@ pub struct PackedBlock {
     pub size: u32,
     /// What it is for.
     pub state: BlockState,
-    /// What it begins with, which for a C++ object tells its class.
+    /// What it begins with, which for a C++ object tells its class; or 0, if that points into no file.
     pub first_word: u64,
 }
 
@@ -108,7 +113,7 @@ impl PackedBlock {
             sink.metadata(at..range.start);
             at = range.end;
             match block.state {
-                BlockState::Live => sink.live(range),
+                BlockState::Live => sink.live_beginning(range, block.first_word),
                 BlockState::Cached => sink.cached(range),
                 BlockState::Free => sink.free(range),
             }

@@ -4,6 +4,7 @@ use super::arenas::Malloc;
 use super::chunk_set::{ChunkSet, PageOfChunks};
 use super::chunks::{ALIGNMENT, HEADER, SMALLEST_CHUNK, size_of_chunk};
 use super::fastbins;
+use super::survey::Rows;
 use ptally_process::pthreads::{self, State};
 use ptally_process::{Address, Process, Runs};
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -43,6 +44,8 @@ const EXACT_BINS: u64 = 64;
 const VOTERS: usize = 8;
 
 pub(super) struct Caches {
+    /// The chunks that were seen on the way, and need not be read again.
+    pub rows: Rows,
     fast: ChunkSet,
     tcache: ChunkSet,
     /// The chunks that hold the thread caches' tables, and their size.
@@ -80,13 +83,14 @@ impl Caches {
                 chunk = links.next(at, HEADER).flatten();
             }
         }
-        let mut fast = ChunkSet::default();
+        let (mut fast, mut rows) = (ChunkSet::default(), Rows::default());
         malloc
             .arenas
             .iter()
-            .for_each(|arena| fastbins::mark(&links, arena, &mut fast));
+            .for_each(|arena| fastbins::mark(&links, arena, &mut fast, &mut rows));
         let table_size = tables.first().map_or(0, |table| table.size);
         Self {
+            rows,
             fast,
             tcache,
             tables: (tables.iter().map(|table| table.chunk).collect(), table_size),
@@ -134,7 +138,7 @@ impl CachedOnPage {
     /// Whether the chunk is in a thread cache, or may be the table of one.
     #[inline]
     pub fn is_special(&self, chunk: Address, size: u64) -> bool {
-        size == self.table_size || self.tcache.contains(chunk)
+        (size == self.table_size) | self.tcache.contains(chunk)
     }
 }
 

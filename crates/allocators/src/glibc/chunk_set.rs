@@ -70,21 +70,16 @@ impl ChunkSet {
         is_new
     }
 
-    /// Adds `chunks`, and tells `again` of each that was a member already. Chunks from all over a
-    /// heap each miss the cache; in a loop that does nothing else, the processor waits for many at once.
-    pub fn insert_all(&mut self, chunks: &[Address], mut again: impl FnMut(Address)) {
-        let mut word_of = |chunk: Address| {
-            let block = self.block_for(chunk / Self::BLOCK_SPAN);
-            block * Self::WORDS + (chunk % Self::BLOCK_SPAN / ALIGNMENT / 64) as usize
-        };
-        let places: Vec<_> = chunks.iter().map(|&chunk| word_of(chunk)).collect();
-        let words = self.blocks.as_flattened_mut();
-        for (&chunk, place) in chunks.iter().zip(places) {
-            let bit = 1 << (chunk / ALIGNMENT % 64);
-            if words[place] & bit != 0 {
-                again(chunk);
+    /// Adds the members that `bits` has for the 4 KiB from `page` on, and for those that follow.
+    pub fn insert_pages(&mut self, page: Address, bits: &[u64]) {
+        for (index, bits) in bits.as_chunks::<4>().0.iter().enumerate() {
+            if *bits != [0; 4] {
+                let page = page + index as u64 * 4096;
+                let (block, word, _) = self.locate(page);
+                let block = block.unwrap_or_else(|| self.add_block(page / Self::BLOCK_SPAN));
+                let own = self.blocks[block][word..].iter_mut();
+                own.zip(bits).for_each(|(own, bits)| *own |= bits);
             }
-            words[place] |= bit;
         }
     }
 
@@ -104,23 +99,26 @@ impl ChunkSet {
         self.blocks.len() - 1
     }
 
-    /// Adds the members of `from` that are in `other`, or with `wanted` false those that are not.
-    pub fn add_filtered(&mut self, from: &Self, other: &Self, wanted: bool) {
-        let flip = if wanted { 0 } else { u64::MAX };
+    /// Adds the members of `from` whose bits are in the [`Self::word`] that `filter` gives.
+    pub fn add_filtered(&mut self, from: &Self, filter: impl Fn(Address) -> u64) {
         for (key, &block) in &from.index {
-            let others = other
-                .index
-                .get(key)
-                .map_or(&[0; _], |&block| &other.blocks[block]);
-            let own = self.block_for(*key);
-            for ((own, from), other) in self.blocks[own]
-                .iter_mut()
-                .zip(&from.blocks[block])
-                .zip(others)
-            {
-                *own |= from & (other ^ flip);
+            let mut kept = from.blocks[block];
+            for (word, bits) in (0..).zip(&mut kept) {
+                *bits &= filter(Address(key * Self::BLOCK_SPAN + word * 64 * ALIGNMENT));
+            }
+            if kept != [0; _] {
+                let own = self.block_for(*key);
+                let own = self.blocks[own].iter_mut();
+                own.zip(kept).for_each(|(own, bits)| *own |= bits);
             }
         }
+    }
+
+    /// The bits of the kilobyte that holds `address`.
+    #[inline]
+    pub fn word(&self, address: Address) -> u64 {
+        let (block, word, _) = self.locate(address);
+        block.map_or(0, |block| self.blocks[block][word])
     }
 
     /// The members, in no particular order.

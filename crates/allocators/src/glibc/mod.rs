@@ -9,7 +9,9 @@ mod caches;
 mod chunk_set;
 mod chunks;
 mod fastbins;
+mod link_counts;
 mod mmapped;
+mod survey;
 mod tuning;
 mod walk;
 

@@ -1,5 +1,7 @@
 //! Walks a segment's chunks by their sizes, and finds the chain again after damage.
 
+mod replay;
+
 use super::arenas::{Kind, Segment};
 use super::caches::Caches;
 use super::chunks::{
@@ -125,6 +127,7 @@ impl<S: Sink> Walk<'_, '_, S> {
         merged: &mut Address,
         blocks: &mut Vec<PackedBlock>,
     ) -> Address {
+        let start = self.replay(start, merged, blocks);
         let (caches, sums) = (self.caches, &mut *self.sums);
         let impossible = impossible_bits(self.segment.kind);
         let room = (self.segment.chunks.end - start) as usize;

@@ -63,6 +63,15 @@ impl Counts {
         }
     }
 
+    #[inline]
+    pub fn add_size_if(&mut self, size: u64, is_counted: bool) {
+        if size < SMALL && size.is_multiple_of(8) {
+            self.small[size as usize / 8] += u64::from(is_counted);
+        } else if is_counted {
+            self.add_size(size);
+        }
+    }
+
     pub fn add_object(&mut self, vtable: Address, size: u64) {
         if self.objects.len() < MOST_KEYS || self.objects.contains_key(&vtable) {
             self.objects.entry(vtable).or_default().add(1, size);
@@ -93,7 +102,7 @@ impl Vtables {
     /// Whether `word` could point to a vtable.
     #[inline]
     pub fn may_hold(&self, word: Address) -> bool {
-        word.is_aligned(8) && self.bounds.contains(&word) && self.images.run_at(word).is_some()
+        self.bounds.contains(&word) && word.is_aligned(8) && self.images.run_at(word).is_some()
     }
 }
 

@@ -6,6 +6,7 @@ use crate::claims::{OwnerInfo, Rank};
 use crate::{LiveSet, SampledBlock, path};
 use ptally_allocators::{BlockState, EntryPoint, PackedBlock, Report, Sink, Totals};
 use ptally_process::{Address, AddressRange, How};
+use std::hint::select_unpredictable;
 use std::ops::Range;
 
 impl Sink for PageTally<'_> {
@@ -27,15 +28,19 @@ impl Sink for PageTally<'_> {
 
     #[inline]
     fn live(&mut self, block: Range<Address>) {
+        let first_word = (self.vtables.as_ref()).and_then(|_| self.process.u64(block.start));
+        self.live_beginning(block, first_word.unwrap_or(0));
+    }
+
+    #[inline]
+    fn live_beginning(&mut self, block: Range<Address>, first_word: u64) {
         let size = block.size();
         let totals = &mut self.current.totals;
         totals.live_blocks += 1;
         totals.live = totals.live.saturating_add(size);
         totals.counts.add_size(size);
-        if let Some(vtables) = &self.vtables
-            && let Some(first_word) = self.process.address(block.start)
-            && vtables.may_hold(first_word)
-        {
+        let first_word = Address(first_word);
+        if (self.vtables.as_ref()).is_some_and(|vtables| vtables.may_hold(first_word)) {
             totals.counts.add_object(first_word, size);
         }
         let resident = match &mut self.matcher {
@@ -73,21 +78,19 @@ impl Sink for PageTally<'_> {
         }
         let totals = &mut self.current.totals;
         let (mut live, mut live_blocks, mut cached, mut free) = (0, 0, 0, 0);
+        // States may follow one another at random, so nothing here branches on them.
         for block in blocks {
             let size = u64::from(block.size);
-            match block.state {
-                BlockState::Cached => cached += size,
-                BlockState::Free => free += size,
-                BlockState::Live => {
-                    live += size;
-                    live_blocks += 1;
-                    totals.counts.add_size(size);
-                    if (self.vtables.as_ref())
-                        .is_some_and(|vtables| vtables.may_hold(Address(block.first_word)))
-                    {
-                        totals.counts.add_object(Address(block.first_word), size);
-                    }
-                }
+            let is_live = matches!(block.state, BlockState::Live);
+            let bytes_if = |is_so| select_unpredictable(is_so, size, 0);
+            live += bytes_if(is_live);
+            cached += bytes_if(matches!(block.state, BlockState::Cached));
+            free += bytes_if(matches!(block.state, BlockState::Free));
+            live_blocks += u64::from(is_live);
+            totals.counts.add_size_if(size, is_live);
+            let first_word = Address(select_unpredictable(is_live, block.first_word, 0));
+            if (self.vtables.as_ref()).is_some_and(|vtables| vtables.may_hold(first_word)) {
+                totals.counts.add_object(first_word, size);
             }
         }
         totals.live_blocks += live_blocks;
