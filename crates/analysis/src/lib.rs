@@ -24,6 +24,7 @@ mod source;
 pub mod stacks;
 #[cfg(target_os = "linux")]
 pub mod trial;
+pub mod waiting;
 pub mod watch;
 pub mod workers;
 

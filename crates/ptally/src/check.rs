@@ -6,7 +6,7 @@ use crate::progress::Progress;
 use anyhow::{Context, Result, anyhow};
 use ptally_analysis::budget::{self, Budget, Limit, Outcome, Verdict};
 use ptally_analysis::{Expected, Source, open};
-use ptally_base::units::{Unit, change, size};
+use ptally_base::units::change;
 use ptally_base::{Diagnostic, printable};
 use ptally_formats::json_line;
 use ptally_store::At;
@@ -23,6 +23,7 @@ const JSON_VERSION: u32 = 1;
 /// PATH is a row of the ledger with all below it, such as heap/live or stacks; or rss; or a total
 /// of the recorded heap: peak-heap, live (not freed at the end), allocated or mapped. A row's
 /// highest value in any ledger of any process counts, unless --at or --process narrow that.
+/// With a time for SIZE, PATH may be wait, or one reason such as wait/lock.
 ///
 /// Exits with 0 within budget, 1 over budget, and 2 when it could not check: the answer lies in
 /// something that was not seen, or within the error of a sampled figure.
@@ -61,7 +62,7 @@ pub struct Args {
 
 fn absolute(text: &str) -> Result<Budget, String> {
     Some(Budget::parse(text)?)
-        .filter(|budget| matches!(budget.limit, Limit::Bytes(_)))
+        .filter(|budget| matches!(budget.limit, Limit::Absolute(_)))
         .ok_or_else(|| "a share needs --max-growth and --baseline".to_owned())
 }
 
@@ -80,6 +81,7 @@ fn line(outcome: &Outcome, path_width: usize) -> String {
     if outcome.verdict == Verdict::Unknown {
         return format!("{line} {}", printable(&outcome.remark));
     }
+    let size = |amount| outcome.unit.format(amount);
     line += &format!("{:>10} of {}", size(outcome.value), size(outcome.limit));
     if outcome.verdict == Verdict::Over {
         line += &format!(
@@ -88,7 +90,7 @@ fn line(outcome: &Outcome, path_width: usize) -> String {
         );
     }
     if let Some(baseline) = outcome.baseline {
-        let grown = Unit::Bytes.format_signed(change(baseline, outcome.value));
+        let grown = outcome.unit.format_signed(change(baseline, outcome.value));
         line += &format!(", {grown} on the baseline's {}", size(baseline));
     }
     match outcome.remark.trim() {

@@ -27,6 +27,8 @@ pub mod symbolizer;
 #[cfg(target_os = "linux")]
 pub mod syscalls;
 pub mod unwind;
+#[cfg(target_os = "linux")]
+pub mod waits;
 mod waker;
 mod writer;
 

@@ -16,6 +16,7 @@ mod scope;
 mod steady;
 mod tools;
 mod trace;
+mod wall;
 mod workloads;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -36,6 +37,7 @@ const BENCHMARKS: &[(&str, Benchmark)] = &[
     ("inspect", inspect::run), // `map` and `explain`, beside pmap.
     ("holders", holders::run), // Following pointers, beside LeakSanitizer.
     ("cpu", cpu::run),   // Sampling CPU time, beside perf.
+    ("wall", wall::run), // Recording waits, beside perf.
     ("trace", trace::run), // Tracing system calls, beside strace.
     ("tools", tools::run), // addr2line and objdump, beside GNU's and LLVM's.
     ("dwarf", dwarf::run), // Our DWARF reader, beside the addr2line crate.

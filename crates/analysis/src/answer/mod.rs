@@ -14,6 +14,7 @@ use crate::coverage::{self, Gap};
 use crate::moment::{Moment, take_first_touches};
 use crate::owners::Rules;
 use crate::stacks::{Ranking, Reader, StackRow};
+use crate::waiting::Waiting;
 use crate::{Source, ledgers, workers};
 use anyhow::Result;
 use ptally_base::units::size;
@@ -64,6 +65,8 @@ pub struct Answer {
     pub memory: Option<Profile>,
     /// The stacks of CPU time, system calls and page faults, where those were recorded.
     pub activity: Vec<Profile>,
+    /// The threads and their waits, where those were recorded.
+    pub waiting: Option<Waiting>,
     /// What limits the answer.
     pub notes: Vec<String>,
     /// The commands to type next, the most useful first.
@@ -143,13 +146,23 @@ impl Answer {
             ] {
                 answer.activity.extend(Profile::of(source, reader, metric)?);
             }
+            answer.waiting = Waiting::of(reader, source.process.as_deref())?;
             (answer.notes).splice(..0, coverage::limits(recording, &processes, coverage)?);
         }
         answer.verdict = verdict::of_recording(&answer, source, &processes)?;
+        if let Some(waiting) = &answer.waiting {
+            answer.notes.extend_from_slice(&waiting.notes);
+            if answer.moment.is_none() {
+                answer.verdict.clone_from(&waiting.verdict.text);
+            }
+        }
         if question.shows_all_frames {
             let reader = &mut Reader::showing(recording, true);
             for profile in answer.memory.iter_mut().chain(&mut answer.activity) {
                 profile.ranking.read_again(reader)?;
+            }
+            if let Some(waiting) = &mut answer.waiting {
+                waiting.ranking.read_again(reader)?;
             }
         }
         answer.next = next::after_recording(&answer, source, question.is_of_one_process);

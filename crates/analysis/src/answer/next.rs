@@ -80,6 +80,11 @@ pub(super) fn after_recording(
     let page = format!("{}.html", source.name.trim_end_matches(".ptally"));
     let mut steps = Vec::from_iter(trial(answer.findings.iter().map(|one| &one.finding)));
     steps.push(with(&["--html", &page], "flame graphs and a timeline"));
+    let runs = (answer.waiting.as_ref()).is_some_and(|it| it.verdict.is_mostly_running);
+    if runs && answer.activity.is_empty() {
+        let words = ["record", "-e", "wall,cpu", "--", "COMMAND"];
+        steps.push(step(&words, "where it runs"));
+    }
     if answer.memory.is_some() {
         let words = ["--metric", Metric::Allocated.name()];
         steps.push(with(&words, "or any other metric"));

@@ -150,6 +150,7 @@ impl<'a> Gauge<'a> {
             Quantity::Rss => self.rss(),
             Quantity::Total(metric) => self.total(*metric)?,
             Quantity::Row(row) => self.row(row),
+            Quantity::Wait(reason) => super::waits::read(self.source, self.at, *reason)?,
         };
         // The heap's peak is the whole run's, whatever the moment.
         let is_at_a_time =

@@ -2,6 +2,7 @@
 
 mod gauge;
 mod reading;
+mod waits;
 
 pub use reading::Verdict;
 
@@ -10,9 +11,9 @@ use crate::rollup::FIXED_ROWS;
 use anyhow::ensure;
 use gauge::Gauge;
 use ptally_base::Diagnostic;
-use ptally_base::units::parse_size;
+use ptally_base::units::{Unit, parse_duration, parse_size};
 use ptally_ledger::path;
-use ptally_store::{At, Metric};
+use ptally_store::{At, Metric, WaitReason};
 use reading::Reading;
 use serde::Serialize;
 
@@ -29,7 +30,7 @@ const OPEN_ROWS: [&str; 9] = [
     "runtime/art",
 ];
 
-/// A figure in bytes.
+/// What can be limited.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Quantity {
     /// The kernel's RSS.
@@ -38,13 +39,43 @@ pub enum Quantity {
     Total(Metric),
     /// A row of the ledger with all below it.
     Row(String),
+    /// The waits of all threads, or those with one reason.
+    Wait(Option<WaitReason>),
+}
+
+impl Quantity {
+    fn named(name: &str) -> Result<Self, String> {
+        Ok(match name {
+            "" => return Err("name a row before the `=`, or `rss` for all of them".to_owned()),
+            "rss" => Self::Rss,
+            "peak" | "peak-heap" => Self::Total(Metric::Peak),
+            "live" => Self::Total(Metric::Live),
+            "allocated" => Self::Total(Metric::Allocated),
+            "mapped" => Self::Total(Metric::Mapped),
+            "wait" => Self::Wait(None),
+            "wait/cpu" => Self::Wait(Some(WaitReason::Cpu)),
+            _ => match name.strip_prefix("wait/") {
+                None => Self::Row(name.to_owned()),
+                Some(reason) => Self::Wait(Some(WaitReason::of_frame(&format!("[{reason}]")).ok_or(
+                    "the reasons are lock, condition, socket, pipe, disk, sleep, child, cpu, throttled, other and unknown",
+                )?)),
+            },
+        })
+    }
+
+    fn unit(&self) -> Unit {
+        match self {
+            Self::Wait(_) => Unit::Nanoseconds,
+            _ => Unit::Bytes,
+        }
+    }
 }
 
 /// By how much a figure may exceed the baseline, or nothing.
 #[derive(Clone, Copy, Debug)]
 pub enum Limit {
-    /// So many bytes.
-    Bytes(u64),
+    /// So many bytes, or nanoseconds.
+    Absolute(u64),
     /// Of the baseline's figure.
     Percent(f64),
 }
@@ -53,7 +84,7 @@ impl Limit {
     /// The most that is allowed, where the baseline has `base` bytes.
     pub fn over(self, base: u64) -> u64 {
         base.saturating_add(match self {
-            Self::Bytes(bytes) => bytes,
+            Self::Absolute(amount) => amount,
             Self::Percent(percent) => (base as f64 * percent / 100.0) as u64,
         })
     }
@@ -71,29 +102,22 @@ pub struct Budget {
 }
 
 impl Budget {
-    /// Reads `PATH=SIZE` or `PATH=N%`.
+    /// Reads `PATH=SIZE`, `wait=TIME` or `PATH=N%`.
     pub fn parse(text: &str) -> Result<Self, String> {
         let (name, limit) = text
             .rsplit_once('=')
             .ok_or("write a budget like heap/live=200M")?;
+        let name = name.trim().trim_end_matches('/');
+        let quantity = Quantity::named(name)?;
         let limit = match limit
             .trim()
             .strip_suffix('%')
             .map(|number| number.trim().parse())
         {
-            None => Limit::Bytes(parse_size(limit)?),
+            None if quantity.unit() == Unit::Bytes => Limit::Absolute(parse_size(limit)?),
+            None => Limit::Absolute(parse_duration(limit)?.as_nanos() as u64),
             Some(Ok(percent)) if (0.0..f64::INFINITY).contains(&percent) => Limit::Percent(percent),
             Some(_) => return Err(format!("`{limit}` is not a share; write it like 10%")),
-        };
-        let name = name.trim().trim_end_matches('/');
-        let quantity = match name {
-            "" => return Err("name a row before the `=`, or `rss` for all of them".to_owned()),
-            "rss" => Quantity::Rss,
-            "peak" | "peak-heap" => Quantity::Total(Metric::Peak),
-            "live" => Quantity::Total(Metric::Live),
-            "allocated" => Quantity::Total(Metric::Allocated),
-            "mapped" => Quantity::Total(Metric::Mapped),
-            _ => Quantity::Row(name.to_owned()),
         };
         Ok(Self {
             name: name.to_owned(),
@@ -127,6 +151,9 @@ pub struct Outcome<'a> {
     pub baseline: Option<u64>,
     /// Why the verdict is unknown, or else how the figure is known.
     pub remark: String,
+    /// What its figures count.
+    #[serde(skip)]
+    pub unit: Unit,
 }
 
 impl<'a> Outcome<'a> {
@@ -141,6 +168,7 @@ impl<'a> Outcome<'a> {
             limit: budget.limit.over(baseline.unwrap_or(0)),
             baseline,
             remark,
+            unit: budget.quantity.unit(),
         }
     }
 }
@@ -163,7 +191,7 @@ pub fn check<'a>(
         if let Quantity::Row(row) = &budget.quantity {
             ensure!(
                 gauge.knows(row) || baseline.is_some_and(|baseline| baseline.knows(row)),
-                Diagnostic::new(format!("no ledger can have a row `{row}`")).help("`ptally explain --all` shows the rows; there are also rss, peak-heap, live, allocated and mapped"));
+                Diagnostic::new(format!("no ledger can have a row `{row}`")).help("`ptally explain --all` shows the rows; there are also rss, peak-heap, live, allocated, mapped and wait"));
         }
         let before = baseline.map(|baseline| baseline.read(&budget.quantity));
         outcomes.push(Outcome::of(

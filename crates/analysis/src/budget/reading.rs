@@ -1,7 +1,7 @@
 //! A figure with all that is uncertain about it, and what that leaves of a verdict.
 
 use super::Limit;
-use ptally_base::units::size;
+use ptally_base::units::{elapsed, size};
 use serde::Serialize;
 
 /// A sampled figure is within so many standard errors of the truth in 19 runs of 20.
@@ -40,6 +40,8 @@ pub struct Reading {
     at_most: Bound,
     /// Where the figure comes from, and how it is known.
     remark: String,
+    /// Whether its "bytes" are nanoseconds.
+    is_time: bool,
 }
 
 impl Reading {
@@ -54,6 +56,13 @@ impl Reading {
             at_most: Bound { bytes, why },
             remark,
             ..Self::default()
+        }
+    }
+
+    pub fn of_time(nanos: u64) -> Self {
+        Self {
+            is_time: true,
+            ..Self::exact(nanos, String::new())
         }
     }
 
@@ -103,8 +112,13 @@ impl Reading {
         }
         if self.at_most.bytes.saturating_add(margin(self)) <= lowest {
             let Bound { bytes, why } = &self.at_most;
+            let most = if self.is_time {
+                elapsed(0, *bytes)
+            } else {
+                size(*bytes)
+            };
             let remark = match bytes - self.bytes > self.bytes / 10 {
-                true => format!("{}; at most {}, since {why}", self.remark, size(*bytes)),
+                true => format!("{}; at most {most}, since {why}", self.remark),
                 false => self.remark.clone(),
             };
             return (Verdict::Within, remark.trim_start_matches("; ").to_owned());
@@ -142,11 +156,11 @@ mod tests {
     #[test]
     fn a_sampled_figure_passes_or_fails_only_outside_its_error() {
         for (limit, verdict) in [(799, Over), (800, Unknown), (1202, Unknown), (1203, Within)] {
-            let (found, _) = sampled(1000, 100).judge(Limit::Bytes(limit), None);
+            let (found, _) = sampled(1000, 100).judge(Limit::Absolute(limit), None);
             assert_eq!(found, verdict, "{limit}");
         }
         // No sample is no proof of no bytes.
-        assert_eq!(sampled(0, 0).judge(Limit::Bytes(0), None).0, Unknown);
+        assert_eq!(sampled(0, 0).judge(Limit::Absolute(0), None).0, Unknown);
     }
 
     #[test]
@@ -154,7 +168,7 @@ mod tests {
         // 30 and 40 make 50, so a growth of 500 is known to within 100.
         let (before, after) = (sampled(1000, 30), sampled(1500, 40));
         for (limit, verdict) in [(396, Over), (397, Unknown), (602, Unknown), (603, Within)] {
-            let (found, _) = after.judge(Limit::Bytes(limit), Some(&before));
+            let (found, _) = after.judge(Limit::Absolute(limit), Some(&before));
             assert_eq!(found, verdict, "{limit}");
         }
     }

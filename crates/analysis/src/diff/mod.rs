@@ -23,12 +23,13 @@ use ptally_store::{Amount, At, Error, EventKind, Filter, Metric, Recording, key}
 use std::time::Duration;
 
 /// The metrics that are compared unless others are asked for, if both sides have them.
-const USUAL_METRICS: [Metric; 7] = [
+const USUAL_METRICS: [Metric; 8] = [
     Metric::Peak,
     Metric::Live,
     Metric::Allocated,
     Metric::Mapped,
     Metric::Cpu,
+    Metric::Wait,
     Metric::Syscalls,
     Metric::Faults,
 ];

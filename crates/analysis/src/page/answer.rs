@@ -3,6 +3,7 @@
 use crate::answer::{Answer, Diagnosis, Profile, Question};
 use crate::moment::When;
 use crate::stacks::StackRow;
+use crate::waiting::DEPTH;
 use crate::{Expected, Source};
 use ptally_base::units::Unit;
 use ptally_ledger::{Finding, FindingKind};
@@ -104,11 +105,21 @@ pub fn describe(answer: &Answer, time: impl Fn(u64) -> f64) -> Value {
         };
         card(finding, stacks, metric)
     };
+    let waiting = answer.waiting.as_ref().map(|waiting| {
+        let describe =
+            |row: &StackRow| json!({ "nanos": row.amount.value, "text": row.stack.to_string() });
+        json!({
+            "verdict": waiting.verdict.text,
+            "remedy": waiting.verdict.remedy,
+            "stacks": waiting.stacks(STACKS_NAMED, DEPTH).iter().map(describe).collect::<Value>(),
+        })
+    });
     let is_of_calls = |profile: &&Profile| profile.ranking.metric.event() == EventKind::Syscalls;
     let calls = answer.activity.iter().skip(1).filter(is_of_calls);
     let profiles = (memory.into_iter().chain(answer.activity.first())).chain(calls);
     json!({
         "verdict": answer.verdict,
+        "waiting": waiting,
         "time": answer.moment.as_ref().map(|moment| time(moment.info.ts)),
         "metric": of_memory.map(Metric::name),
         "findings": answer.findings.iter().map(finding).collect::<Value>(),

@@ -6,6 +6,7 @@ mod answer;
 mod bands;
 mod diff;
 mod holders;
+mod lanes;
 mod ledgers;
 mod part;
 mod report;

@@ -4,7 +4,7 @@ use super::part::{Part, size_of};
 use super::series::{self, Change};
 use super::stacks::{RecordedStacks, Stacks};
 use super::trees::RangeTree;
-use super::{answer, ledgers, sources, with_head};
+use super::{answer, lanes, ledgers, sources, with_head};
 use crate::Source;
 use crate::answer::Answer;
 use crate::coverage::{self, Coverage, Gap};
@@ -45,6 +45,8 @@ struct Builder<'a> {
     parts: Vec<Part>,
     metrics: Vec<Metric>,
     notes: Vec<String>,
+    /// Their numbers, if waits were recorded.
+    busy_threads: Vec<u32>,
     /// About the whole run, and about some more processes.
     answer: Answer,
     other_answers: FxHashMap<Upid, Answer>,
@@ -71,6 +73,7 @@ pub fn report(source: &Source, with_source: bool) -> anyhow::Result<Vec<Part>> {
         parts: Vec::new(),
         metrics: Vec::new(),
         notes: Vec::new(),
+        busy_threads: Vec::new(),
     };
     let threads = builder.add_stacks(with_source)?;
     builder.add_peaks()?;
@@ -136,7 +139,7 @@ impl Builder<'_> {
             let Some(process) = self.process_index(site.upid) else {
                 continue;
             };
-            let thread = *thread_ids.entry((site.upid, site.utid)).or_insert_with(|| {
+            let thread = *thread_ids.entry(site.utid).or_insert_with(|| {
                 let (name, tid) = known
                     .get(&site.utid)
                     .map_or(("", 0), |t| (&t.name, t.tid.0));
@@ -147,6 +150,13 @@ impl Builder<'_> {
                 .insert(site.id, stacks.site(&mut source, site.callsite, thread));
         }
         self.parts.push(stacks.part());
+        if let Some(waiting) = &self.answer.waiting {
+            (self.parts).push(lanes::part(self.recording, waiting, &thread_ids)?);
+            let busy = waiting.busy.iter().flat_map(|times| &times.threads);
+            self.busy_threads = busy
+                .filter_map(|utid| thread_ids.get(utid).copied())
+                .collect();
+        }
         if with_source {
             let since_1970 = self.recording.number(key::START_UNIX)?;
             let started = since_1970.map(|ns| SystemTime::UNIX_EPOCH + Duration::from_nanos(ns));
@@ -301,7 +311,7 @@ impl Builder<'_> {
         let mut all = Vec::new();
         for metric in Metric::ALL {
             let changes: Vec<_> = match metric {
-                Metric::Peak | Metric::Resident | Metric::Pinned => continue,
+                Metric::Peak | Metric::Resident | Metric::Pinned | Metric::Running => continue,
                 Metric::Live => (heap.iter())
                     .filter_map(|c| change(c.ts, c.site, net(c.allocated, c.freed)))
                     .collect(),
@@ -447,6 +457,7 @@ impl Builder<'_> {
             "metrics": metrics.map(series::describe).collect::<Vec<_>>(),
             "processes": self.describe_processes(ledgers),
             "threads": threads,
+            "busyThreads": self.busy_threads,
             "notes": notes,
         }))
     }

@@ -118,6 +118,7 @@ impl Ranking {
             let key = (
                 lines.first().map(|line| &line.place),
                 row.stack.via.as_ref().map(|via| &via.name),
+                row.stack.wait.as_ref().map(|&(reason, _)| reason),
                 names.collect::<Vec<_>>(),
             );
             let same = match known.entry(key) {

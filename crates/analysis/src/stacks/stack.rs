@@ -2,7 +2,7 @@
 
 use super::line::{Line, Role};
 use super::wrappers::Wrappers;
-use ptally_store::{EventKind, Frame, Metric};
+use ptally_store::{EventKind, Frame, Metric, WaitReason};
 use std::fmt;
 use std::rc::Rc;
 
@@ -18,6 +18,8 @@ pub struct Stack {
     pub via: Option<Rc<Line>>,
     /// Whether further callers were cut off.
     pub has_more: bool,
+    /// If it is that of a wait: its reason, and the system call.
+    pub(super) wait: Option<(WaitReason, Option<Rc<Line>>)>,
 }
 
 /// Such as `job.py:24 load (in read_csv) ← main`.
@@ -32,11 +34,55 @@ impl fmt::Display for Stack {
 impl Stack {
     /// Its first line, and what that called.
     pub fn head(&self) -> String {
-        match (self.lines.first(), &self.via) {
+        let head = match (self.lines.first(), &self.via) {
             (Some(first), Some(via)) => format!("{first} (in {})", via.name),
             (Some(first), None) => first.to_string(),
             (None, _) => "(no stack)".to_owned(),
+        };
+        match self.wait.as_ref().map(|(reason, _)| reason.frame()) {
+            Some(reason) if reason != head => format!("{reason} {head}"),
+            _ => head,
         }
+    }
+
+    /// What it waited for, if it is a stack of the metric `wait`.
+    pub fn reason(&self) -> WaitReason {
+        let whole = || WaitReason::of_frame(&self.lines.first()?.name);
+        let reason = self.wait.as_ref().map(|&(reason, _)| reason);
+        reason.or_else(whole).unwrap_or(WaitReason::Unknown)
+    }
+
+    /// The system call in which it waited.
+    pub(crate) fn call(&self) -> Option<&str> {
+        Some(&self.wait.as_ref()?.1.as_ref()?.name)
+    }
+
+    pub(crate) fn without_reason(&self) -> Self {
+        Self {
+            wait: None,
+            ..self.clone()
+        }
+    }
+
+    /// Whether it leads with the user's own code.
+    pub(crate) fn is_own(&self) -> bool {
+        (self.lines.first()).is_some_and(|line| line.role == Role::Client)
+    }
+
+    /// `all` begins with the line of `reason`.
+    fn of_wait(reason: WaitReason, all: &[Rc<Line>]) -> Self {
+        let call = all.get(1).filter(|line| line.role == Role::Kernel);
+        let mut stack = match &all[1..] {
+            [] => Self::whole(all.to_vec()),
+            inner => Self::arranged(inner, Some(&Wrappers::default())),
+        };
+        // Only names tell what a wait is for.
+        let first = stack.lines.first().cloned();
+        (stack.lines).retain(|line| {
+            line.is_named || line.role == Role::Truncated || Some(line) == first.as_ref()
+        });
+        stack.wait = Some((reason, call.cloned()));
+        stack
     }
 
     /// All of `lines`, which are leaf first.
@@ -69,6 +115,10 @@ impl Stack {
     /// What is worth reading of `all`, which are leaf first. The stack of an allocation comes with
     /// `wrappers`.
     pub(super) fn arranged(all: &[Rc<Line>], wrappers: Option<&Wrappers>) -> Self {
+        let leaf = all.first().filter(|line| line.role == Role::Kernel);
+        if let Some(reason) = leaf.and_then(|line| WaitReason::of_frame(&line.name)) {
+            return Self::of_wait(reason, all);
+        }
         let (known, mark) = match all.split_last() {
             Some((root, rest)) if root.role == Role::Truncated => (rest, Some(root)),
             _ => (all, None),
@@ -123,7 +173,7 @@ impl Stack {
         Self {
             lines: shown,
             via: entry_into(inside),
-            has_more: false,
+            ..Self::default()
         }
     }
 
@@ -138,6 +188,7 @@ impl Stack {
             lines: self.lines.iter().take(depth).cloned().collect(),
             via: self.via.clone(),
             has_more: self.has_more || self.lines.len() > depth,
+            wait: self.wait.clone(),
         }
     }
 }

@@ -1,8 +1,10 @@
-//! Linux's memory cgroups, versions 1 and 2. Other systems have none to find.
+//! Linux's cgroups, versions 1 and 2. Other systems have none to find.
 
+mod cpu;
 mod memory;
 mod workloads;
 
+pub use cpu::CpuQuotas;
 pub use memory::{LimitMonitor, Usage};
 pub use workloads::{Identity, Workload, Workloads};
 
@@ -22,16 +24,21 @@ struct Mount {
     /// The cgroup that is mounted, which in a container is not the root.
     root: String,
     folder: PathBuf,
+    controller: &'static str,
     is_version_1: bool,
     charges_hugetlb: bool,
 }
 
-/// The hierarchy that accounts for memory: version 1's if it is mounted, else version 2's.
 fn memory_mount(mountinfo: &str) -> Option<Mount> {
+    mount_of("memory", mountinfo)
+}
+
+/// The hierarchy that has `controller`: version 1's if it is mounted, else version 2's.
+fn mount_of(controller: &'static str, mountinfo: &str) -> Option<Mount> {
     let mounts = mountinfo.lines().filter_map(|line| {
         let (place, kind) = line.split_once(" - ")?;
         let is_version_1 = match kind.split(' ').collect::<Vec<_>>()[..] {
-            ["cgroup", _, options] if options.split(',').any(|option| option == "memory") => true,
+            ["cgroup", _, options] if options.split(',').any(|option| option == controller) => true,
             ["cgroup2", ..] => false,
             _ => return None,
         };
@@ -42,6 +49,7 @@ fn memory_mount(mountinfo: &str) -> Option<Mount> {
         Some(Mount {
             root: fields.next()?,
             folder: fields.next()?.into(),
+            controller,
             is_version_1,
             charges_hugetlb: kind.contains("memory_hugetlb_accounting"),
         })
@@ -58,7 +66,11 @@ impl Mount {
     fn folder_of(&self, membership: &str) -> Option<PathBuf> {
         let path = membership.lines().find_map(|line| {
             let (controllers, path) = line.split_once(':')?.1.split_once(':')?;
-            let wanted = if self.is_version_1 { "memory" } else { "" };
+            let wanted = if self.is_version_1 {
+                self.controller
+            } else {
+                ""
+            };
             controllers
                 .split(',')
                 .any(|controller| controller == wanted)

@@ -33,6 +33,8 @@ pub mod tasks;
 #[cfg(target_os = "linux")]
 pub mod vitals;
 #[cfg(target_os = "linux")]
+pub mod waits;
+#[cfg(target_os = "linux")]
 pub mod wrapper;
 
 pub use live_process::{LiveProcess, open, open_unmeasured};

@@ -49,6 +49,11 @@ impl Stat {
         inside().unwrap_or_default()
     }
 
+    #[cfg(target_os = "linux")]
+    pub fn state(&self) -> Option<char> {
+        self.0.rsplit_once(") ")?.1.chars().next()
+    }
+
     /// A field by its number in proc_pid_stat(5).
     pub fn number(&self, field: usize) -> Option<u64> {
         const FIRST_AFTER_NAME: usize = 3;

@@ -18,6 +18,7 @@ pub fn checks() -> Vec<Check> {
     vec![
         check("heap", heap()),
         check("cpu", cpu()),
+        check("wall", wall()),
         check("syscalls", syscalls()),
         check("trace", trace(&[], "system calls can be traced")),
         check(
@@ -139,6 +140,24 @@ fn cpu() -> Finding {
         Ok(_) => return Finding::ok("perf events work, for time in the kernel too"),
     };
     Finding::of(Status::Limited, message)
+}
+
+fn wall() -> Finding {
+    let own = Pid::own().main_thread();
+    let Err(error) = Sampler::open(own, perf::Trigger::Switches, Begin::AtExec) else {
+        return Finding::ok("waits are timed by the kernel's context switches");
+    };
+    let (status, effect) = match ptally_os::linux::waits::Counters::of(own) {
+        Some(_) => (
+            Status::Limited,
+            "waits are sampled, as context switches cannot be had",
+        ),
+        None => (
+            Status::Failed,
+            "neither /proc/PID/schedstat nor context switches can be had",
+        ),
+    };
+    Finding::of(status, perf::why_unavailable(&error).context(effect))
 }
 
 fn syscalls() -> Finding {

@@ -27,6 +27,7 @@ const SCRIPTS: &[&str] = &[
     include_str!("web/flame.js"),
     include_str!("web/functions.js"),
     include_str!("web/stacks-panel.js"),
+    include_str!("web/threads-panel.js"),
     include_str!("web/answer.js"),
     include_str!("web/ledger-tree.js"),
     include_str!("web/ledger-panel.js"),

@@ -36,6 +36,7 @@ Examples:
   ptally record --exact -e heap -- make -j8    every block of every process
   ptally record --purge -- ./job               what would the allocator give back?
   ptally record -e syscalls -- ./job           which stacks make which system calls
+  ptally record -e wall -p 4182                what is it waiting for?
   ptally record -p 4182 --duration 1m          CPU and ledgers over time, from outside
   ptally record -e heap -p 4182 --duration 1m  who makes a running process grow?")]
 pub struct Args {
@@ -127,6 +128,8 @@ enum Event {
     Heap,
     /// Samples of where each thread spends its CPU time
     Cpu,
+    /// Each thread's time running and waiting, with the stack and the reason of its waits
+    Wall,
     /// Counts, time and errors of system calls; this slows every call
     Syscalls,
     /// Page faults, one in 16 of them unless --exact; this needs perf events
@@ -149,6 +152,7 @@ impl Event {
             Self::Heap => EventKind::Heap,
             Self::Faults => EventKind::Faults,
             Self::Cpu => EventKind::Cpu,
+            Self::Wall => EventKind::Wall,
             Self::Syscalls => EventKind::Syscalls,
         }
     }

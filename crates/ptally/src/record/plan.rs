@@ -192,7 +192,9 @@ impl<'a> Plan<'a> {
         let mut session = Session::start(self.options.clone(), model, waker).context(NO_THREADS)?;
         let is_running = self.args.pid.is_some();
         let options = monitor::Options {
-            ledgers: is_running || self.records(Event::Heap) || self.records(Event::Faults),
+            ledgers: (is_running && !self.records(Event::Wall))
+                || self.records(Event::Heap)
+                || self.records(Event::Faults),
             every: self.options.every,
             exact: self.options.exact,
             is_attached: is_running,

@@ -11,6 +11,7 @@ use ptally_process::Pid;
 use ptally_recorder::Session;
 use ptally_recorder::cpu::{Cpu, Faults};
 use ptally_recorder::syscalls::{Reaper, Syscalls};
+use ptally_recorder::waits::Waits;
 
 use std::time::Duration;
 
@@ -45,6 +46,12 @@ impl Plan<'_> {
 
     /// Adds to `session` the sources that watch `pid`.
     pub fn add_sources(&self, session: &mut Session, pid: Pid, subject: Subject) -> Result<()> {
+        // Its buffers are small, so they get locked memory first.
+        if self.records(Event::Wall) {
+            let waits = Waits::start(pid, subject == Subject::Running, session.model());
+            let why = |why: Diagnostic| why.context(format!("cannot see the waits of pid {pid}"));
+            session.add_source(Box::new(waits.map_err(why)?));
+        }
         if self.records(Event::Cpu) {
             match self
                 .sample_cpu(session, pid, subject)

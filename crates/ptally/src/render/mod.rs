@@ -8,6 +8,7 @@ mod screen;
 pub mod summary;
 mod totals;
 pub mod tree;
+mod waiting;
 
 use ptally_analysis::coverage::{Coverage, Gap};
 use ptally_base::printable;

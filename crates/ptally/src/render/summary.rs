@@ -2,7 +2,7 @@
 
 use super::answer::{Room, add_head, add_lines, add_next, add_profile};
 use super::screen::{ALWAYS, Screen};
-use super::{ledger, totals, write_finding};
+use super::{ledger, totals, waiting, write_finding};
 use anyhow::Result;
 use ptally_analysis::Source;
 use ptally_analysis::answer::{Answer, Profile, Question};
@@ -30,6 +30,7 @@ pub fn write_short(
     let mut screen = Screen::default();
     add_lines(&mut screen, "warning", &answer.warnings, &room)?;
     add_head(&mut screen, &answer, &room)?;
+    waiting::add(&mut screen, &answer, &room)?;
     if let Some(ledger) = &answer.ledger {
         screen.add(2, "", |out| {
             Ok(ledger::write_tree(out, "", ledger, room.tree_rows)?)
@@ -83,6 +84,7 @@ pub fn write(
     let mut screen = Screen::default();
     add_lines(&mut screen, "warning", &answer.warnings, room)?;
     add_head(&mut screen, &answer, room)?;
+    waiting::add(&mut screen, &answer, room)?;
     if let Some(memory) = &answer.memory {
         add_profile(&mut screen, memory, 1, room)?;
     }
@@ -129,7 +131,10 @@ pub fn write(
         )?;
     }
     let reader = &mut Reader::showing(recording, shows_all_frames);
-    for metric in Metric::ALL.into_iter().filter(|_| room.is_all()) {
+    for metric in Metric::ALL
+        .into_iter()
+        .filter(|&it| room.is_all() && it != Metric::Running)
+    {
         let mut shown = answer.memory.iter().chain(&answer.activity);
         if let Some(profile) = Profile::of(source, reader, metric)?
             && !shown.any(|other| other.title == profile.title)

@@ -97,6 +97,25 @@ fn what_fell_between_snapshots_or_after_the_last_is_told() {
 }
 
 #[test]
+#[cfg(target_os = "linux")]
+fn threads_are_shown_over_time() {
+    let scratch = Scratch::new();
+    scratch.compile("waits/waits.c", "waits", &[]);
+    let record = [
+        "record",
+        "-e",
+        "wall",
+        "-o",
+        "waits.ptally",
+        "./waits",
+        "kinds",
+    ];
+    stdout_of(&mut scratch.ptally(&record));
+    make_page(&scratch, "waits", &[]);
+    browse(&scratch, "waits.cjs");
+}
+
+#[test]
 fn source_frames_lead_and_noise_gets_no_card() {
     let scratch = Scratch::new();
     for (name, drift) in [("a", 0), ("b", 1)] {

@@ -75,7 +75,10 @@ pub(super) fn attach(pid: Pid, trigger: Trigger) -> io::Result<(Sampler, Vec<Rec
 }
 
 /// Opens events for a running process, and gives its threads.
-pub fn open_for_every_thread(pid: Pid, trigger: Trigger) -> io::Result<(Sampler, FxHashSet<Tid>)> {
+pub(crate) fn open_for_every_thread(
+    pid: Pid,
+    trigger: Trigger,
+) -> io::Result<(Sampler, FxHashSet<Tid>)> {
     /// A thread is missed only if it starts from one that has no events yet, so few remain after
     /// one more scan. A process that starts threads without pause must not keep us here.
     const SCANS: usize = 3;

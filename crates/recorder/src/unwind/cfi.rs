@@ -87,7 +87,26 @@ impl CallFrames {
 
     /// The rule at `address`, unless no entry covers it.
     pub fn rule(&self, address: u64) -> Option<Rule> {
-        let offset = match &self.index {
+        let offset = self.entry_for(address)?;
+        if self.is_debug_frame {
+            read_rule(&as_debug_frame(&self.bytes), &self.bases, offset, address)
+        } else {
+            read_rule(&as_eh_frame(&self.bytes), &self.bases, offset, address)
+        }
+    }
+
+    /// The addresses of the function that `.eh_frame` has at `address`.
+    #[cfg(target_arch = "x86_64")]
+    pub fn function(&self, address: u64) -> Option<std::ops::Range<u64>> {
+        let (section, offset) = (as_eh_frame(&self.bytes), self.entry_for(address)?);
+        let entry = section.fde_from_offset(&self.bases, offset.into(), EhFrame::cie_from_offset);
+        let entry = entry.ok().filter(|entry| entry.contains(address))?;
+        Some(entry.initial_address()..entry.end_address())
+    }
+
+    /// The offset of the last entry that begins at or below `address`.
+    fn entry_for(&self, address: u64) -> Option<usize> {
+        Some(match &self.index {
             Index::Header(bytes) => {
                 let header = EhFrameHdr::new(bytes, LittleEndian)
                     .parse(&self.bases, ADDRESS_BYTES)
@@ -104,12 +123,7 @@ impl CallFrames {
                 let after = functions.partition_point(|&(start, _)| start <= address);
                 functions[after.checked_sub(1)?].1
             }
-        };
-        if self.is_debug_frame {
-            read_rule(&as_debug_frame(&self.bytes), &self.bases, offset, address)
-        } else {
-            read_rule(&as_eh_frame(&self.bytes), &self.bases, offset, address)
-        }
+        })
     }
 }
 

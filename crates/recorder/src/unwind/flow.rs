@@ -84,26 +84,36 @@ impl<Read: Fn(u64, u64) -> Option<Vec<u8>>> Flow<Read> {
     /// The rule at `pc`, from the way there from the function's start.
     pub fn since_start(&mut self, pc: u64, in_call: bool) -> Option<Row> {
         let start = (!self.extent.is_empty()).then(|| State::new(self.extent.start, i64::MIN))?;
-        let is_there = |state: &State, next: &Next| match next {
-            Next::Call(return_address) if in_call => *return_address == pc,
-            _ => !in_call && state.at == pc,
-        };
         self.search(start, |state, next| match (state.fp, state.fp_saved_at) {
             // Code that has taken its return address off the stack may put it anywhere.
-            _ if !is_there(state, next) || state.floor > 0 => None,
+            _ if !state.is_at(pc, in_call, next) || state.floor > 0 => None,
             (FramePointer::PointsAt(-8), Some(-8)) => Some(by_frame_record()),
             (FramePointer::Original, _) => row(-state.sp?, None),
             (_, saved_at) => row(-state.sp?, Some(saved_at? - state.sp?)),
         })
     }
 
+    /// How far above `rsp` the frame pointer points at `pc`. Where only a jump through a table
+    /// leads there, the frame is taken to be as at that jump.
+    pub fn frame_record(&mut self, pc: u64, in_call: bool) -> Option<u64> {
+        let start = (!self.extent.is_empty()).then(|| State::new(self.extent.start, i64::MIN))?;
+        let distance = |state: &State| match state.fp {
+            FramePointer::PointsAt(place) => u64::try_from(place - state.sp?).ok(),
+            _ => None,
+        };
+        let there = self.search(start, |state, next| {
+            state.is_at(pc, in_call, next).then(|| distance(state))
+        });
+        there.unwrap_or_else(|| {
+            self.search(start, |state, next| {
+                distance(state).filter(|_| matches!(next, Next::Unknown))
+            })
+        })
+    }
+
     /// Takes every way from `start`, those with the fewest calls first, until `judge` has a rule.
     /// It is shown the state before each instruction, and what follows that instruction.
-    fn search(
-        &mut self,
-        start: State,
-        judge: impl Fn(&State, &Next) -> Option<Row>,
-    ) -> Option<Row> {
+    fn search<T>(&mut self, start: State, judge: impl Fn(&State, &Next) -> Option<T>) -> Option<T> {
         let (mut ways, mut seen) = (VecDeque::from([start]), FxHashSet::default());
         while let Some(before) = ways.pop_front().filter(|_| seen.len() < MOST_INSTRUCTIONS) {
             let Some(instruction) = seen
@@ -175,6 +185,14 @@ impl State {
             fp: FramePointer::Original,
             fp_saved_at: None,
             floor,
+        }
+    }
+
+    /// Whether this is the instruction at `pc`, or the call that returns there.
+    fn is_at(&self, pc: u64, in_call: bool, next: &Next) -> bool {
+        match next {
+            Next::Call(return_address) if in_call => *return_address == pc,
+            _ => !in_call && self.at == pc,
         }
     }
 
@@ -360,6 +378,7 @@ mod tests {
             let pc = random.below(code.len() as u64);
             flow(&code, 0..300).until_return(pc, true);
             flow(&code, 0..300).since_start(pc, false);
+            flow(&code, 0..300).frame_record(pc, true);
         });
     }
 }

@@ -6,6 +6,7 @@
 //!
 //! Before any of these, a runtime may name the frame and lead out of it.
 
+mod blocked;
 mod cfi;
 mod early;
 #[cfg(target_arch = "x86_64")]
@@ -89,6 +90,11 @@ pub enum Start {
     Interrupted,
     /// The instruction after a system call.
     InCall,
+    /// Either of those, in a thread of which the other registers are not known and read 0.
+    Blocked {
+        /// Whether it is the latter.
+        in_call: bool,
+    },
 }
 
 /// Why a walk ended.
@@ -210,6 +216,8 @@ pub struct Unwinder {
     tables: FxHashMap<ModuleId, Tables>,
     rules: FxHashMap<(ModuleId, u64), Rule>,
     landings: FxHashMap<(ModuleId, u64), Landing>,
+    /// How far above the stack pointer the frame pointer points, where a rule needs it.
+    frame_records: FxHashMap<(ModuleId, u64), Option<u64>>,
     marks: runtimes::Marks,
     /// The frames of the walk as runtimes see them, and the names of the last one.
     machine_frames: Vec<MachineFrame>,
@@ -229,12 +237,16 @@ impl Unwinder {
     ) -> &Walk {
         let frame = Cursor {
             registers: *registers,
-            interrupted: start == Start::Interrupted,
+            interrupted: matches!(
+                start,
+                Start::Interrupted | Start::Blocked { in_call: false }
+            ),
             innermost: true,
             knows_sp: true,
         };
         self.walk.places.clear();
         self.walk.names.clear();
+        let is_blocked = matches!(start, Start::Blocked { .. });
         let found = subject.and_then(|subject| {
             let readers = subject
                 .runtimes
@@ -242,7 +254,12 @@ impl Unwinder {
             Some((readers, subject.tid, subject.time, subject.is_stopped))
         });
         let Some(((readers, process), id, time, is_stopped)) = found else {
-            self.climb(frame, memory, code, |_, _, _| None);
+            self.climb(frame, memory, code, |unwinder, frame, memory| {
+                if is_blocked {
+                    unwinder.recover_frame_pointer(frame, memory, code);
+                }
+                None
+            });
             return &self.walk;
         };
         let now = ptally_os::now();
@@ -256,6 +273,9 @@ impl Unwinder {
         };
         self.machine_frames.clear();
         self.climb(frame, &mut thread, code, |unwinder, frame, thread| {
+            if is_blocked {
+                unwinder.recover_frame_pointer(frame, thread, code);
+            }
             unwinder.step_by_runtime(frame, readers, thread, code)
         });
         let Walk { places, names, .. } = &mut self.walk;

@@ -27,6 +27,44 @@ impl Tables {
             .unwrap_or_else(|| self.undescribed(module, address, is_over))
     }
 
+    /// How far above the stack pointer the frame pointer points, if the [`Self::rule`] needs it.
+    #[cfg(target_arch = "x86_64")]
+    pub fn frame_record(
+        &self,
+        module: &Module,
+        address: u64,
+        is_over: bool,
+        in_call: bool,
+    ) -> Option<u64> {
+        use super::rule::Cfa;
+        let (Rule::Row(row) | Rule::Inferred(row)) = self.rule(module, address, is_over) else {
+            return None;
+        };
+        matches!(
+            row.cfa,
+            Cfa::Register(ptally_os::Registers::FRAME_POINTER, 16)
+        )
+        .then_some(())?;
+        let named = || {
+            let symbols = module.symbols_at(address);
+            let symbol = &symbols.first()?.symbol;
+            Some(symbol.address..symbol.address.saturating_add(symbol.size))
+        };
+        let described = self
+            .eh_frame
+            .get()
+            .and_then(|table| table.as_ref()?.function(address));
+        let read = |at, length| module.file().bytes_at(at, length);
+        let mut flow = super::flow::Flow::new(read, described.or_else(named)?);
+        flow.frame_record(address.wrapping_add(is_over.into()), in_call)
+    }
+
+    /// Its tables go by the stack pointer nearly everywhere.
+    #[cfg(not(target_arch = "x86_64"))]
+    pub fn frame_record(&self, _: &Module, _: u64, _: bool, _: bool) -> Option<u64> {
+        None
+    }
+
     /// What comes before `return_address`.
     pub fn landing(&self, module: &Module, return_address: u64) -> Landing {
         match guess::call_before(module, return_address) {

@@ -3,10 +3,13 @@
 //! Each sample carries the thread's registers and a copy of the top of its stack. The same
 //! buffers tell of new code mappings, threads and execs, so the map never has to be read again.
 
+mod bell;
 pub mod calls;
 mod preempt;
 mod record;
 mod ring;
+
+pub use bell::SwitchBell;
 
 use super::seccomp::{self, Call};
 use crate::Backoff;
@@ -174,11 +177,7 @@ impl Sampler {
     pub fn add(&mut self, tid: Tid) -> io::Result<()> {
         for (index, buffer) in self.buffers.iter().enumerate() {
             let event = open_event(self.attributes, tid, buffer.cpu)?;
-            let owner = self.events[index].as_raw_fd();
-            // SAFETY: both descriptors are open perf events, and the request takes no pointer.
-            if unsafe { perf_event_open_sys::ioctls::SET_OUTPUT(event.as_raw_fd(), owner) } != 0 {
-                return Err(io::Error::last_os_error());
-            }
+            redirect(&event, &self.events[index])?;
             self.events.push(Arc::new(event));
         }
         Ok(())
@@ -448,6 +447,15 @@ fn open_event(mut attributes: sys::perf_event_attr, tid: Tid, cpu: i32) -> io::R
     } {
         // SAFETY: the descriptor is new, and nothing else owns it.
         fd @ 0.. => Ok(unsafe { File::from_raw_fd(fd) }),
+        _ => Err(io::Error::last_os_error()),
+    }
+}
+
+/// Sends the records of `event` to the buffer of `owner`.
+fn redirect(event: &File, owner: &File) -> io::Result<()> {
+    // SAFETY: both descriptors are open perf events, and the request takes no pointer.
+    match unsafe { perf_event_open_sys::ioctls::SET_OUTPUT(event.as_raw_fd(), owner.as_raw_fd()) } {
+        0 => Ok(()),
         _ => Err(io::Error::last_os_error()),
     }
 }

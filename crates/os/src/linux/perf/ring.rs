@@ -39,17 +39,32 @@ impl Ring {
         }
     }
 
-    /// Passes each waiting record to `each`, and gives its room back to the kernel.
-    pub fn drain(&mut self, mut each: impl FnMut(&[u8])) {
-        let control = self.control.as_ptr();
-        // SAFETY: both fields are aligned words of the live control page, which the kernel and
-        // this function only access atomically.
-        let (head, tail) = unsafe {
+    /// How far the kernel has written, and how far we have read.
+    fn head_and_tail<'a>(control: NonNull<perf_event_mmap_page>) -> (&'a AtomicU64, &'a AtomicU64) {
+        let control = control.as_ptr();
+        // SAFETY: both fields are aligned words of the control page, which the kernel and this
+        // type only access atomically. Its methods keep them no longer than they run.
+        unsafe {
             (
                 AtomicU64::from_ptr(&raw mut (*control).data_head),
                 AtomicU64::from_ptr(&raw mut (*control).data_tail),
             )
-        };
+        }
+    }
+
+    /// Lets the kernel write only so many more bytes. Such a buffer must never be drained.
+    pub fn leave_room(&mut self, bytes: usize) {
+        let (head, tail) = Self::head_and_tail(self.control);
+        let taken = (self.data_bytes - bytes) as u64;
+        tail.store(
+            head.load(Ordering::Acquire).wrapping_sub(taken),
+            Ordering::Release,
+        );
+    }
+
+    /// Passes each waiting record to `each`, and gives its room back to the kernel.
+    pub fn drain(&mut self, mut each: impl FnMut(&[u8])) {
+        let (control, (head, tail)) = (self.control.as_ptr(), Self::head_and_tail(self.control));
         let data = control.cast::<u8>().wrapping_add(self.page_bytes);
         // SAFETY: it is called only for bytes inside the data area and between the tail and the
         // head, which the kernel has finished and leaves alone until the tail moves.

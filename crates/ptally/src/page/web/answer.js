@@ -103,6 +103,26 @@ function leaderCard({ title, line, value, total, metric }) {
   );
 }
 
+/** @param {Answer} answer */
+function waitingCard({ waiting, verdict }) {
+  if (!waiting?.stacks.length) return null;
+  const isHeadline = waiting.verdict === verdict;
+  return card(
+    "Waits",
+    [isHeadline ? " of the busy threads, the likeliest trouble first." : ` ${waiting.verdict}`],
+    ...waiting.stacks.map(({ nanos, text }) =>
+      html(
+        "p",
+        { class: "culprit" },
+        html("span", { class: "quiet" }, `${amount(nanos, "nanoseconds")} `),
+        html("code", {}, text),
+      ),
+    ),
+    waiting.remedy && html("p", { class: "caption" }, ...sentence(waiting.remedy)),
+    stacksLink("wait"),
+  );
+}
+
 /**
  * Names the function in which the stacks of a diff grew most, and its usual callers.
  * @param {string} name The metric.
@@ -170,6 +190,8 @@ function reportInWords(process) {
     const rss = peakRss(process);
     return [rss ? `${process.name} peaked at ${size(rss)}` : `${process.name} was not measured`];
   }
+  if (verdict === answerOf(state.process)?.waiting?.verdict)
+    return [verdict.replace(/, in .*|\.$/s, ""), verdict.match(/, (in .*)/s)?.[1] ?? ""];
   const [, headline, rest] = /^(.*? peaked at [^:;]*|.* held [^:]*)[:;] (.*)$/s.exec(verdict) ?? [];
   return headline ? [headline, rest] : [verdict.replace(/\.$/, "")];
 }
@@ -194,7 +216,7 @@ async function reportCards(process) {
   const answer = answerOf(state.process);
   if (answer) {
     const leaders = answer.leaders.slice(0, Math.max(0, MOST_CARDS - answer.findings.length));
-    return [...answer.findings.map(findingCard), ...leaders.map(leaderCard)];
+    return [...answer.findings.map(findingCard), waitingCard(answer), ...leaders.map(leaderCard)];
   }
   const point = nearestLedger(process, peakTime(process), "ledger");
   return point ? (await readLedger(point)).findings.map(findingCard) : [];
@@ -205,6 +227,7 @@ async function diffCards() {
     ...head.answer.findings.map(findingCard),
     await growthCard("live", "of live heap is the largest growth, in blocks from"),
     await growthCard("peak", "at the heap's peak is the largest growth, in blocks from"),
+    await growthCard("wait", "of waiting is the largest growth, for"),
     await growthCard("cpu", "CPU samples are the largest growth, in"),
   ];
 }

@@ -11,6 +11,7 @@ import { startPages } from "./pages-panel.js";
 import { listedProcesses } from "./processes.js";
 import { startStacks } from "./stacks-panel.js";
 import { findMetric, follow, head, state, update } from "./state.js";
+import { openingWaits, startThreads } from "./threads-panel.js";
 import { startTimeline } from "./timeline.js";
 
 /** The answer's process at its moment, with the stacks of its large row; or both sides of a diff. */
@@ -22,7 +23,7 @@ function openingState() {
     process,
     stacksProcess: process,
     metric: (wanted.map(findMetric).find(Boolean) ?? head.metrics.at(0))?.name ?? "",
-    ...(head.sides ? { from: 0, to: 1 } : { to: openingTime(process) }),
+    ...(head.sides ? { from: 0, to: 1 } : { to: openingTime(process), ...openingWaits() }),
   };
 }
 
@@ -55,6 +56,7 @@ byId("page").hidden = false;
 startAnswer();
 startTimeline();
 startLedger();
+startThreads();
 startOwners();
 startHolders();
 startStacks();

@@ -28,6 +28,8 @@ interface Head {
   metrics: Metric[];
   processes: Process[];
   threads: { name: string; tid: number; process: number }[];
+  /** The places in `threads` of those that are not idle, if waits were recorded. */
+  busyThreads?: number[];
   notes: string[];
   bands: { name: string; title: string; row: string }[];
   glossary: { meaning: string; remedy: string }[];
@@ -198,8 +200,30 @@ interface Answer {
   /** The metric that has the stacks of the largest row. */
   metric: string | null;
   findings: Finding[];
+  waiting?: { verdict: string; remedy: string | null; stacks: { nanos: number; text: string }[] } | null;
   /** The functions that lead the profiles of which no finding speaks. */
   leaders: { title: string; line: string; value: number; total: number; metric: string }[];
+}
+
+/** The part `lanes`. The last of `states` is running, and the others are the reasons of waits. */
+interface LanesPart {
+  states: string[];
+  /** When each ends. */
+  steps: number[];
+  lanes: Lane[];
+}
+
+/** A thread, or several together. */
+interface Lane {
+  label: string;
+  count: number;
+  isIdle: boolean;
+  /** Their places in the head's `threads`. */
+  threads: number[];
+  /** Nanoseconds by state. */
+  totals: number[];
+  /** By step, and then by state. */
+  percents: number[][];
 }
 
 /** An element of the part `map-ID`. */
