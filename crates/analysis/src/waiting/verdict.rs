@@ -23,6 +23,7 @@ pub(super) fn weight(stack: &Stack, nanos: u64) -> u64 {
         Lock | Disk | Throttled => nanos,
         _ if idle::is_for_work(stack) => nanos / 32,
         Child | Unknown => nanos / 16,
+        Sleep => nanos / 4,
         _ => nanos / 2,
     }
 }

@@ -53,6 +53,8 @@ function drawThreadChoices() {
   );
   /** @type {[string, number[] | null][]} */
   const choices = [["All threads", null]];
+  const busy = head.busyThreads ?? [];
+  if (busy.length > 0 && busy.length < head.threads.length) choices.push(["Busy threads", busy]);
   for (const [name, threads] of Map.groupBy(
     own,
     (thread) => head.threads[thread].name || "unnamed",

@@ -44,7 +44,13 @@ function laneChart({ states, steps }, { percents, totals }) {
     const attributes = { "data-state": states[index], fill: stateColour(states[index]) };
     return bars.some(Boolean) && svg("path", { ...attributes, d: bars.join("") }, title);
   });
-  const outside = state.from === null ? [] : [[0, state.from], [state.to, end]];
+  const outside =
+    state.from === null
+      ? []
+      : [
+          [0, state.from],
+          [state.to, end],
+        ];
   return svg(
     "svg",
     { viewBox: `0 0 ${end} 100`, preserveAspectRatio: "none", "aria-hidden": true },
@@ -101,7 +107,12 @@ async function drawLanes() {
   fill(
     byId("lanes-legend"),
     shown.map((name) =>
-      html("li", {}, html("span", { class: "swatch", style: `background: ${stateColour(name)}` }), name),
+      html(
+        "li",
+        {},
+        html("span", { class: "swatch", style: `background: ${stateColour(name)}` }),
+        name,
+      ),
     ),
   );
 }

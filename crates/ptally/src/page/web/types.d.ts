@@ -200,7 +200,11 @@ interface Answer {
   /** The metric that has the stacks of the largest row. */
   metric: string | null;
   findings: Finding[];
-  waiting?: { verdict: string; remedy: string | null; stacks: { nanos: number; text: string }[] } | null;
+  waiting?: {
+    verdict: string;
+    remedy: string | null;
+    stacks: { nanos: number; text: string }[];
+  } | null;
   /** The functions that lead the profiles of which no finding speaks. */
   leaders: { title: string; line: string; value: number; total: number; metric: string }[];
 }
