@@ -96,7 +96,14 @@ impl Recorded {
             format!("{function} in\n{}", self.folded),
         );
         let all = self.sum(&[&frame]);
-        assert_near(&what, all, sum_of(&self.measured, &[function]), 5.0);
+        // A thread that is preempted within the function shows no stack.
+        let preempted = self
+            .folded
+            .lines()
+            .filter(|line| line.starts_with("[waiting for a CPU]"));
+        let preempted = sum_of(&preempted.collect::<String>(), &[]);
+        let measured = sum_of(&self.measured, &[function]);
+        assert_near(&what, measured.clamp(all, all + preempted), measured, 5.0);
         let blocked = all - self.sum(&[&frame, "[waiting for a CPU]"]);
         assert_near(&what, self.sum(&[&frame, reason]), blocked, 5.0);
         assert!(blocked > 0, "{what}");

@@ -1,6 +1,6 @@
 //! The thread that looks at waits, and how often it does.
 //!
-//! Where it can, it has the next context switch wake it, and so finds each wait as that begins.
+//! Where it can, it has a thread that leaves its CPU wake it, and so finds each wait as that begins.
 //! Looks by the clock would favour long waits, and on a busy machine length does not tell which.
 
 use super::Report;
@@ -150,11 +150,12 @@ fn run(
         }
         let before = std::mem::replace(&mut used, waits::own_cpu_time());
         let work = used.saturating_sub(before);
+        let pause = Duration::from_nanos(pace.pause(round, work));
         match engine.bell() {
-            None => thread::park_timeout(Duration::from_nanos(pace.pause(round, work))),
+            None => thread::park_timeout(pause),
             Some(_) if !budget.allows(work, ptally_os::now()) => thread::park_timeout(longest),
             Some(_) if round == Round::Behind => {}
-            Some(bell) => bell.wait(longest * 2),
+            Some(bell) => bell.wait(pause),
         }
     }
 }

@@ -396,7 +396,7 @@ impl Engine for Switches {
     }
 
     fn longest_pause(&self) -> u64 {
-        16 * MILLISECOND
+        20 * MILLISECOND
     }
 }
 

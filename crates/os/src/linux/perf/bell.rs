@@ -1,7 +1,11 @@
-//! Wakes a reader at the next context switch of some threads, but only when it has asked to be.
+//! Wakes a reader when one of some threads leaves its CPU, but only when it has asked to be.
 //!
-//! A buffer that wakes its reader costs the program an interrupt for each record, whether or not
-//! anyone listens. A full one takes no records, so these are kept full until the reader wants one.
+//! A buffer that wakes its reader costs the program an interrupt each time, whether or not anyone
+//! listens. A full one takes no records, so these are kept full until the reader wants one.
+//!
+//! A reader that woke as a thread gets a CPU would take that CPU from it, again and again. On each
+//! CPU threads come and go in turn, so every second record wakes. A buffer that is out of step is
+//! closed for a moment: the records that it drops, and the kernel's note of them, shift it.
 
 use super::ring::Ring;
 use super::{online_cpus, open_event, sys};
@@ -12,13 +16,31 @@ use std::io;
 use std::os::fd::AsRawFd;
 use std::time::Duration;
 
-/// For the kernel's note of the records that did not fit, and a few new ones.
-const ROOM_BYTES: usize = 48;
+/// A record is only its header. The kernel wakes the reader at the third, the fifth and so on.
+const RECORD_BYTES: usize = 8;
+const WAKE_BYTES: usize = 2 * RECORD_BYTES;
+const ROOM_BYTES: usize = 24 * RECORD_BYTES;
+
+/// One CPU's. Its event is our own thread's, and so outlasts those of the program.
+struct Buffer {
+    cpu: i32,
+    owner: File,
+    ring: Ring,
+    is_closed: bool,
+}
+
+impl Buffer {
+    fn is_in_step(&self) -> bool {
+        self.ring.last_header().is_none_or(|(end, misc)| {
+            let has_left = u32::from(misc) & sys::PERF_RECORD_MISC_SWITCH_OUT != 0;
+            has_left == (end % WAKE_BYTES as u64 != 0)
+        })
+    }
+}
 
 /// Follows some threads and everything that those start.
 pub struct SwitchBell {
-    /// By CPU. Their events are our own thread's, so they outlast those of the program.
-    buffers: Vec<(i32, File, Ring)>,
+    buffers: Vec<Buffer>,
     _events: Vec<File>,
 }
 
@@ -29,7 +51,7 @@ fn attributes() -> sys::perf_event_attr {
         config: sys::PERF_COUNT_SW_DUMMY.into(),
         ..Default::default()
     };
-    attr.wakeup_watermark = 1;
+    attr.wakeup_watermark = WAKE_BYTES as u32;
     attr.set_watermark(1);
     attr.set_exclude_kernel(1);
     attr.set_exclude_hv(1);
@@ -40,9 +62,14 @@ impl SwitchBell {
     /// For those of `threads` that still exist.
     pub fn open(threads: impl IntoIterator<Item = Tid>) -> io::Result<Self> {
         let buffer = |cpu| {
-            let event = open_event(attributes(), Pid::own().main_thread(), cpu)?;
-            let ring = Ring::map(&event, page_size() as usize)?;
-            Ok((cpu, event, ring))
+            let owner = open_event(attributes(), Pid::own().main_thread(), cpu)?;
+            let ring = Ring::map(&owner, page_size() as usize)?;
+            Ok(Buffer {
+                cpu,
+                owner,
+                ring,
+                is_closed: false,
+            })
         };
         let buffers: Vec<_> =
             (online_cpus()?.into_iter().map(buffer)).collect::<io::Result<_>>()?;
@@ -50,7 +77,7 @@ impl SwitchBell {
         attr.set_inherit(1);
         attr.set_context_switch(1);
         for tid in threads {
-            for (cpu, owner, _) in &buffers {
+            for Buffer { cpu, owner, .. } in &buffers {
                 let event = match open_event(attr, tid, *cpu) {
                     Err(error) if error.raw_os_error() == Some(libc::ESRCH) => continue,
                     event => event?,
@@ -65,23 +92,39 @@ impl SwitchBell {
         })
     }
 
-    /// Any switch from now on ends the next [`Self::wait`].
+    /// As a rule, a thread that leaves its CPU from now on ends the next [`Self::wait`].
     pub fn arm(&mut self) {
-        for (.., ring) in &mut self.buffers {
-            ring.leave_room(ROOM_BYTES);
+        for buffer in &mut self.buffers {
+            buffer.is_closed = !buffer.is_closed && !buffer.is_in_step();
+            let room = if buffer.is_closed { 1 } else { ROOM_BYTES };
+            buffer.ring.leave_room(room);
         }
     }
 
     /// Sleeps until then, or for `longest`.
     pub fn wait(&self, longest: Duration) {
-        let readable = |(_, owner, _): &(i32, File, Ring)| libc::pollfd {
-            fd: owner.as_raw_fd(),
+        let readable = |buffer: &Buffer| libc::pollfd {
+            fd: if buffer.is_closed {
+                -1
+            } else {
+                buffer.owner.as_raw_fd()
+            },
             events: libc::POLLIN,
             revents: 0,
         };
         let mut polled: Vec<_> = self.buffers.iter().map(readable).collect();
-        let millis = longest.as_millis() as i32;
-        // SAFETY: the pointer and length describe `polled`.
-        unsafe { libc::poll(polled.as_mut_ptr(), polled.len() as _, millis) };
+        let timeout = libc::timespec {
+            tv_sec: longest.as_secs() as _,
+            tv_nsec: longest.subsec_nanos().into(),
+        };
+        // SAFETY: the pointer and length describe `polled`, and `timeout` outlives the call.
+        unsafe {
+            libc::ppoll(
+                polled.as_mut_ptr(),
+                polled.len() as _,
+                &timeout,
+                std::ptr::null(),
+            )
+        };
     }
 }

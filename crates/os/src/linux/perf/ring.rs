@@ -52,7 +52,16 @@ impl Ring {
         }
     }
 
-    /// Lets the kernel write only so many more bytes. Such a buffer must never be drained.
+    /// Where the last record ends, and its `misc`, if each record ends with a header.
+    pub fn last_header(&self) -> Option<(u64, u16)> {
+        let end = Self::head_and_tail(self.control).0.load(Ordering::Acquire);
+        let at = self.page_bytes + end.checked_sub(4)? as usize % self.data_bytes;
+        // SAFETY: that is an aligned place in the data area, which the kernel has finished.
+        let misc = unsafe { self.control.cast::<u8>().add(at).cast().read_volatile() };
+        Some((end, misc))
+    }
+
+    /// Lets the kernel write only fewer than so many more bytes. Such a buffer must never be drained.
     pub fn leave_room(&mut self, bytes: usize) {
         let (head, tail) = Self::head_and_tail(self.control);
         let taken = (self.data_bytes - bytes) as u64;
