@@ -4,6 +4,7 @@
 #![forbid(unsafe_code)]
 
 mod areas;
+pub mod blocks;
 pub mod frames;
 pub mod go;
 mod jvm;

@@ -8,10 +8,8 @@ use crate::frames::{FrameReader, MachineFrame, Memory, Named, Runtime, Thread, U
 use ptally_base::{Language, Origin, Provenance};
 use ptally_frames::python::{Call, Python, Step, Unsupported};
 use ptally_frames::{Names, NativeFrame, NativeStack};
-use ptally_process::{Address, Process, RuntimeFrame, Tid};
+use ptally_process::{Process, RuntimeFrame, Tid};
 use rustc_hash::FxHashMap;
-use std::cell::RefCell;
-use std::collections::hash_map::Entry;
 use std::ffi::CStr;
 use std::sync::Arc;
 
@@ -65,30 +63,7 @@ pub(crate) fn origin(function: &str, file: &str) -> Origin {
 }
 
 /// A process's memory for one stack. Frames lie side by side, and share their files' names.
-struct Blocks<'a> {
-    memory: &'a dyn Memory,
-    read: RefCell<FxHashMap<u64, [u8; BLOCK as usize]>>,
-}
-
-const BLOCK: u64 = 512;
-
-impl ptally_frames::Memory for Blocks<'_> {
-    fn read(&self, mut address: u64, mut into: &mut [u8]) -> Option<()> {
-        let mut blocks = self.read.borrow_mut();
-        while !into.is_empty() {
-            let offset = address % BLOCK;
-            let block = match blocks.entry(address - offset) {
-                Entry::Occupied(known) => known.into_mut(),
-                Entry::Vacant(new) => new.insert(self.memory.array(Address(address - offset))?),
-            };
-            let rest = &block[offset as usize..];
-            let part = into.split_off_mut(..rest.len().min(into.len()))?;
-            part.copy_from_slice(&rest[..part.len()]);
-            address = address.wrapping_add(part.len() as u64);
-        }
-        Some(())
-    }
-}
+type Blocks<'a> = crate::blocks::Blocks<'a, 512>;
 
 /// Reads the frames of one process image.
 pub struct Reader {
@@ -120,10 +95,7 @@ impl Reader {
 
     /// The frames of the thread `id`, whose stack pointer is `sp`, if it runs Python code.
     pub fn read(&mut self, memory: &dyn Memory, id: Tid, sp: u64) -> Option<Stack> {
-        let memory = &Blocks {
-            memory,
-            read: RefCell::default(),
-        };
+        let memory = &Blocks::of(memory);
         let last = self.states.get(&id);
         let steps = match last.and_then(|&state| self.steps_near(memory, state, sp)) {
             Some(steps) => steps,

@@ -1,6 +1,5 @@
 //! Go's heap, which no hook sees: polls the profile that its runtime keeps, from outside.
 
-mod pages;
 mod program;
 mod source;
 

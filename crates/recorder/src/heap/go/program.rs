@@ -1,6 +1,5 @@
 //! One Go program's profile, turned into the changes of its sites.
 
-use super::pages::Pages;
 use crate::heap::peak::{Draw, Peak};
 use crate::heap::tally::{Tally, Weighed, add, weight};
 use crate::model::{Model, Place};
@@ -11,12 +10,17 @@ use crate::unwind::note_mapping;
 use ptally_binary::{GoProfileVariables, GoUnwind};
 use ptally_frames::Memory;
 use ptally_os::linux::tasks;
+use ptally_process::Address;
 use ptally_runtimes::go::profile::{Bucket, Counts};
 use ptally_store::{Blocks, CallsiteId, GO_HEAP, Upid};
 use rustc_hash::FxHashMap;
 use std::fs::{self, File};
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::PathBuf;
+use std::rc::Rc;
+
+/// The memory for one pass over a profile.
+type Pages<'a> = ptally_runtimes::blocks::Blocks<'a, 4096>;
 
 const OFF: &str = "it is a Go program whose heap profile is off, as the linker leaves it when nothing \
     reads it. `runtime.MemProfileRate = 512 << 10` at the start of `main` switches it on";
@@ -58,7 +62,7 @@ pub(super) struct Program {
     pub is_calm: bool,
     pub is_closed: bool,
     /// It stays bound to its image, so a later one under the same pid is never read.
-    memory: File,
+    memory: Rc<File>,
     module: ModuleId,
     bias: u64,
     variables: GoProfileVariables,
@@ -104,7 +108,7 @@ impl Program {
                     unseen: Some(crate::heap::lifecycle::GO),
                     is_calm: false,
                     is_closed: false,
-                    memory,
+                    memory: Rc::new(memory),
                     module,
                     bias,
                     variables,
@@ -151,7 +155,8 @@ impl Program {
 
     fn read(&mut self, tree: &mut Peak, model: &mut Model, now: u64) -> Option<()> {
         self.is_calm = true;
-        let file = self.memory.try_clone().ok()?;
+        let file = Rc::clone(&self.memory);
+        let file = |at: Address, buffer: &mut [u8]| file.read_exact_at(buffer, at.0).ok();
         let memory = Pages::of(&file);
         let rate = memory.field(self.bias, self.variables.rate)?;
         let newest = memory.field(self.bias, self.variables.buckets)?;
