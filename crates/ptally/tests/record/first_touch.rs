@@ -87,8 +87,8 @@ fn record_when_sampled(scratch: &Scratch, flags: &str, command: &[&str], input: 
 fn wait_for_sampling(ptally: &Child) {
     eventually("faults are sampled", || {
         let tasks = std::fs::read_dir(format!("/proc/{}/task", ptally.id())).unwrap();
-        let names = tasks.flat_map(|task| std::fs::read_to_string(task?.path().join("comm")));
-        names.filter(|name| name == "ptally-cpu\n").count() >= 2
+        let mut names = tasks.flat_map(|task| std::fs::read_to_string(task?.path().join("comm")));
+        names.any(|name| name == "ptally-touches\n")
     });
 }
 

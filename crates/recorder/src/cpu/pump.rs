@@ -106,11 +106,20 @@ impl Pump {
         engine: impl Engine + 'static,
         readers: Option<(Arc<EarlyReaders>, bool)>,
     ) -> io::Result<Self> {
+        Self::start_as("ptally-cpu", engine, readers)
+    }
+
+    /// The same, with another `name` for its thread.
+    pub fn start_as(
+        name: &str,
+        engine: impl Engine + 'static,
+        readers: Option<(Arc<EarlyReaders>, bool)>,
+    ) -> io::Result<Self> {
         let (woken, wake) = ptally_os::pipe()?;
         let queue = Mutex::default();
         let shared = Arc::new(Shared { queue, readers });
         let own = Arc::clone(&shared);
-        let builder = thread::Builder::new().name("ptally-cpu".to_owned());
+        let builder = thread::Builder::new().name(name.to_owned());
         Ok(Self {
             thread: Some(builder.spawn(move || own.run(engine, woken.as_fd()))?),
             shared,

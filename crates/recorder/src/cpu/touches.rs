@@ -7,41 +7,49 @@ use super::start::{attach, open_for_every_thread};
 use crate::model::Model;
 use crate::processes::SeenBy;
 use ptally_os::linux::perf::{Sampler, Tap, Trigger};
-use ptally_os::sampling::Record;
+use ptally_os::sampling::{Engine, Record, Totals};
 use ptally_process::Pid;
 use ptally_store::Upid;
 use std::collections::VecDeque;
 use std::io;
+use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
 /// One in so many faults has a stack. A prime keeps step with no program's block size.
 pub(crate) const TOUCH_PERIOD: u32 = 31;
 
-/// A sampler whose records can be had up to the moment.
-struct Feed {
-    pump: Pump,
-    tap: Tap,
+/// They have buffers of their own, so that a burst which loses stacks keeps its pages.
+struct Samplers {
+    addresses: Sampler,
+    stacks: Sampler,
 }
 
-impl Feed {
-    fn start(sampler: Sampler, early: Option<Arc<EarlyReaders>>) -> io::Result<Self> {
-        Ok(Self {
-            tap: sampler.tap(),
-            pump: Pump::start(sampler, early.map(|early| (early, true)))?,
-        })
+impl Engine for Samplers {
+    /// Each stack would end a wait, for the sake of prompt readers. The addresses come at the same
+    /// pace, and end one only after several.
+    fn wait(&mut self, stop: BorrowedFd) {
+        self.addresses.wait(stop);
     }
 
-    fn take(&mut self) -> Vec<Record> {
-        self.pump.catch_up(|each| self.tap.drain(each));
-        self.pump.take()
+    fn drain(&mut self, each: &mut dyn FnMut(Record)) {
+        self.addresses.drain(each);
+        self.stacks.drain(each);
+    }
+
+    fn totals(&self) -> Totals {
+        self.stacks.totals()
+    }
+
+    fn prompt_readers(&mut self) -> Vec<Box<dyn Engine>> {
+        self.stacks.prompt_readers()
     }
 }
 
 /// Samples a running process, and all that it starts.
 pub(crate) struct TouchSampler {
-    /// They have buffers of their own, so that a burst which loses stacks keeps its pages.
-    addresses: Feed,
-    stacks: Feed,
+    pump: Pump,
+    /// They give the records up to the moment.
+    taps: [Tap; 2],
     backlog: VecDeque<Record>,
     samples: Samples,
 }
@@ -50,17 +58,22 @@ impl TouchSampler {
     pub fn start(upid: Upid, model: &mut Model) -> io::Result<Self> {
         let pid = model.processes.get(upid).row.pid;
         let (addresses, _) = open_for_every_thread(pid, Trigger::FaultAddresses)?;
-        let addresses = Feed::start(addresses, None)?;
+
         let (stacks, present) = attach(pid, Trigger::Touches(TOUCH_PERIOD))?;
         let early = Arc::<EarlyReaders>::default();
         present.iter().for_each(|record| early.follow(record));
-        let stacks = Feed::start(stacks, Some(Arc::clone(&early)))?;
+        let taps = [addresses.tap(), stacks.tap()];
+        let pump = Pump::start_as(
+            "ptally-touches",
+            Samplers { addresses, stacks },
+            Some((Arc::clone(&early), true)),
+        )?;
         let mut samples = Samples::of_touches(early);
         model.processes.mark_seen(upid, SeenBy::Touches);
         samples.add(present, model);
         Ok(Self {
-            addresses,
-            stacks,
+            pump,
+            taps,
             backlog: VecDeque::new(),
             samples,
         })
@@ -79,12 +92,10 @@ impl TouchSampler {
     /// The next faults, in order of time: all so far, or as many as can be unwound `until` then.
     pub fn take(&mut self, until: Option<u64>, model: &mut Model) -> Vec<Touch> {
         const RECORDS_AT_ONCE: usize = 256;
-        // Meanwhile records wait in the pumps, which bound them.
+        // Meanwhile records wait in the pump, which bounds them.
         if !self.has_backlog() || until.is_none() {
-            let mut records = self.addresses.take();
-            records.append(&mut self.stacks.take());
-            records.sort_by_key(|record| record.time);
-            self.backlog.extend(records);
+            (self.pump).catch_up(|each| self.taps.iter().for_each(|tap| tap.drain(each)));
+            self.backlog.extend(self.pump.take());
         }
         while self.has_backlog() {
             let count = self.backlog.len().min(RECORDS_AT_ONCE);

@@ -40,6 +40,8 @@ const LEAST_BUFFER_BYTES: usize = 128 * 1024;
 /// Faults come in bursts, hundreds to the millisecond, so each takes less room.
 const FAULT_STACK_BYTES: usize = 8 * 1024;
 const TOUCH_STACK_BYTES: usize = 16 * 1024;
+/// The reader of addresses reads the stacks too, and so many faults have only a few of those.
+const FAULTS_PER_WAKE: u32 = 256;
 
 /// What makes a thread's next sample due.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -328,8 +330,8 @@ fn batch_time(trigger: Trigger, attributes: &sys::perf_event_attr, buffer: usize
                 .saturating_mul(samples.saturating_sub(1))
                 .min(LONGEST)
         }
-        Trigger::Touches(_) => Duration::from_millis(1),
-        Trigger::Faults(_) | Trigger::FaultAddresses | Trigger::Switches => Duration::ZERO,
+        Trigger::Touches(_) | Trigger::FaultAddresses => Duration::from_millis(1),
+        Trigger::Faults(_) | Trigger::Switches => Duration::ZERO,
     }
 }
 
@@ -412,7 +414,8 @@ fn attributes(trigger: Trigger, begin: Begin, kernel: bool, buffer: usize) -> sy
     // This cannot be changed later, when the program turns out to need a prompt reader.
     attr.wakeup_watermark = match trigger {
         Trigger::CpuTime(_) | Trigger::Touches(_) => attr.sample_stack_user / 2,
-        Trigger::Faults(_) | Trigger::FaultAddresses | Trigger::Switches => buffer as u32 / 4,
+        Trigger::Faults(_) | Trigger::Switches => buffer as u32 / 4,
+        Trigger::FaultAddresses => FAULTS_PER_WAKE * record::ADDRESS_SAMPLE_BYTES as u32,
     };
     attr.set_use_clockid(1);
     attr.set_watermark(1);

@@ -14,7 +14,7 @@ pub(super) const SAMPLE_FIELDS: u64 =
     ADDRESS_FIELDS | (sys::PERF_SAMPLE_REGS_USER | sys::PERF_SAMPLE_STACK_USER) as u64;
 
 /// The size of a sample that has only [`ADDRESS_FIELDS`].
-const ADDRESS_SAMPLE_BYTES: usize = 40;
+pub(super) const ADDRESS_SAMPLE_BYTES: usize = 40;
 
 /// Other records end with three of the sample's fields: thread, time and event.
 const TRAILER_BYTES: usize = 24;

@@ -37,7 +37,7 @@ static char *take(size_t bytes) {
         if (at % MIB == 0) usleep(2000);                                                           \
     }
 
-// How many threads of the recorder read perf events.
+// How many threads of the recorder read page faults.
 static int readers(void) {
     char path[320], name[32];
     int count = 0;
@@ -47,7 +47,7 @@ static int readers(void) {
         snprintf(path, sizeof path, "/proc/%d/task/%s/comm", getppid(), task->d_name);
         FILE *file = fopen(path, "r");
         if (!file) continue;
-        count += fgets(name, sizeof name, file) && strcmp(name, "ptally-cpu\n") == 0;
+        count += fgets(name, sizeof name, file) && strcmp(name, "ptally-touches\n") == 0;
         fclose(file);
     }
     if (tasks) closedir(tasks);
@@ -55,7 +55,7 @@ static int readers(void) {
 }
 
 static void wait_for_sampling(void) {
-    for (int tries = 0; readers() < 2; tries++) {
+    for (int tries = 0; readers() == 0; tries++) {
         if (tries == 6000) exit(3);
         usleep(10000);
     }
