@@ -80,6 +80,7 @@ pub struct Processes {
     /// The recent images of each pid, oldest first.
     by_pid: FxHashMap<Pid, Vec<Upid>>,
     running: BTreeSet<Upid>,
+    ended: Vec<Upid>,
     changed: FxHashSet<Upid>,
     changed_threads: Vec<Thread>,
     thread_count: u32,
@@ -230,6 +231,11 @@ impl Processes {
 
     /// Names an image by its arguments, each ended by a NUL. Secrets among them are masked.
     pub fn name(&mut self, upid: Upid, arguments: &[u8]) {
+        self.name_and_environment(upid, arguments);
+    }
+
+    /// The same. Returns the process's environment, if secrets were learned from that.
+    pub(crate) fn name_and_environment(&mut self, upid: Upid, arguments: &[u8]) -> Option<Vec<u8>> {
         /// The agent sends only the start of long arguments, and then no last NUL.
         const MAY_BE_CUT: usize = 512;
         let text = String::from_utf8_lossy(arguments);
@@ -239,9 +245,8 @@ impl Processes {
             _ => &text,
         };
         let whole = whole.trim_end_matches('\0');
-        if whole.contains(['\0', ' ']) {
-            self.masker.learn_environment_of(self.get(upid).row.pid);
-        }
+        let pid = whole.contains(['\0', ' ']).then(|| self.get(upid).row.pid);
+        let environment = pid.and_then(|pid| self.masker.learn_environment_of(pid));
         let masked = self.masker.mask(whole);
         // Some programs rewrite their arguments into one.
         let program = masked
@@ -253,13 +258,24 @@ impl Processes {
             let row = self.row_mut(upid);
             (row.name, row.cmdline) = (name.to_owned(), masked.replace('\0', " "));
         }
+        environment
     }
 
-    /// Notes that an image has ended, unless that is known.
+    /// Notes that an image had ended by `ts`. A source that tells of it later may know better.
     pub fn end(&mut self, upid: Upid, ts: u64) {
-        if self.running.remove(&upid) {
+        let row = &self.get(upid).row;
+        let is_closer = (row.end_ts).is_some_and(|end| (row.start_ts..end).contains(&ts));
+        let is_news = self.running.remove(&upid);
+        self.ended.extend(is_news.then_some(upid));
+        if is_news || is_closer {
             self.row_mut(upid).end_ts = Some(ts);
         }
+    }
+
+    /// The images that have ended since the last call.
+    #[cfg(target_os = "linux")]
+    pub(crate) fn take_ended(&mut self) -> Vec<Upid> {
+        std::mem::take(&mut self.ended)
     }
 
     /// The utid of a thread, which gets `name` if that is not empty.

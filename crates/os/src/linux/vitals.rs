@@ -54,10 +54,13 @@ pub struct Sizes {
     pub files: u64,
     /// The part of that in shared memory.
     pub shared: u64,
+    /// Its main thread runs, or waits only for a CPU.
+    pub is_runnable: bool,
 }
 
 impl Sizes {
     fn in_status(status: &str) -> Option<Self> {
+        let is_runnable = status.contains("\nState:\tR");
         // The lines before are many, and a name is among them.
         let status = &status[status.find("\nVmHWM:")?..];
         let size = |key| procfs::status_size(status, key);
@@ -67,6 +70,7 @@ impl Sizes {
             peak: size("VmHWM")?,
             files: rss.saturating_sub(size("RssAnon").unwrap_or(rss)),
             shared: size("RssShmem").unwrap_or(0),
+            is_runnable,
         })
     }
 }

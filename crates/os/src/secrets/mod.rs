@@ -3,9 +3,10 @@
 mod names;
 mod scanner;
 
-use names::secrecy;
+use names::{Secrecy, secrecy};
 use ptally_process::Pid;
 use scanner::{Scanner, is_in_name};
+use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStrExt;
 
@@ -21,6 +22,8 @@ const MOST_REMEMBERED: usize = 256;
 pub struct Masker {
     is_on: bool,
     known: Vec<String>,
+    /// The names of variables, which are the same in most processes.
+    judged: BTreeMap<String, Secrecy>,
 }
 
 impl Default for Masker {
@@ -29,6 +32,7 @@ impl Default for Masker {
         let mut masker = Self {
             is_on: true,
             known: Vec::new(),
+            judged: BTreeMap::new(),
         };
         for (name, value) in std::env::vars_os() {
             masker.learn_variable(name.as_bytes(), value.as_bytes());
@@ -43,19 +47,32 @@ impl Masker {
         Self {
             is_on: false,
             known: Vec::new(),
+            judged: BTreeMap::new(),
         }
     }
 
-    /// Takes note of the secrets in the environment of `pid`, if that can be read.
-    pub fn learn_environment_of(&mut self, pid: Pid) {
+    /// Takes note of the secrets in the environment of `pid`, and returns it, if it can be read.
+    pub fn learn_environment_of(&mut self, pid: Pid) -> Option<Vec<u8>> {
         let read = || std::fs::read(format!("/proc/{pid}/environ")).ok();
-        let environment = self.is_on.then(read).flatten().unwrap_or_default();
+        let environment = self.is_on.then(read)??;
         for variable in environment.split(|&byte| byte == 0) {
             let mut parts = variable.splitn(2, |&byte| byte == b'=');
             if let (Some(name), Some(value)) = (parts.next(), parts.next()) {
                 self.learn_variable(name, value);
             }
         }
+        Some(environment)
+    }
+
+    /// What the name of a variable says of its value.
+    fn secrecy_of(&mut self, name: &str) -> Secrecy {
+        self.judged.get(name).copied().unwrap_or_else(|| {
+            let found = secrecy(name);
+            if self.judged.len() < MOST_REMEMBERED {
+                self.judged.insert(name.to_owned(), found);
+            }
+            found
+        })
     }
 
     fn learn_variable(&mut self, name: &[u8], value: &[u8]) {
@@ -63,7 +80,7 @@ impl Masker {
             String::from_utf8_lossy(name),
             String::from_utf8_lossy(value),
         );
-        if secrecy(&name).covers(&value) {
+        if self.secrecy_of(&name).covers(&value) {
             self.learn(&value);
         } else if value.contains("://") {
             (Scanner::new(&value).run().into_iter()).for_each(|secret| self.learn(&value[secret]));
@@ -129,6 +146,7 @@ mod tests {
         let mut masker = Masker {
             is_on: true,
             known: Vec::new(),
+            judged: BTreeMap::new(),
         };
         masker.learn_variable(b"DEPLOY_TOKEN", b"from-the-environment");
         masker.learn_variable(b"DB_PW", b"tiny");

@@ -11,7 +11,7 @@ use ptally_store::{Ledger, Reason, Upid};
 
 use ptally_os::linux::vitals::{self, Sizes, Vitals};
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::thread;
@@ -67,6 +67,8 @@ pub(super) struct Ledgers {
     jobs: Sender<Job>,
     results: Receiver<Taken>,
     outstanding: usize,
+    /// The images of which the thread keeps something.
+    asked: FxHashSet<Upid>,
 }
 
 impl Ledgers {
@@ -96,6 +98,7 @@ impl Ledgers {
             jobs,
             results,
             outstanding: 0,
+            asked: FxHashSet::default(),
         })
     }
 
@@ -105,12 +108,15 @@ impl Ledgers {
     }
 
     pub fn request(&mut self, request: Request) {
+        self.asked.insert(request.upid);
         self.outstanding += usize::from(self.jobs.send(Job::Take(Box::new(request))).is_ok());
     }
 
     /// Frees what is kept of an image that has ended.
-    pub fn forget(&self, upid: Upid) {
-        let _ = self.jobs.send(Job::Forget(upid));
+    pub fn forget(&mut self, upid: Upid) {
+        if self.asked.remove(&upid) {
+            let _ = self.jobs.send(Job::Forget(upid));
+        }
     }
 
     /// The next finished ledger. With `wait`, there is one as long as any was requested.

@@ -14,6 +14,8 @@ use ptally_store::{Reason, Upid};
 
 /// So many processes are polled in one tick, in turn.
 const POLLS_PER_TICK: usize = 16;
+/// Those that turn out to have ended cost little, and count only toward this.
+const MOST_TRIED: usize = 256;
 /// A child smaller than this is not worth a ledger, and may be gone in a moment.
 pub(super) const SMALL_BYTES: u64 = 16 << 20;
 /// Late events of an image may still come for this many nanoseconds after its end.
@@ -56,16 +58,25 @@ impl Monitor {
             .chain(running.range(..=self.last_polled));
         let (was_busy, mut walked) = (self.ledgers.is_busy(), None);
         let polls_all = running.len() <= POLLS_PER_TICK;
-        for upid in in_turn.take(POLLS_PER_TICK).copied().collect::<Vec<_>>() {
+        let mut polls = 0;
+        for upid in in_turn.take(MOST_TRIED).copied().collect::<Vec<_>>() {
+            if polls == POLLS_PER_TICK {
+                break;
+            }
             self.last_polled = upid;
             if let Some(sizes) = self.poll_process(model, upid, now) {
                 self.first_touch.consider(upid, sizes, &self.heap, model);
                 self.schedule_ledgers(model, upid, sizes, now);
             }
+            polls += usize::from(model.processes.running().contains(&upid));
             walked = walked.or((!was_busy && self.ledgers.is_busy()).then_some(upid));
         }
+        self.schedule.end_round(now);
         // Otherwise the same process would be first each time, and take the whole budget.
         self.last_polled = walked.filter(|_| polls_all).unwrap_or(self.last_polled);
+        let mut unpolled = model.processes.take_ended();
+        unpolled.retain(|upid| !self.watched.contains_key(upid));
+        (self.ended).extend(unpolled.into_iter().map(|upid| (upid, now)));
         let running = model.processes.running();
         let mut ended: Vec<_> = self.watched.keys().copied().collect();
         ended.retain(|upid| !running.contains(upid));
@@ -108,7 +119,7 @@ impl Monitor {
         if is_worth_it
             && !watched.refused
             && let Some(reason) =
-                (self.schedule).due(&mut watched.history, row.pid, sizes.rss, near_limit, now)
+                (self.schedule).due(&mut watched.history, row.pid, sizes, near_limit, now)
         {
             self.first_touch.catch_up(&self.heap, model);
             self.request_walk(model, upid, reason, None, None, None);

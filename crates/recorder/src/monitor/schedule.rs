@@ -1,9 +1,11 @@
 //! Decides when a ledger is worth its cost.
 //!
 //! A ledger reads the whole heap, so those that nobody waits for share a budget of CPU time. It
-//! is larger when the next ledger is likely to be the one that the user will want.
+//! is larger when the next ledger is likely to be the one that the user will want. The
+//! smaller budgets earn nothing while the program only waits for a CPU: it does not change then,
+//! and on such a machine a ledger takes its time from the program.
 
-use ptally_os::linux::vitals;
+use ptally_os::linux::vitals::{self, Sizes};
 use ptally_process::Pid;
 use ptally_store::Reason;
 use std::ops::RangeInclusive;
@@ -44,6 +46,11 @@ pub(super) struct Schedule {
     pressing: Budget,
     growth: Budget,
     periodic: Budget,
+    /// When the last round of polls ended.
+    last_round: u64,
+    /// What the processes of this round have used since, and whether one of them wants a CPU.
+    used: u64,
+    is_wanting: bool,
 }
 
 /// What is remembered of one process.
@@ -86,11 +93,12 @@ impl History {
         }
     }
 
-    /// Whether the process has hardly run since the last poll, so that a ledger slows nothing.
-    fn is_resting(&mut self, pid: Pid, now: u64) -> bool {
-        let used = vitals::process_cpu_time(pid);
-        let (then, used_then) = std::mem::replace(&mut self.last_poll, (now, used));
-        then != 0 && used.saturating_sub(used_then) < (now - then) / 50
+    /// Takes in the process's CPU time. Returns how much it has used since the last poll, and
+    /// whether that is hardly any.
+    fn has_used(&mut self, total: u64, now: u64) -> (u64, bool) {
+        let (then, before) = std::mem::replace(&mut self.last_poll, (now, total));
+        let used = total.saturating_sub(before);
+        (used, then != 0 && used < (now - then) / 50)
     }
 }
 
@@ -105,19 +113,27 @@ impl Schedule {
             pressing,
             growth: budget(100, now),
             periodic: budget(200, now),
+            last_round: now,
+            used: 0,
+            is_wanting: false,
         }
     }
 
     /// Why the process `pid` should have a ledger now, if it should.
     pub fn due(
-        &self,
+        &mut self,
         history: &mut History,
         pid: Pid,
-        rss: u64,
+        Sizes {
+            rss, is_runnable, ..
+        }: Sizes,
         near_limit: bool,
         now: u64,
     ) -> Option<Reason> {
-        let (highest, resting) = (history.highest_rss, history.is_resting(pid, now));
+        let (used, is_idle) = history.has_used(vitals::process_cpu_time(pid), now);
+        (self.used, self.is_wanting) = (self.used + used, self.is_wanting || is_runnable);
+        // A ledger of a process at rest slows nothing.
+        let (highest, resting) = (history.highest_rss, is_idle && !is_runnable);
         let step = if near_limit {
             highest / 200
         } else {
@@ -156,6 +172,16 @@ impl Schedule {
         Some(reason)
     }
 
+    /// Ends a round of [`Self::due`].
+    pub fn end_round(&mut self, now: u64) {
+        let length = now.saturating_sub(std::mem::replace(&mut self.last_round, now));
+        let unused = length.saturating_sub(std::mem::take(&mut self.used));
+        if std::mem::take(&mut self.is_wanting) {
+            self.growth.spent_until += unused;
+            self.periodic.spent_until += unused;
+        }
+    }
+
     /// Notes that a ledger took `cost` nanoseconds of CPU time.
     pub fn charge(&mut self, cost: u64, now: u64) {
         for budget in [&mut self.pressing, &mut self.growth, &mut self.periodic] {
@@ -168,7 +194,24 @@ impl Schedule {
 
 #[cfg(test)]
 mod tests {
-    use super::{History, MIB};
+    use super::{History, MIB, MILLISECOND, Schedule};
+
+    #[test]
+    fn a_budget_grows_with_time_but_for_that_in_which_the_program_waits_for_a_cpu() {
+        let earned = |used, is_wanting| {
+            let mut schedule = Schedule::new(None, 0);
+            (schedule.used, schedule.is_wanting) = (used * MILLISECOND, is_wanting);
+            schedule.end_round(20 * MILLISECOND);
+            20 - schedule.growth.spent_until / MILLISECOND
+        };
+        let cases = [
+            earned(20, true),
+            earned(40, true),
+            earned(5, true),
+            earned(5, false),
+        ];
+        assert_eq!(cases, [20, 20, 5, 20]);
+    }
 
     #[test]
     fn a_process_stirs_when_it_is_new_or_creeps() {
