@@ -91,6 +91,7 @@ pub struct Module {
     search: DebugSearch,
     debug_file: OnceLock<Option<DebugFile>>,
     dwarf: OnceLock<Option<Dwarf>>,
+    is_go: bool,
     go: OnceLock<Option<GoTable>>,
     embedded: OnceLock<Option<ObjectFile>>,
     symbols: OnceLock<Vec<SymbolIndex>>,
@@ -119,7 +120,9 @@ impl Module {
 
     /// Wraps a file that was found at `path`.
     pub fn new(file: ObjectFile, path: &Path) -> Self {
+        let marks = [".go.buildinfo", ".note.go.buildid", ".gopclntab"];
         Self {
+            is_go: (file.sections.iter()).any(|it| marks.iter().any(|mark| it.is_named(mark))),
             stubs: vec![OnceLock::new(); file.sections.len()],
             go: OnceLock::new(),
             exports: OnceLock::new(),
@@ -170,11 +173,7 @@ impl Module {
 
     /// Whether Go's runtime is linked in.
     pub fn is_go(&self) -> bool {
-        let marks = [".go.buildinfo", ".note.go.buildid", ".gopclntab"];
-        self.file
-            .sections
-            .iter()
-            .any(|section| marks.iter().any(|mark| section.is_named(mark)))
+        self.is_go
     }
 
     /// Whether the file itself defines `name`, exported or not.
@@ -190,8 +189,19 @@ impl Module {
     /// Whether the file expects `name` of another module.
     pub fn imports(&self, name: &str) -> bool {
         let is_it = |symbol: &Symbol, own: &str| symbol.home == Home::Undefined && own == name;
-        (self.file.symbols(Table::Dynamic))
-            .is_ok_and(|table| !table.select(name.len(), is_it).is_empty())
+        self.file.may_name(Table::Dynamic, &[name])
+            && (self.file.symbols(Table::Dynamic))
+                .is_ok_and(|table| !table.select(name.len(), is_it).is_empty())
+    }
+
+    /// False if [`Self::functions_named`] would find no name that has any of `parts`.
+    pub fn may_name(&self, parts: &[&str]) -> bool {
+        let full = match self.file.has_symbols(Table::Full) {
+            true => Some(&self.file),
+            false => self.debug_file().map(|debug| &debug.file),
+        };
+        self.file.may_name(Table::Dynamic, parts)
+            || full.is_some_and(|file| file.may_name(Table::Full, parts))
     }
 
     /// The name and address of each function, in the file or its debug file, whose name has at most
@@ -215,7 +225,8 @@ impl Module {
     }
 
     fn lists(&self, table: Table, name: &str) -> bool {
-        (self.file.symbols(table)).is_ok_and(|table| table.find(name).is_some())
+        self.file.may_name(table, &[name])
+            && (self.file.symbols(table)).is_ok_and(|table| table.find(name).is_some())
     }
 
     /// The definition of `name`, from the file or its debug file.

@@ -197,6 +197,7 @@ impl SymbolIndex {
             }
             next_start = start;
         }
+        drop(placed);
         Some(Self {
             table,
             ranges: Intervals::new(ranges),

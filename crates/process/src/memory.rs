@@ -8,6 +8,9 @@ use std::ops::Range;
 /// The unit of caching. No page is smaller.
 const LINE: u64 = 4096;
 const LINES: usize = 512;
+/// A target with less resident than this gets a quarter of them. A walk touches them all, and
+/// here that would be much of its cost.
+const SMALL_TARGET: u64 = 256 << 20;
 /// Lines fetched at once when a walk is sequential; small enough to stay in the CPU's cache.
 const MOST_AHEAD: u64 = 32;
 /// A miss this close to the last fetch continues the same walk.
@@ -21,8 +24,10 @@ pub(crate) struct Memory<'a> {
 }
 
 struct Cache {
-    /// Which line each slot holds. A line's slot is its number modulo [`LINES`].
+    /// Which line each slot holds. A line's slot is its number modulo `lines`.
     tags: Box<[u64; LINES]>,
+    /// How many slots are used: a power of two.
+    lines: usize,
     bytes: Vec<u8>,
     /// The line that last could not be read, so that a scan does not ask for each of its words.
     unreadable: u64,
@@ -51,9 +56,17 @@ enum Backing<'a> {
 
 impl<'a> Memory<'a> {
     pub(crate) fn new(target: &'a dyn Target) -> Self {
+        let resident = (target.snapshot().regions.iter())
+            .fold(0, |sum, region| region.resident.saturating_add(sum));
+        let lines = if resident < SMALL_TARGET {
+            LINES / 4
+        } else {
+            LINES
+        };
         let cache = Cache {
             tags: Box::new([NO_LINE; LINES]),
-            bytes: vec![0; LINES * LINE as usize],
+            lines,
+            bytes: vec![0; lines * LINE as usize],
             unreadable: NO_LINE,
             last_fetch: 0..0,
             ahead: 1,
@@ -88,9 +101,9 @@ impl<'a> Memory<'a> {
     #[inline]
     pub(crate) fn array<const N: usize>(&self, address: Address) -> Option<[u8; N]> {
         let (line, offset) = (address / LINE, (address % LINE) as usize);
-        let slot = line as usize % LINES;
         {
             let cache = self.cache.borrow();
+            let slot = cache.slot(line);
             if cache.tags[slot] == line && offset + N <= LINE as usize {
                 return cache.bytes[slot * LINE as usize + offset..]
                     .first_chunk()
@@ -106,9 +119,9 @@ impl<'a> Memory<'a> {
     #[inline]
     pub(crate) fn cached_from(&self, address: Address) -> Option<Ref<'_, [u8]>> {
         let line = address / LINE;
-        let slot = line as usize % LINES;
-        let rest = slot * LINE as usize + (address % LINE) as usize..(slot + 1) * LINE as usize;
         Ref::filter_map(self.cache.borrow(), |cache| {
+            let slot = cache.slot(line);
+            let rest = slot * LINE as usize + (address % LINE) as usize..(slot + 1) * LINE as usize;
             (cache.tags[slot] == line).then(|| &cache.bytes[rest])
         })
         .ok()
@@ -138,7 +151,7 @@ impl<'a> Memory<'a> {
     fn read_in_line(&self, address: Address, piece: &mut [u8]) -> Option<()> {
         let cache = &mut *self.cache.borrow_mut();
         let line = address / LINE;
-        if cache.tags[line as usize % LINES] != line {
+        if cache.tags[cache.slot(line)] != line {
             if std::mem::replace(&mut cache.unreadable, line) == line {
                 return None;
             }
@@ -149,13 +162,13 @@ impl<'a> Memory<'a> {
                 .or_else(|| self.load(cache, &backing, line..line + 1))?;
             cache.unreadable = NO_LINE;
         }
-        let at = address.0 as usize % cache.bytes.len();
+        let at = address.0 as usize & (cache.bytes.len() - 1);
         piece.copy_from_slice(&cache.bytes[at..at + piece.len()]);
         Some(())
     }
 
     fn load(&self, cache: &mut Cache, backing: &Backing, lines: Range<u64>) -> Option<()> {
-        let first = lines.start as usize % LINES;
+        let first = cache.slot(lines.start);
         let slots = first..first + (lines.end - lines.start) as usize;
         cache.tags[slots.clone()].fill(NO_LINE);
         let bytes = &mut cache.bytes[slots.start * LINE as usize..slots.end * LINE as usize];
@@ -247,6 +260,11 @@ impl<'a> Memory<'a> {
 }
 
 impl Cache {
+    #[inline]
+    fn slot(&self, line: u64) -> usize {
+        (line as usize & (self.lines - 1)) % LINES
+    }
+
     /// The lines to fetch for a miss on `line`: within `run`, and in consecutive slots.
     fn plan(&mut self, line: u64, run: Range<u64>) -> Range<u64> {
         let forwards = line.wrapping_sub(self.last_fetch.end) <= NEAR;
@@ -259,8 +277,8 @@ impl Cache {
             true => (line + 1).saturating_sub(self.ahead)..line + 1,
             false => line..line + self.ahead,
         };
-        let lap = line - line % LINES as u64;
-        let end = wanted.end.min(run.end).min(lap + LINES as u64);
+        let lap = line - self.slot(line) as u64;
+        let end = wanted.end.min(run.end).min(lap + self.lines as u64);
         wanted.start.max(run.start).max(lap)..end.max(line + 1)
     }
 }

@@ -115,6 +115,11 @@ impl Session {
     /// Handles what has happened, calls `is_over`, and unless that says so sleeps a little.
     /// Returns false when the recording should be finished.
     pub fn turn(&mut self, is_over: impl FnOnce() -> bool) -> bool {
+        #[cfg(target_os = "linux")]
+        {
+            static STARTED: std::sync::Once = std::sync::Once::new();
+            STARTED.call_once(ptally_os::linux::wrapper::shed_start_up);
+        }
         self.waker.arm();
         let over = is_over();
         self.poll();

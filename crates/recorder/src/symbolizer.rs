@@ -15,8 +15,8 @@ pub(crate) struct Additions {
 
 #[derive(Default)]
 pub(crate) struct Symbolizer {
-    /// Whether libc's frames get files and lines. They tell little, and inflating its debug
-    /// file takes longer than all the rest of a short recording.
+    /// Whether the frames of libc and its loader get files and lines. They tell little, and inflating
+    /// those debug files takes longer than all the rest of a short recording.
     lines_in_libc: bool,
     modules: Vec<ModuleFile>,
     /// By frame.
@@ -87,7 +87,13 @@ impl Symbolizer {
             Frame::Profiler => (FrameKind::Native, None, 0),
             Frame::Truncated => (FrameKind::Truncated, None, 0),
         };
-        let is_libc = |id| self.modules[id as usize].path.ends_with("libc.so.6");
+        let is_libc = |id| {
+            let name = self.modules[id as usize]
+                .path
+                .file_name()
+                .unwrap_or_default();
+            name == "libc.so.6" || name.as_encoded_bytes().starts_with(b"ld-linux")
+        };
         let detail = match !self.lines_in_libc && mapping.is_some_and(is_libc) {
             true => Detail::SymbolTables,
             false => Detail::DebugInfo,

@@ -238,6 +238,27 @@ impl ObjectFile {
         })
     }
 
+    /// Whether one of `texts` is in the first `most` bytes of `section`. Little is held at a time.
+    pub fn has_text(&self, section: &Section, most: u64, texts: &[&str]) -> bool {
+        const PIECE: u64 = 64 << 10;
+        let overlap = texts.iter().map(|text| text.len()).max().unwrap_or(0) as u64;
+        let finders: Vec<_> = texts.iter().map(memchr::memmem::Finder::new).collect();
+        let read = |at| self.part_of(section, at, (PIECE + overlap).min(section.size - at));
+        let pieces = (0..section.size.min(most)).step_by(PIECE as usize);
+        (pieces.map_while(|at| read(at).ok()))
+            .any(|piece| finders.iter().any(|finder| finder.find(&piece).is_some()))
+    }
+
+    /// False if no name in `table` has any of `parts`, which is far quicker to tell than to read it.
+    pub(crate) fn may_name(&self, table: Table, parts: &[&str]) -> bool {
+        self.format != Format::Elf
+            || elf::symbol_section(self, table)
+                .and_then(|symbols| self.sections.get(symbols.link as usize))
+                .is_some_and(|names| {
+                    names.compressed || self.has_text(names, source::LARGEST_PART, parts)
+                })
+    }
+
     /// Whether the file has this symbol table.
     pub fn has_symbols(&self, table: Table) -> bool {
         self.format == Format::MachO || elf::symbol_section(self, table).is_some()

@@ -219,6 +219,9 @@ fn conclude(
             return false;
         }
     }
+    if plan.args.quiet && !plan.args.events.contains(&Event::Heap) {
+        return true;
+    }
     let path = &plan.output.name;
     let mut text = Vec::new();
     let told = Recording::open(&plan.options.path)
@@ -226,11 +229,9 @@ fn conclude(
         .and_then(|recording| {
             if !plan.args.quiet {
                 summary::write_short(&mut text, recording, path)
-            } else if plan.args.events.contains(&Event::Heap) {
+            } else {
                 // Asked for by name and not to be had: that is an error, even under -q.
                 Ok(recording.require(ptally_store::Metric::Live, &recording.processes()?)?)
-            } else {
-                Ok(())
             }
         });
     let _ = io::stderr().write_all(&text);

@@ -7,6 +7,8 @@ use gimli::{
 };
 use ptally_binary::Module;
 use ptally_os::Registers;
+use std::borrow::Cow;
+use std::cell::RefCell;
 
 type Bytes<'a> = EndianSlice<'a, LittleEndian>;
 
@@ -25,9 +27,21 @@ pub(super) struct CallFrames {
     index: Index,
 }
 
+/// A function's entry: a section that holds it, and where.
+struct Entry<'a> {
+    bytes: Cow<'a, [u8]>,
+    bases: BaseAddresses,
+    offset: usize,
+}
+
+/// The address and the bytes of the common entry that was read last. Most functions share one.
+type Common = (u64, Vec<u8>);
+
 enum Index {
     /// The linker's `.eh_frame_hdr`.
     Header(Vec<u8>),
+    /// The same for a large section, whose entries are left in the file until they are needed.
+    HeaderAlone(Vec<u8>, RefCell<Common>),
     /// Each function's first address and the offset of its entry, in order. Static programs and
     /// `.debug_frame` have no header.
     Built(Vec<(u64, usize)>),
@@ -54,21 +68,32 @@ pub(crate) fn function_entries(module: &Module) -> Vec<(u64, u64)> {
 
 impl CallFrames {
     pub fn eh_frame(module: &Module) -> Option<Self> {
-        let section = module
-            .section(".eh_frame")
-            .or_else(|| module.section("__eh_frame"))?;
+        /// A run needs few entries of a section that is larger.
+        const MOST_READ_WHOLE: u64 = 512 << 10;
+        let (file, is_debug_frame) = (module.file(), false);
+        let section = (file.section(".eh_frame")).or_else(|| file.section("__eh_frame"))?;
         let mut bases = BaseAddresses::default().set_eh_frame(section.address);
         let header = module.section(".eh_frame_hdr").and_then(|header| {
             bases = bases.clone().set_eh_frame_hdr(header.address);
             let parsed = EhFrameHdr::new(&header.bytes, LittleEndian).parse(&bases, ADDRESS_BYTES);
             parsed.ok()?.table()?;
-            Some(Index::Header(header.bytes))
+            Some(header.bytes)
         });
+        let (index, bytes) = match header {
+            Some(header) if section.size > MOST_READ_WHOLE => {
+                (Index::HeaderAlone(header, RefCell::default()), Vec::new())
+            }
+            Some(header) => (Index::Header(header), file.bytes(section).ok()?),
+            None => {
+                let bytes = file.bytes(section).ok()?;
+                (build_index(&as_eh_frame(&bytes), &bases), bytes)
+            }
+        };
         Some(Self {
-            index: header.unwrap_or_else(|| build_index(&as_eh_frame(&section.bytes), &bases)),
-            bytes: section.bytes,
+            bytes,
             bases,
-            is_debug_frame: false,
+            is_debug_frame,
+            index,
         })
     }
 
@@ -86,28 +111,37 @@ impl CallFrames {
     }
 
     /// The rule at `address`, unless no entry covers it.
-    pub fn rule(&self, address: u64) -> Option<Rule> {
-        let offset = self.entry_for(address)?;
+    pub fn rule(&self, module: &Module, address: u64) -> Option<Rule> {
+        let Entry {
+            bytes,
+            bases,
+            offset,
+        } = self.entry_for(module, address)?;
         if self.is_debug_frame {
-            read_rule(&as_debug_frame(&self.bytes), &self.bases, offset, address)
+            read_rule(&as_debug_frame(&bytes), &bases, offset, address)
         } else {
-            read_rule(&as_eh_frame(&self.bytes), &self.bases, offset, address)
+            read_rule(&as_eh_frame(&bytes), &bases, offset, address)
         }
     }
 
     /// The addresses of the function that `.eh_frame` has at `address`.
     #[cfg(target_arch = "x86_64")]
-    pub fn function(&self, address: u64) -> Option<std::ops::Range<u64>> {
-        let (section, offset) = (as_eh_frame(&self.bytes), self.entry_for(address)?);
-        let entry = section.fde_from_offset(&self.bases, offset.into(), EhFrame::cie_from_offset);
+    pub fn function(&self, module: &Module, address: u64) -> Option<std::ops::Range<u64>> {
+        let Entry {
+            bytes,
+            bases,
+            offset,
+        } = self.entry_for(module, address)?;
+        let section = as_eh_frame(&bytes);
+        let entry = section.fde_from_offset(&bases, offset.into(), EhFrame::cie_from_offset);
         let entry = entry.ok().filter(|entry| entry.contains(address))?;
         Some(entry.initial_address()..entry.end_address())
     }
 
-    /// The offset of the last entry that begins at or below `address`.
-    fn entry_for(&self, address: u64) -> Option<usize> {
-        Some(match &self.index {
-            Index::Header(bytes) => {
+    /// The last entry that begins at or below `address`.
+    fn entry_for(&self, module: &Module, address: u64) -> Option<Entry<'_>> {
+        let offset = match &self.index {
+            Index::Header(bytes) | Index::HeaderAlone(bytes, _) => {
                 let header = EhFrameHdr::new(bytes, LittleEndian)
                     .parse(&self.bases, ADDRESS_BYTES)
                     .ok()?;
@@ -117,14 +151,55 @@ impl CallFrames {
                     .ok()?
                     .direct()
                     .ok()?;
+                if let Index::HeaderAlone(_, common) = &self.index {
+                    return entry_from_file(module, entry, &mut common.borrow_mut());
+                }
                 entry.checked_sub(header.eh_frame_ptr().direct().ok()?)? as usize
             }
             Index::Built(functions) => {
                 let after = functions.partition_point(|&(start, _)| start <= address);
                 functions[after.checked_sub(1)?].1
             }
+        };
+        Some(Entry {
+            bytes: Cow::Borrowed(&self.bytes),
+            bases: self.bases.clone(),
+            offset,
         })
     }
+}
+
+/// The entry of `.eh_frame` at `address`, which starts with its length.
+fn read_entry(module: &Module, address: u64) -> Option<Vec<u8>> {
+    const USUAL_BYTES: u64 = 256;
+    const MOST_BYTES: u64 = 16 << 20;
+    let mut bytes = module.file().bytes_at(address, USUAL_BYTES)?;
+    let length = 4 + u64::from(u32::from_le_bytes(*bytes.first_chunk()?));
+    if length > USUAL_BYTES {
+        bytes = module.file().bytes_at(address, length.min(MOST_BYTES))?;
+    }
+    bytes.truncate(length as usize);
+    Some(bytes)
+}
+
+/// The function's entry at the address `entry`, in a section of only that and its common one.
+fn entry_from_file(module: &Module, entry: u64, common: &mut Common) -> Option<Entry<'static>> {
+    let mut function = read_entry(module, entry)?;
+    // This field counts back from itself to the common entry.
+    let distance = function.get_mut(4..)?.first_chunk_mut()?;
+    let wanted = (entry.wrapping_add(4)).checked_sub(u32::from_le_bytes(*distance).into())?;
+    if common.0 != wanted {
+        *common = (wanted, read_entry(module, wanted)?);
+    }
+    let offset = common.1.len();
+    *distance = (offset as u32 + 4).to_le_bytes();
+    let bases = BaseAddresses::default().set_eh_frame(entry.wrapping_sub(offset as u64));
+    let bytes = [&common.1[..], &function].concat().into();
+    Some(Entry {
+        bytes,
+        bases,
+        offset,
+    })
 }
 
 fn as_eh_frame(bytes: &[u8]) -> EhFrame<Bytes<'_>> {

@@ -53,7 +53,7 @@ impl Tables {
         let described = self
             .eh_frame
             .get()
-            .and_then(|table| table.as_ref()?.function(address));
+            .and_then(|table| table.as_ref()?.function(module, address));
         let read = |at, length| module.file().bytes_at(at, length);
         let mut flow = super::flow::Flow::new(read, described.or_else(named)?);
         flow.frame_record(address.wrapping_add(is_over.into()), in_call)
@@ -91,9 +91,11 @@ impl Tables {
             self.debug_frame
                 .get_or_init(|| CallFrames::debug_frame(module))
         };
-        (eh_frame.as_ref().and_then(|table| table.rule(address)))
-            .or_else(|| go::rule(module, address))
-            .or_else(|| debug_frame().as_ref()?.rule(address))
+        (eh_frame
+            .as_ref()
+            .and_then(|table| table.rule(module, address)))
+        .or_else(|| go::rule(module, address))
+        .or_else(|| debug_frame().as_ref()?.rule(module, address))
     }
 
     fn undescribed(&self, module: &Module, address: u64, is_over: bool) -> Rule {

@@ -1,9 +1,11 @@
 //! What it takes to stand between a caller and its command without either noticing.
 
 mod detach;
+mod own_code;
 mod relay;
 
 pub use detach::{Role, detach, exec_in_place};
+pub use own_code::shed_start_up;
 pub use relay::{Relay, Relayed};
 
 use super::seccomp::{self, Call};
@@ -56,12 +58,16 @@ pub fn adopt_orphans() {
 }
 
 /// glibc grows a thread's heap a page at a time, with a system call each, and maps and unmaps
-/// every large buffer. Together that would be a tenth of the cost of a short recording.
+/// every large buffer. Together that would be a tenth of the cost of a short recording. The largest
+/// are still mapped, since few of their pages may be touched, and they leave no holes as they grow.
 fn grow_heap_in_strides() {
     #[cfg(target_env = "gnu")]
-    for setting in [libc::M_TOP_PAD, libc::M_MMAP_THRESHOLD] {
+    for (setting, bytes) in [
+        (libc::M_TOP_PAD, 1 << 20),
+        (libc::M_MMAP_THRESHOLD, 640 << 10),
+    ] {
         // SAFETY: the call takes only numbers.
-        unsafe { libc::mallopt(setting, 4 << 20) };
+        unsafe { libc::mallopt(setting, bytes) };
     }
 }
 

@@ -82,6 +82,10 @@ fn search(object: &Module, is_executable: bool) -> Vec<Function> {
     if !is_static && !signs.any(imports) || !is_executable && object.exports("malloc") {
         return Vec::new();
     }
+    let marks = IN_C.iter().chain([&RUST]).flat_map(|family| family.marks);
+    if !object.may_name(&marks.copied().collect::<Vec<_>>()) {
+        return Vec::new();
+    }
     let words = [
         "alloc", "mallctl", "free", "align", "_Zn", "_Zd", "mi_", "tc_",
     ];

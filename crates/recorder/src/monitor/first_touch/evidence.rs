@@ -2,7 +2,7 @@
 
 use crate::model::Model;
 use crate::modules::ModuleId;
-use memchr::memmem;
+
 use ptally_binary::Module;
 use ptally_runtimes::frames::RUNTIMES;
 use ptally_runtimes::python;
@@ -15,8 +15,6 @@ const MESSAGES: [&str; 3] = ["<jemalloc>: ", "mimalloc: ", "tcmalloc: "];
 
 /// Whether `module` has an allocator built in that is not the process's `malloc`.
 pub(super) fn has_own_allocator(module: ModuleId, model: &Model) -> bool {
-    const PIECE: u64 = 1 << 20;
-    const OVERLAP: u64 = 16;
     const MOST_BYTES: u64 = 64 << 20;
     let Some(object) = &model.modules.get(module).object else {
         return false;
@@ -25,13 +23,7 @@ pub(super) fn has_own_allocator(module: ModuleId, model: &Model) -> bool {
     let Some(constants) = file.section(".rodata") else {
         return false;
     };
-    let has_message = |at: u64| {
-        let length = (PIECE + OVERLAP).min(constants.size - at);
-        let bytes = file.part_of(constants, at, length).unwrap_or_default();
-        (MESSAGES.iter()).any(|text| memmem::find(&bytes, text.as_bytes()).is_some())
-    };
-    let mut pieces = (0..constants.size.min(MOST_BYTES)).step_by(PIECE as usize);
-    !object.exports("malloc") && pieces.any(has_message)
+    !object.exports("malloc") && file.has_text(constants, MOST_BYTES, &MESSAGES)
 }
 
 /// Whether the image runs Go, Java or JavaScript. A collector moves objects or reuses their pages,
