@@ -151,28 +151,39 @@ pub fn side_by_side(runs: usize, wrapped: &Command, bare: &Command) -> Result<Ve
     Ok(pairs)
 }
 
-/// The ratios of the program's own CPU time, and of all CPU time, under `wrapper`.
-pub fn slowdown(bench: &Bench, wrapper: Command, workload: &[String]) -> Result<(f64, f64)> {
+/// `wrapper` around `workload`, whose own CPU time each run adds to the file `log`.
+fn timed(bench: &Bench, mut wrapper: Command, workload: &[String], log: &str) -> Command {
     /// Runs its arguments, and appends their own CPU time to the file `$0`.
     const TIMED: &str = r#"TIMEFORMAT='%3U %3S'; { time "$@" >/dev/null 2>&1; } 2>>"$0""#;
-    let timed = |mut command: Command, log: &str| {
-        let _ = std::fs::remove_file(bench.path(log));
-        command.args(["bash", "-c", TIMED, log]).args(workload);
-        command
-            .env("PYTHONMALLOC", "malloc")
-            .env("PYTHONHASHSEED", "0");
-        command
-    };
-    let wrapped = timed(wrapper, "wrapped.log");
-    let bare = timed(bench.command(&["env"]), "bare.log");
+    let _ = std::fs::remove_file(bench.path(log));
+    wrapper.args(["bash", "-c", TIMED, log]).args(workload);
+    wrapper
+        .env("PYTHONMALLOC", "malloc")
+        .env("PYTHONHASHSEED", "0");
+    wrapper
+}
+
+/// The seconds of each run in the `log` of [`timed`].
+fn seconds(bench: &Bench, log: &str) -> Result<Vec<f64>> {
+    let text = std::fs::read_to_string(bench.path(log))?.replace(',', ".");
+    let run = |line: &str| line.split(' ').map(|part| Ok(part.parse::<f64>()?)).sum();
+    text.lines().map(run).collect()
+}
+
+/// The ratios of the program's own CPU time, and of all CPU time, under `wrapper`.
+pub fn slowdown(bench: &Bench, wrapper: Command, workload: &[String]) -> Result<(f64, f64)> {
+    let wrapped = timed(bench, wrapper, workload, "wrapped.log");
+    let bare = timed(bench, bench.command(&["env"]), workload, "bare.log");
     let total = cpu_ratio(bench.runs, &wrapped, &bare)?;
-    let seconds = |log: &str| -> Result<Vec<f64>> {
-        let text = std::fs::read_to_string(bench.path(log))?.replace(',', ".");
-        let run = |line: &str| line.split(' ').map(|part| Ok(part.parse::<f64>()?)).sum();
-        text.lines().map(run).collect()
-    };
-    let runs = seconds("wrapped.log")?
-        .into_iter()
-        .zip(seconds("bare.log")?);
+    let runs = (seconds(bench, "wrapped.log")?.into_iter()).zip(seconds(bench, "bare.log")?);
     Ok((median(runs.map(|(wrapped, bare)| wrapped / bare)), total))
+}
+
+/// The CPU time of `wrapper` itself as a share of the program's, with no other run beside them.
+pub fn wrappers_share(bench: &Bench, wrapper: Command, workload: &[String]) -> Result<f64> {
+    let mut wrapped = timed(bench, wrapper, workload, "alone.log");
+    let totals = (0..bench.runs).map(|_| Ok(run(&mut wrapped)?.cpu));
+    let totals = totals.collect::<Result<Vec<_>>>()?;
+    let runs = totals.into_iter().zip(seconds(bench, "alone.log")?);
+    Ok(median(runs.map(|(all, own)| all / own - 1.0)))
 }

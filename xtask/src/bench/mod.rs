@@ -1,5 +1,6 @@
 //! Benchmarks. Each prints a Markdown table of ratios that were measured in this one run.
 
+mod cost;
 mod cpu;
 mod day;
 mod dwarf;
@@ -28,6 +29,7 @@ type Benchmark = fn(&Bench) -> Result<()>;
 
 const BENCHMARKS: &[(&str, Benchmark)] = &[
     ("heap", heap::run), // Recording the heap, beside heaptrack and jemalloc's profiler.
+    ("cost", cost::run), // The default recording of short runs and short processes.
     ("steady", steady::run), // The default recording of longer runs.
     ("python", python::run), // A Python job with its lines, beside memray, tracemalloc and py-spy.
     ("redis", redis::run), // A server's latency under the default recording.
