@@ -43,6 +43,7 @@ fn rustc(root: &Path, name: &str, kind: &str) -> Command {
     rustc.args(["-Copt-level=3", "-Cpanic=abort", "-Ccodegen-units=1"]);
     // Exceptions and thread cancellation unwind through the hooks.
     rustc.arg("-Cforce-unwind-tables=yes");
+    rustc.args(env::var("RUSTC_LINKER").map(|linker| format!("-Clinker={linker}")));
     rustc
 }
 
@@ -78,12 +79,28 @@ fn shared_object(kind: &str, libraries: &[String]) -> Command {
         "-Clink-arg=-Wl,-z,now,-z,nodelete,-z,defs,-Bsymbolic",
         "-Clink-arg=-nostartfiles",
     ]);
-    rustc.args(env::var("RUSTC_LINKER").map(|linker| format!("-Clinker={linker}")));
     rustc
 }
 
+/// It has one segment of code and one of data, since each mapping slows every start of a program.
+/// Guarding the few relocated pointers would gain nothing: the hooks jump through variables.
 fn compile_image(libraries: &[String], output: &Path) {
-    run(shared_object("image", libraries), output);
+    const ONE_WITH_CODE: &str = "-Clink-arg=-Wl,--no-rosegment";
+    let mut rustc = shared_object("image", libraries);
+    rustc.arg("-Clink-arg=-Wl,-z,norelro,-z,noseparate-code");
+    rustc.args(links_with(ONE_WITH_CODE, output).then_some(ONE_WITH_CODE));
+    run(rustc, output);
+}
+
+/// Whether the linker knows `flag`. The trial is made beside `output`.
+fn links_with(flag: &str, output: &Path) -> bool {
+    const EMPTY: &str =
+        "#![no_std] #[panic_handler] fn f(_: &core::panic::PanicInfo) -> ! { loop {} }";
+    let source = output.with_file_name("trial.rs");
+    fs::write(&source, EMPTY).expect("cannot write to OUT_DIR");
+    let mut rustc = rustc(&source, "trial", "cdylib");
+    rustc.args([flag, "-o"]).arg(source.with_extension("so"));
+    rustc.output().is_ok_and(|result| result.status.success())
 }
 
 /// It links to nothing, so a call of the C library that its hooks can reach is an error here.

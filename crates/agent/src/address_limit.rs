@@ -41,6 +41,25 @@ static SHOWN: Shared = Shared([const { AtomicUsize::new(UNLIMITED) }; 2]);
 /// The bytes that the agent has mapped.
 static MAPPED: AtomicUsize = AtomicUsize::new(0);
 static RAISING: AtomicBool = AtomicBool::new(false);
+/// There is no limit, and for the moment none can be set.
+static IS_UNLIMITED: AtomicBool = AtomicBool::new(false);
+
+/// Runs `work`, which maps several things while no other thread can be in a hook. If there is no
+/// limit, as usual, the kernel is asked only once.
+pub fn asking_once<T>(work: impl FnOnce() -> T) -> T {
+    IS_UNLIMITED.store(real() == Some([UNLIMITED; 2]), Relaxed);
+    let result = work();
+    IS_UNLIMITED.store(false, Relaxed);
+    result
+}
+
+/// The kernel's limits.
+fn real() -> Option<Limits> {
+    match IS_UNLIMITED.load(Relaxed) {
+        true => Some([UNLIMITED; 2]),
+        false => sys::limits(RLIMIT_AS),
+    }
+}
 
 /// What a new image must know: the real limits and the shown.
 pub fn inherited_state() -> [Limits; 2] {
@@ -77,7 +96,7 @@ pub fn cover(bytes: usize) {
     let mut covered = MAPPED.fetch_add(bytes, SeqCst);
     while covered != MAPPED.load(SeqCst) && !RAISING.swap(true, SeqCst) {
         covered = MAPPED.load(SeqCst);
-        if let Some(real @ [soft, hard]) = sys::limits(RLIMIT_AS) {
+        if let Some(real @ [soft, hard]) = real() {
             let shown = shown(real);
             let raised = [soft_for(shown[0], hard), hard];
             if raised[0] > soft && sys::set_address_limits(0, raised) {
@@ -90,7 +109,7 @@ pub fn cover(bytes: usize) {
 
 /// The program's limit, if `bytes` more of the agent's would count against it.
 pub fn binding(bytes: usize) -> Option<usize> {
-    let real = sys::limits(RLIMIT_AS).unwrap_or(REAL.get());
+    let real = real().unwrap_or(REAL.get());
     let can_raise =
         !cfg!(placed) && seccomp::allows(&[Syscall::GetLimit, Syscall::SetAddressLimit]);
     let (soft, most) = (shown(real)[0], real[usize::from(can_raise)]);

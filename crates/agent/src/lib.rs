@@ -3,6 +3,9 @@
 //! This code runs inside other people's `malloc`. It therefore allocates nothing, takes no lock,
 //! never changes `errno`, keeps no file descriptor and uses little stack.
 //!
+//! Each page that it touches costs every process a fault. So large tables lie together in
+//! `.bss.large`, where they do not come between the small variables.
+//!
 //! The crate is built three times. With `--cfg image` it is the shared object, and exports its
 //! hooks under libc's names. With `--cfg placed` it is the one that is [`placed`]. Otherwise it is an ordinary library for the recorder, which gets
 //! the image and the [`launch`] checks.
@@ -20,6 +23,8 @@ mod cpu_timer;
 mod elf;
 #[cfg(target_os = "linux")]
 mod extents;
+#[cfg(target_os = "linux")]
+pub mod facts;
 #[cfg(target_os = "linux")]
 mod generation;
 #[cfg(target_os = "linux")]

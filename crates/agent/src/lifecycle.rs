@@ -6,10 +6,10 @@ use crate::session::{self, Mode, Session};
 use crate::stacks::Stacks;
 use crate::thread::{self, Local};
 use crate::{
-    cpu_timer, generation, hooks, loader_list, own_stack, placed, purge, sampled, seccomp, status,
-    sys,
+    address_limit, cpu_timer, facts, generation, hooks, loader_list, own_stack, placed, purge,
+    sampled, seccomp, status, sys,
 };
-use core::ffi::{c_char, c_int};
+use core::ffi::{CStr, c_char, c_int};
 use core::sync::atomic::Ordering::{Relaxed, SeqCst};
 use ptally_wire::Event;
 
@@ -51,9 +51,15 @@ fn start() -> bool {
 }
 
 fn open() -> bool {
+    let prepare = |_: &Ring| {
+        if session::interval() != 0 {
+            sampled::prepare();
+        }
+    };
+    let connect = |path| address_limit::asking_once(|| session::connect(path).inspect(prepare));
     let ring = match cfg!(placed) {
-        true => Ring::mapped().filter(Ring::is_open),
-        false => environment::adopt().and_then(session::connect),
+        true => Ring::mapped().filter(Ring::is_open).inspect(prepare),
+        false => environment::adopt().and_then(connect),
     };
     let Some(ring) = ring else {
         session::switch_off();
@@ -63,15 +69,12 @@ fn open() -> bool {
     if hooks::has_built_in_allocator() {
         session::note_built_in_allocator();
     }
-    if session::interval() != 0 {
-        sampled::prepare();
-    }
     let pid = sys::pid().unwrap_or_else(sys::libc_tid);
     let _ = ring
         .header
         .first_pid
         .compare_exchange(0, pid, Relaxed, Relaxed);
-    let session = session::announce_image(ring, pid, Local::get().fork.take());
+    let (session, may_hide_secret) = announce_program(ring, pid);
     send_own_mappings(session);
     let _ = ring
         .header
@@ -79,14 +82,35 @@ fn open() -> bool {
         .fetch_update(SeqCst, SeqCst, |count| count.checked_sub(1));
     session::begin_recording();
     purge::skip_requests(session);
-    loader_list::announce_all(session);
+    let has_new_module = loader_list::announce_all(session);
     // A program that runs has installed its filters, and would be held up by the search.
     if !cfg!(placed) || placed::orders().is_new != 0 {
         seccomp::scan::inspect_all(session);
     }
     crate::runtimes::look(session);
-    ring.wake_recorder();
+    // The recorder must read these while they exist. All else can wait for its next turn.
+    if cfg!(placed) || has_new_module || may_hide_secret {
+        ring.wake_recorder();
+    }
     true
+}
+
+/// Announces a new program. Also returns whether its arguments may hold a secret that the recorder
+/// can know only from its environment.
+#[inline(never)]
+fn announce_program(ring: Ring, pid: u32) -> (Session, bool) {
+    let mut buffer = [0; 1024];
+    let arguments = match cfg!(placed) {
+        true => None,
+        false => environment::initial_arguments().map(|all| all.copy_into(&mut buffer)),
+    };
+    let is_harmless = arguments.is_some_and(|text| {
+        let has_one_word = text.iter().filter(|byte| b"\0 ".contains(byte)).count() == 1;
+        let variables = environment::current().iter().map(CStr::to_bytes);
+        has_one_word && text.ends_with(b"\0") || facts::knows_environment(ring.header, variables)
+    });
+    let session = session::announce_image(ring, pid, Local::get().fork.take(), arguments);
+    (session, !is_harmless)
 }
 
 /// A fork that was not glibc's has run no handler, and has left glibc's idea of the pid stale.
@@ -101,7 +125,7 @@ fn start_raw_child() -> u32 {
 fn start_child(ring: Ring, pid: u32) -> Session {
     seccomp::restart_in_child();
     sampled::restart_in_child();
-    let session = session::announce_image(ring, pid, Local::get().fork.take());
+    let session = session::announce_image(ring, pid, Local::get().fork.take(), None);
     generation::advance();
     thread::restart_in_child();
     send_own_mappings(session);

@@ -1,5 +1,6 @@
 //! Follows the loader's list of modules, so that the recorder opens each while its file exists.
 
+use crate::facts::{Fact, Facts};
 use crate::hooks::offers::offer;
 use crate::modules::{announce, was_ever_announced};
 use crate::session::Session;
@@ -11,7 +12,9 @@ static LOADS: AtomicU64 = AtomicU64::new(0);
 static UNLOADS: AtomicU64 = AtomicU64::new(0);
 
 /// Announces the modules of a new image, so that the recorder opens them while they exist.
-pub fn announce_all(session: Session) {
+/// Returns whether there is one that it has yet to open.
+pub fn announce_all(session: Session) -> bool {
+    let mut has_new = false;
     elf::find::prepare();
     elf::each_loaded(|module| {
         LOADS.store(module.loads, Relaxed);
@@ -23,6 +26,8 @@ pub fn announce_all(session: Session) {
         {
             let whole = module.extent(0);
             session.send_own(whole.start, whole.len());
+        } else {
+            has_new |= !Facts::of(session.ring.header, module.build_id()).has(Fact::IsOpen);
         }
         true
     });
@@ -35,6 +40,7 @@ pub fn announce_all(session: Session) {
     if let Some(position) = last_offer {
         session.ring.wait_for_work(position);
     }
+    has_new
 }
 
 /// Catches up with the loader. It waits until the recorder has opened any new library, since

@@ -3,6 +3,7 @@
 
 use crate::arch::SIGNAL_RETURN;
 use crate::elf::{Loaded, find::module_at};
+use crate::facts::{Fact, Facts};
 use crate::machine_code::Call;
 use crate::runtimes::copier;
 use crate::session::Session;
@@ -15,7 +16,10 @@ use ptally_wire::{Event, LoadedModule, Span};
 
 /// By hash: the identity of an announced module, and in the low bits the generation it was
 /// announced in. A collision only makes a module be announced again.
+#[unsafe(link_section = ".bss.large")]
 static ANNOUNCED: [AtomicU64; 4096] = [const { AtomicU64::new(0) }; 4096];
+/// The same for the first few, in order. Most programs have no more, and touch no page of the rest.
+static FIRST_ANNOUNCED: [AtomicU64; 16] = [const { AtomicU64::new(0) }; _];
 const GENERATION_MASK: u64 = (1 << 24) - 1;
 
 /// The unwind rule for a return address.
@@ -78,7 +82,11 @@ fn identity(module: &Loaded) -> u64 {
 }
 
 fn announced_entry(identity: u64) -> &'static AtomicU64 {
-    &ANNOUNCED[(identity >> 40) as usize % ANNOUNCED.len()]
+    let fits = |entry: &&AtomicU64| {
+        [0, identity & !GENERATION_MASK].contains(&(entry.load(Acquire) & !GENERATION_MASK))
+    };
+    (FIRST_ANNOUNCED.iter().find(fits))
+        .unwrap_or(&ANNOUNCED[(identity >> 40) as usize % ANNOUNCED.len()])
 }
 
 fn is_announced(identity: u64, compared: u64) -> bool {
@@ -108,6 +116,7 @@ fn send(session: Session, module: &Loaded) -> u64 {
     let mut buffer = [0; 512];
     let name = module.name();
     let length = match name.first() {
+        None if Facts::of(session.ring.header, module.build_id()).has(Fact::IsOpen) => 0,
         None => sys::read_link(c"/proc/self/exe", &mut buffer).unwrap_or(0),
         Some(b'/') => 0,
         Some(_) if name.starts_with(b"linux-vdso") => 0,

@@ -16,6 +16,7 @@ static HAS_NESTED_STACKS: AtomicBool = AtomicBool::new(false);
 struct Spare(UnsafeCell<[u8; BYTES]>);
 // SAFETY: only the thread that has set `SPARE_IS_TAKEN` uses it.
 unsafe impl Sync for Spare {}
+#[unsafe(link_section = ".bss.large")]
 static SPARE: Spare = Spare(UnsafeCell::new([0; BYTES]));
 static SPARE_IS_TAKEN: AtomicBool = AtomicBool::new(false);
 /// A thread has waited for it in vain, so others need not.

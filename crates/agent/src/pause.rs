@@ -2,7 +2,7 @@
 
 use crate::ring::DROPPED;
 use crate::session::{self, Session};
-use crate::{own_stack, placed, sampled};
+use crate::{own_stack, placed, sampled, status, sys};
 use core::sync::atomic::Ordering::Relaxed;
 use ptally_wire::{Event, PauseReason};
 
@@ -25,6 +25,13 @@ impl Session {
                 self.ring.wait_for_answer(ticket);
             }
         });
+    }
+
+    /// As [`Self::pause_at_end`]. Most execs are a shell's small children, whose exact peak would
+    /// cost much and decide nothing.
+    pub fn pause_before_exec(self) {
+        let small = sys::rough_peak_bytes().filter(|&bytes| bytes < LEDGER_THRESHOLD_BYTES / 2);
+        self.pause_at_end(small.or_else(status::peak_resident_bytes));
     }
 
     /// Lets the recorder take the last ledger, if a process with that `peak` is worth the wait.

@@ -202,7 +202,8 @@ pub unsafe fn join(address: usize, bytes: usize, capacity: u64) -> Option<Ring> 
 }
 
 /// `pid` is 0 if it is not known, and `fork` unless an [`Event::Forking`] has announced this image.
-pub fn announce_image(ring: Ring, pid: u32, fork: u32) -> Session {
+/// `arguments` that are not given are read from `/proc`.
+pub fn announce_image(ring: Ring, pid: u32, fork: u32, arguments: Option<&[u8]>) -> Session {
     let image = ring.header.last_id.fetch_add(1, Relaxed) + 1;
     let forked_from = LAST_IMAGE.swap(image, Relaxed);
     let forked_by = PID.swap(pid, Relaxed);
@@ -214,7 +215,7 @@ pub fn announce_image(ring: Ring, pid: u32, fork: u32) -> Session {
     FORKED_FROM.store(forked_from, Relaxed);
     FORK.store(fork, Relaxed);
     let session = Session { ring, image };
-    session.send_image();
+    session.send_image(arguments);
     session
 }
 
@@ -289,9 +290,9 @@ impl Session {
 
     /// Announces the image. Returns whether the ring had room for that.
     #[inline(never)]
-    fn send_image(self) -> bool {
+    fn send_image(self, arguments: Option<&[u8]>) -> bool {
         let (mut buffer, forked_from) = ([0; 1024], FORKED_FROM.load(Relaxed));
-        let file = (forked_from == 0)
+        let file = (forked_from == 0 && arguments.is_none())
             .then(|| sys::File::open(CURRENT_DIRECTORY, c"/proc/self/cmdline", false));
         let command_line = file.flatten().map(|file| &*file.read_at(0, &mut buffer));
         let if_shared = |pid| if has_foreign_pids() { 0 } else { pid };
@@ -302,7 +303,8 @@ impl Session {
             forked_from,
             fork: FORK.load(Relaxed),
             has_built_in_allocator: HAS_BUILT_IN_ALLOCATOR.load(Relaxed),
-            arguments: command_line.unwrap_or_default(),
+            time: sys::now(sys::Clock::SinceBoot).unwrap_or(0),
+            arguments: arguments.or(command_line).unwrap_or_default(),
         });
         let is_sent = self.send(event) != DROPPED;
         UNANNOUNCED.store(!is_sent, Relaxed);
@@ -323,7 +325,7 @@ impl Session {
             return false;
         }
         generation::advance();
-        self.send_image()
+        self.send_image(None)
     }
 
     /// Tells the recorder what follows for an image in which `calls` are forbidden.

@@ -102,6 +102,11 @@ pub fn thread_name() -> [u8; 16] {
 
 /// The capabilities that root would hold after an exec.
 pub fn capabilities_after_exec() -> u64 {
+    capabilities_among(u64::MAX)
+}
+
+/// Those of them that are `wanted`, at a system call each.
+pub fn capabilities_among(wanted: u64) -> u64 {
     const SECBIT_NOROOT: isize = 1;
     // SAFETY: these two queries pass no memory.
     let (bits, ask) = unsafe {
@@ -113,9 +118,10 @@ pub fn capabilities_after_exec() -> u64 {
         return 0;
     }
     if ask(0) < 0 {
-        return status::numbers(b"\nCapBnd:", 16).map_or(0, |[set]| set);
+        return status::numbers(b"\nCapBnd:", 16).map_or(0, |[set]| set & wanted);
     }
     let bounding_set = (0..64)
+        .filter(|bit| wanted >> bit & 1 != 0)
         .map(|bit| (bit, ask(bit)))
         .take_while(|&(_, held)| held >= 0);
     bounding_set.fold(0, |set, (bit, held)| set | (held as u64) << bit)
@@ -201,6 +207,15 @@ pub fn futex_wake(word: &AtomicU32) {
     unsafe { invoke(Syscall::FutexWake, [word.as_ptr() as usize]) };
 }
 
+/// Roughly the most that this process has had resident, in this image or an earlier one.
+pub fn rough_peak_bytes() -> Option<u64> {
+    const RU_MAXRSS: usize = 4;
+    let mut usage = [0_u64; 18];
+    // SAFETY: the array is as large as `struct rusage`.
+    let failed = unsafe { invoke(Syscall::Usage, [usage.as_mut_ptr() as usize]) };
+    (failed == 0).then_some(usage[RU_MAXRSS].saturating_mul(1024))
+}
+
 /// The soft and the hard limit on `resource`.
 pub fn limits(resource: usize) -> Option<[usize; 2]> {
     let mut limits = [0; 2];
@@ -229,7 +244,9 @@ pub fn map_private(bytes: usize) -> Option<usize> {
     // SAFETY: a new mapping, placed by the kernel, overlaps nothing. The advice changes no content.
     unsafe {
         let address = usize::try_from(invoke(Syscall::MapPrivate, [bytes])).ok()?;
-        invoke(Syscall::AvoidHugePages, [address, bytes]);
+        if bytes > 4096 {
+            invoke(Syscall::AvoidHugePages, [address, bytes]);
+        }
         Some(address)
     }
 }

@@ -65,13 +65,22 @@ impl Key {
 #[derive(Default)]
 pub struct Modules {
     files: Vec<ModuleFile>,
+    /// Those that are the agent, which every frame of every stack is tested for.
+    agents: Vec<ModuleId>,
     ids: FxHashMap<Key, ModuleId>,
+    /// By the device and inode that the kernel gives for a mapping.
+    mapped: FxHashMap<(u64, u64), ModuleId>,
 }
 
 impl Modules {
     /// The module `id`.
     pub fn get(&self, id: ModuleId) -> &ModuleFile {
         &self.files[id.0 as usize]
+    }
+
+    /// Whether `id` is ptally's agent.
+    pub fn is_agent(&self, id: ModuleId) -> bool {
+        self.agents.contains(&id)
     }
 
     /// All modules, in the order of their ids.
@@ -96,6 +105,21 @@ impl Modules {
             .into_iter()
             .find_map(|candidate| self.try_file(path, build_id, &candidate));
         found.unwrap_or_else(|| self.without_file(path, build_id.unwrap_or_default(), || None))
+    }
+
+    /// The module that an earlier mapping of `file` was, if `path` still leads to it unchanged.
+    /// That takes one look at the file, where finding it in a process's own view takes several.
+    pub(crate) fn mapped_before(&self, file: (u64, u64), path: &Path) -> Option<ModuleId> {
+        let id = *self.mapped.get(&file)?;
+        let at_path = || self.ids.get(&Key::of(&fs::metadata(path).ok()?));
+        (names_agent(path) || at_path() == Some(&id)).then_some(id)
+    }
+
+    /// Notes that a mapping of `file`, a device and an inode, was the module `id`.
+    pub(crate) fn note_mapped(&mut self, file: (u64, u64), id: ModuleId) {
+        if self.get(id).object.is_some() {
+            self.mapped.insert(file, id);
+        }
     }
 
     /// Finds or adds a module that has no file, such as the vdso. `read` gives its contents.
@@ -123,8 +147,7 @@ impl Modules {
         if let Some(&id) = key.as_ref().and_then(|key| self.ids.get(key)) {
             return id;
         }
-        let id = ModuleId(self.files.len() as u32);
-        self.files.push(file);
+        let id = self.add(file);
         self.ids.extend(key.map(|key| (key, id)));
         id
     }
@@ -160,12 +183,18 @@ impl Modules {
     }
 
     fn push(&mut self, path: &Path, build_id: Vec<u8>, object: Option<Module>) -> ModuleId {
-        self.files.push(ModuleFile {
+        self.add(ModuleFile {
             path: path.to_owned(),
             build_id,
             object: object.map(Arc::new),
-        });
-        ModuleId(self.files.len() as u32 - 1)
+        })
+    }
+
+    fn add(&mut self, file: ModuleFile) -> ModuleId {
+        let id = ModuleId(self.files.len() as u32);
+        self.agents.extend(names_agent(&file.path).then_some(id));
+        self.files.push(file);
+        id
     }
 }
 

@@ -1,6 +1,6 @@
 //! Frames and call sites, each stored once for the whole recording.
 
-use crate::modules::{ModuleId, Modules, names_agent};
+use crate::modules::{ModuleId, Modules};
 use ptally_process::RuntimeFrame;
 use ptally_store::{CallsiteId, FrameId};
 use rustc_hash::FxHashMap;
@@ -36,7 +36,7 @@ pub enum Frame {
 impl Frame {
     /// Whether this is the code of ptally's agent, which stacks leave out.
     pub fn is_agents(&self, modules: &Modules) -> bool {
-        matches!(self, Self::Native { module, .. } if names_agent(&modules.get(*module).path))
+        matches!(self, Self::Native { module, .. } if modules.is_agent(*module))
     }
 }
 

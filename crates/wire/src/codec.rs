@@ -80,7 +80,7 @@ impl<'a> Event<'a> {
             Self::Image(new) => {
                 let (pids, origin) = (pair(new.pid, new.parent_pid), pair(new.forked_from, new.fork));
                 let image = pair(new.image, new.has_built_in_allocator.into());
-                (K::Image, 0, [pids, origin, image], text(new.arguments))
+                (K::Image, 0, [pids, origin, image], texts([new.time, 0], [new.arguments, &[], &[]]))
             }
             Self::Forking { image, fork } => (K::Forking, 0, [0, 0, pair(image, fork)], None),
             Self::Thread { image, thread, tid, name } =>
@@ -152,8 +152,9 @@ impl<'a> Event<'a> {
                 Self::Stack { thread, handle: a as u32, kept: b as u32, frames, is_truncated: flag }
             }
             K::Image => {
-                let ((pid, parent_pid), (forked_from, fork), arguments) = (halves(a), halves(b), text()?);
-                Self::Image(NewImage { image, pid, parent_pid, forked_from, fork, has_built_in_allocator: flag, arguments })
+                let ((pid, parent_pid), (forked_from, fork)) = (halves(a), halves(b));
+                let ([time, _], [arguments, ..]) = payload::texts(payload)?;
+                Self::Image(NewImage { image, pid, parent_pid, forked_from, fork, has_built_in_allocator: flag, time, arguments })
             }
             K::Forking => Self::Forking { image, fork: high },
             K::Thread => Self::Thread { image: b as u32, thread, tid: a as u32, name: text()? },
@@ -249,7 +250,7 @@ mod tests {
             Event::Stack { thread, handle: one, kept: two, frames, is_truncated: true },
             Event::Copied { thread, part: Copied::Stack(one), words: frames },
             Event::Image(NewImage {
-                image, pid, parent_pid: one, forked_from: two, fork: three, has_built_in_allocator: true, arguments: text,
+                image, pid, parent_pid: one, forked_from: two, fork: three, has_built_in_allocator: true, time: first, arguments: text,
             }),
             Event::Forking { image, fork: one },
             Event::Thread { image, thread, tid: pid, name: text },

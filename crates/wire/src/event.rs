@@ -84,6 +84,8 @@ pub struct NewImage<'a> {
     pub fork: u32,
     /// The executable defines `malloc` itself, so its calls never reach the agent.
     pub has_built_in_allocator: bool,
+    /// When it began, in nanoseconds since boot; 0 if unknown.
+    pub time: u64,
     /// Each is ended by a NUL. Empty after a fork.
     pub arguments: &'a [u8],
 }

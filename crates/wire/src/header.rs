@@ -78,9 +78,8 @@ pub struct Header {
     pub lanes: [lane::Ends; lane::LANES],
     /// Futexes that answer [`crate::Event::Pause`], indexed by ticket.
     pub answers: [AtomicU32; 1024],
-    /// By build id: a hash of it, and in the lowest bit whether that module can install a seccomp
-    /// filter unseen.
-    pub verdicts: [AtomicU64; 512],
+    /// What is known of modules and environments, as the agent's `facts` keeps it.
+    pub facts: [AtomicU64; 512],
     /// A futex that tells how far an agent has come that ptally places itself.
     pub placing: AtomicU32,
 }

@@ -31,6 +31,7 @@ pub mod call {
     pub const TGKILL: usize = 131;
     pub const SIGPROCMASK: usize = 135;
     pub const PRCTL: usize = 167;
+    pub const GETRUSAGE: usize = 165;
     pub const GETPID: usize = 172;
     pub const GETPPID: usize = 173;
     pub const GETUID: usize = 174;

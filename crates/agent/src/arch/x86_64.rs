@@ -27,6 +27,7 @@ pub mod call {
     pub const MADVISE: usize = 28;
     pub const GETPID: usize = 39;
     pub const GETCWD: usize = 79;
+    pub const GETRUSAGE: usize = 98;
     pub const GETUID: usize = 102;
     pub const GETGID: usize = 104;
     pub const GETEUID: usize = 107;

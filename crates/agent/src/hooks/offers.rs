@@ -3,6 +3,7 @@
 use super::patched;
 use crate::elf::{self, Loaded};
 use crate::extents::{AGENT, ALLOCATOR};
+use crate::facts::{self, Fact, Facts};
 use crate::placed::layout::{ISLAND_BYTES, SIGNS_OF_ALLOCATOR};
 use crate::seccomp::Syscall;
 use crate::session::{self, Session};
@@ -12,17 +13,23 @@ use ptally_wire::Event;
 /// Offers `module` with room for stubs, if it may hold an allocator. Returns the position after
 /// which the recorder has dealt with it. The loader's list must not be changing.
 pub fn offer(session: Session, module: &Loaded) -> Option<u64> {
-    let code = module.code().start;
+    let (code, header) = (module.code().start, session.ring.header);
     if cfg!(placed)
         || session::interval() == u64::MAX
         || ALLOCATOR.contains(code)
         || AGENT.contains(code)
+        || Facts::of(header, module.build_id()).has(Fact::HasNoAllocator)
     {
         return None;
     }
     let link = elf::links().find(|link| link.is(module))?;
-    link.imports()
-        .find(|name| SIGNS_OF_ALLOCATOR.contains(name))?;
+    if !link
+        .imports()
+        .any(|name| SIGNS_OF_ALLOCATOR.contains(&name))
+    {
+        facts::learn(header, module.build_id(), &[Fact::HasNoAllocator]);
+        return None;
+    }
     address_limit::cover(ISLAND_BYTES);
     // If that place is taken, the kernel's next choice is near the latest library.
     let below = module.extent(0).start.saturating_sub(ISLAND_BYTES) & !(ISLAND_BYTES - 1);

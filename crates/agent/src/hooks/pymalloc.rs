@@ -389,6 +389,7 @@ fn reallocate(old: usize, size: usize, caller: Registers, real: impl FnOnce() ->
 fn is_in_pool(block: usize) -> bool {
     const PAGE: usize = 4096;
     /// Pages that were found to be a pool's, each offset by a hash of the unmappings until then.
+    #[unsafe(link_section = ".bss.large")]
     static KNOWN: [AtomicUsize; 256] = [const { AtomicUsize::new(0) }; _];
     let page = block / PAGE;
     let stamped = page.wrapping_add(runtimes::unmappings().wrapping_mul(0x9e37_79b9_7f4a_7c15));

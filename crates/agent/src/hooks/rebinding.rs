@@ -25,6 +25,7 @@ struct Room {
 
 /// Rebinds, unless that has been done. Nobody has a handle before the first `dlopen`.
 pub fn ensure() {
+    #[unsafe(link_section = ".bss.large")]
     static mut ROOM: MaybeUninit<Room> = MaybeUninit::zeroed();
     static BEGUN: AtomicBool = AtomicBool::new(false);
     static DONE: AtomicBool = AtomicBool::new(false);

@@ -41,6 +41,7 @@ struct Reporter {
 }
 
 // SAFETY: every field is an atomic integer or flag, for which zero is valid.
+#[unsafe(link_section = ".bss.large")]
 static REPORTERS: [Reporter; 1024] = unsafe { core::mem::zeroed() };
 /// The recorder's count of requests, plus one, when a safe point last polled it.
 static REQUEST_SEEN: AtomicU32 = AtomicU32::new(0);

@@ -10,6 +10,7 @@ use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 /// A thread's function (0 if the entry is free), its argument and its stack's size, on their way to the thread.
 type Handover = [AtomicUsize; 3];
 
+#[unsafe(link_section = ".bss.large")]
 static HANDOVERS: [Handover; 256] = [const { [const { AtomicUsize::new(0) }; 3] }; 256];
 
 /// The size of the stack that `attributes` ask for, or the default if they are null; 0 if unknown.

@@ -7,7 +7,7 @@ use super::probe::{self, Verdict};
 use crate::seccomp::{self, Syscall};
 use crate::session::{self, Session};
 use crate::thread::Local;
-use crate::{Flavour, address_limit, lifecycle, own_stack, status, sys};
+use crate::{Flavour, address_limit, lifecycle, own_stack, sys};
 use core::ffi::{CStr, c_char};
 use core::sync::atomic::Ordering::{Relaxed, SeqCst};
 use ptally_wire::{Event, Obstacle};
@@ -120,13 +120,9 @@ fn reachable_image<'a>(
         folder,
         decimal(header.images[flavour as usize].load(Relaxed), &mut [0; 10]),
     ])?;
-    let keeps_access = |(user, _)| {
-        user != 0 || {
-            let capabilities = sys::capabilities_after_exec();
-            capabilities & CAP_SYS_PTRACE != 0
-                || header.capabilities.load(Relaxed) & !capabilities == 0
-        }
-    };
+    let holds = |wanted| sys::capabilities_among(wanted) == wanted;
+    let keeps_access =
+        |(user, _)| user != 0 || holds(CAP_SYS_PTRACE) || holds(header.capabilities.load(Relaxed));
     (!session::has_foreign_pids()
         && sys::may_read(image)
         && sys::plain_identity().is_some_and(keeps_access))
@@ -221,7 +217,7 @@ impl Launch {
         if let Some(session) = self.session.filter(|_| self.exists) {
             let ends_image = session.is_own_process();
             if ends_image {
-                session.pause_at_end(status::peak_resident_bytes());
+                session.pause_before_exec();
             }
             let pid = sys::pid().or(ends_image.then(session::pid)).unwrap_or(0);
             self.announced = self.announce_obstacle(pid).then_some(pid);

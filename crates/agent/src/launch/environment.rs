@@ -14,6 +14,8 @@ const SEPARATOR: u8 = b',';
 
 unsafe extern "C" {
     static mut environ: *mut *const c_char;
+    /// Where the kernel put the count of arguments. They follow it, and then the environment.
+    static __libc_stack_end: *const usize;
 }
 
 /// An array of C strings that ends with a null pointer, or itself null.
@@ -39,6 +41,16 @@ impl Strings {
         })
     }
 
+    /// As much of them as fits in `buffer`, each ended by a NUL.
+    pub fn copy_into(self, buffer: &mut [u8]) -> &[u8] {
+        let bytes = self.iter().flat_map(CStr::to_bytes_with_nul);
+        let mut length = 0;
+        for (place, &byte) in buffer.iter_mut().zip(bytes) {
+            (*place, length) = (byte, length + 1);
+        }
+        &buffer[..length]
+    }
+
     /// The value of the last variable that starts with `prefix`, which is the one the loader uses.
     pub fn value(self, prefix: &[u8]) -> Option<&'static [u8]> {
         self.iter()
@@ -51,6 +63,15 @@ impl Strings {
 pub fn current() -> Strings {
     // SAFETY: libc keeps `environ` such an array.
     Strings(unsafe { environ })
+}
+
+/// The program's arguments, if they and the environment still lie as the kernel put them. Opening
+/// the first file of a process in `/proc` costs more than all the rest of the agent's start.
+pub fn initial_arguments() -> Option<Strings> {
+    // SAFETY: the loader has set it to a word of the first stack, before any other code ran.
+    let (first, count) = unsafe { (__libc_stack_end.wrapping_add(1), *__libc_stack_end) };
+    let is_intact = first.wrapping_add(count).wrapping_add(1).addr() == current().address();
+    is_intact.then_some(Strings(first.cast_mut().cast()))
 }
 
 /// False for the loader's first allocations, which come before libc knows the environment.

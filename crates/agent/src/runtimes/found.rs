@@ -9,6 +9,7 @@ use ptally_wire::{Event, IS_SOURCE, MAX_FRAMES, Source, SourceFrame};
 
 /// By the hash of a key: the id of a frame that was sent, and that id XOR the hash. Two threads
 /// that write at once leave a pair that fits no key.
+#[unsafe(link_section = ".bss.large")]
 static SENT: [[AtomicU64; 2]; 4096] = [const { [const { AtomicU64::new(0) }; 2] }; _];
 
 /// All zeroes is empty.

@@ -28,6 +28,7 @@ static IS_PLUG_IN: AtomicBool = AtomicBool::new(false);
 static SUSPENDED: AtomicIsize = AtomicIsize::new(0);
 /// By a hash of the address: how many code objects have been destroyed there. Python frees code
 /// all the time and puts other code in its place, which must not get the old names.
+#[unsafe(link_section = ".bss.large")]
 static DEATHS: [AtomicU32; 2048] = [const { AtomicU32::new(0) }; _];
 static DESTROY_CODE: AtomicUsize = AtomicUsize::new(0);
 

@@ -88,6 +88,7 @@ syscalls! {
     AttributeSize = FGETXATTR(ANY, ANY);
     Close = CLOSE(ANY);
     GetLimit = PRLIMIT(is(0), ANY, is(0), ANY);
+    Usage = GETRUSAGE(is(0), ANY);
     SetAddressLimit = PRLIMIT(ANY, is(RLIMIT_AS), ANY);
     CreateTimer = TIMER_CREATE(is(3), ANY, ANY);
     SetTimer = TIMER_SETTIME(ANY, is(0), ANY);

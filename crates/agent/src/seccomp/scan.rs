@@ -9,6 +9,7 @@ use super::Syscalls;
 use crate::arch::CURRENT_DIRECTORY;
 use crate::arch::{call, instructions};
 use crate::elf::{self, Loaded};
+use crate::facts::{self, Fact, Facts};
 
 use crate::session::Session;
 use crate::sys::File;
@@ -91,28 +92,18 @@ fn verdict(session: Session, module: &Loaded) -> bool {
     if module.code().contains(&(inspect as *const () as usize)) {
         return false;
     }
-    let Some(key) = module.build_id().map(|id| hash(id) << 1) else {
-        return search(module);
-    };
-    let verdicts = &session.ring.header.verdicts;
-    let mut places = (0..4).map(|step| &verdicts[((key >> 32) as usize + step) % verdicts.len()]);
-    let first = &verdicts[(key >> 32) as usize % verdicts.len()];
-    let place = places.find(|place| [0, key].contains(&(place.load(Relaxed) & !1)));
-    match place.unwrap_or(first).load(Relaxed) {
-        known if known & !1 == key => known & 1 != 0,
-        _ => {
-            let found = search(module);
-            place
-                .unwrap_or(first)
-                .store(key | u64::from(found), Relaxed);
-            found
-        }
+    let (header, build_id) = (session.ring.header, module.build_id());
+    let known = Facts::of(header, build_id);
+    if known.has(Fact::IsSearched) {
+        return known.has(Fact::InstallsFilter);
     }
-}
-
-fn hash(build_id: &[u8]) -> u64 {
-    let mix = |hash: u64, &byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
-    build_id.iter().fold(0xcbf2_9ce4_8422_2325, mix)
+    let is_found = search(module);
+    let learned: &[_] = match is_found {
+        true => &[Fact::IsSearched, Fact::InstallsFilter],
+        false => &[Fact::IsSearched],
+    };
+    facts::learn(header, build_id, learned);
+    is_found
 }
 
 #[inline(never)]

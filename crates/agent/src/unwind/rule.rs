@@ -131,6 +131,7 @@ impl Rule {
 const ENTRIES: usize = 1 << 14;
 
 /// Each entry is a rule and that rule XOR its key, so that one torn by two writers matches no key.
+#[unsafe(link_section = ".bss.large")]
 static CACHE: [[AtomicU64; 2]; ENTRIES] = [const { [const { AtomicU64::new(0) }; 2] }; ENTRIES];
 
 /// The rule for `pc`, from the cache or else from `find`. A new `generation` empties the cache.

@@ -14,6 +14,7 @@ mod peaks;
 mod portability;
 mod processes;
 mod reading;
+mod repeats;
 mod sampling;
 mod wrapper;
 

@@ -7,6 +7,7 @@ use crate::model::Model;
 use crate::modules;
 use crate::processes::{ImageStart, Origin, SeenBy};
 use crate::space::Mapping;
+use ptally_agent::facts::{self, Fact};
 use ptally_binary::Module;
 use ptally_os::linux::tasks;
 use ptally_process::{Pid, Tid};
@@ -18,6 +19,8 @@ use std::path::Path;
 
 /// An exec that has not reported failure within this many nanoseconds has succeeded.
 const EXEC_TIMEOUT: u64 = 50_000_000;
+/// A program that says it began this long before the last tick has another clock than ours.
+const MOST_LATE: u64 = 1_000_000_000;
 const BUILT_IN: &str = "it has an allocator built in, which no preload can come before";
 pub(super) const GO: &str = "it is a Go program, whose heap profile was not read before it ended";
 
@@ -74,9 +77,16 @@ impl Heap {
                 parent_pid: Pid(parent_pid),
                 origin,
                 seen_by: SeenBy::Agent,
-                ts: self.now,
+                ts: match new.time {
+                    0 => self.now,
+                    time => time
+                        .max(self.last_tick.saturating_sub(MOST_LATE))
+                        .min(self.now),
+                },
             });
-            model.processes.name(upid, new.arguments);
+            if let Some(variables) = model.processes.name_and_environment(upid, new.arguments) {
+                facts::learn_environment(self.header(), variables.split(|&byte| byte == 0));
+            }
             upid
         });
         let mut image = Image::new(upid, origin == Origin::Fork);
@@ -144,16 +154,21 @@ impl Heap {
             image.set_agent(range);
             return Some(());
         }
-        let module = if path.as_os_str().as_bytes().starts_with(b"linux-vdso") {
+        let is_vdso = path.as_os_str().as_bytes().starts_with(b"linux-vdso");
+        let module = if is_vdso {
             model.modules.without_file(Path::new("[vdso]"), &[], || {
                 Module::from_bytes(tasks::vdso()?).ok()
             })
         } else {
-            let places = modules::places(pid, path, range.start);
+            let places = std::iter::once_with(|| modules::places(pid, path, range.start)).flatten();
             model
                 .modules
                 .open(path, (!build_id.is_empty()).then_some(build_id), places)
         };
+        // A placed agent's memory may outlive this recording.
+        if self.placed.is_none() && (is_vdso || model.modules.get(module).object.is_some()) {
+            facts::learn(self.link.header(), Some(build_id), &[Fact::IsOpen]);
+        }
         // The executable is announced first.
         if !image.has_modules()
             && !image.forked
@@ -302,6 +317,7 @@ impl Heap {
 
     /// Does what depends on time passing.
     pub fn tick(&mut self, model: &mut Model, now: u64) {
+        self.last_tick = now;
         self.list_unrecorded(now.saturating_sub(EXEC_TIMEOUT), model);
         self.tick_reporters(now);
         self.tick_go(model, now);

@@ -175,7 +175,9 @@ impl Link {
 
     /// Whether `path` is that of one of the agent's images.
     pub(super) fn is_image(&self, path: &Path) -> bool {
-        self.images.iter().any(|image| path == Path::new(image))
+        self.images
+            .iter()
+            .any(|image| path.as_os_str() == image.as_str())
     }
 
     /// Our environment with what `program` needs to load the agent, or why it cannot.

@@ -118,6 +118,7 @@ struct Heap {
     peaks_written: u64,
     /// When the messages at hand were read. They carry no time of their own.
     now: u64,
+    last_tick: u64,
     limitations: Limitations,
     /// The image that last allocated, and most likely the next one too.
     busy_image: u32,
@@ -153,6 +154,7 @@ impl Heap {
             tree: Peak::default(),
             peaks_written: 0,
             now: 0,
+            last_tick: ptally_os::now(),
             limitations: Limitations::default(),
             busy_image: 0,
             go: go::Profiles::default(),

@@ -56,6 +56,10 @@ fn module_of(
     let path = Path::new(OsStr::from_bytes(
         name.strip_suffix(b" (deleted)").unwrap_or(name),
     ));
+    let file = (mapping.device, mapping.inode);
+    if let Some(known) = modules.mapped_before(file, path) {
+        return Some(known);
+    }
     // The name may lead to another file by now. An overlay reports other numbers to `stat` than
     // in the map, so there the process's own view of the name has to do.
     let is_the_file = |place: &PathBuf| {
@@ -78,6 +82,7 @@ fn module_of(
         .chain(modules::places(tid.as_pid(), path, mapping.range.start))
         .filter(is_the_file);
     let module = modules.open(path, None, link.into_iter().chain(places));
+    modules.note_mapped(file, module);
     let is_shared_memory = [&b"/memfd:"[..], b"/dev/", b"/SYSV"]
         .iter()
         .any(|kind| name.starts_with(kind));

@@ -7,6 +7,7 @@ use super::space::Space;
 use crate::heap::Heap;
 use crate::model::Model;
 use crate::stacks::Frame;
+use ptally_agent::facts::{self, Fact};
 use ptally_agent::placed::layout::ISLAND_BYTES;
 use ptally_base::Diagnostic;
 use ptally_os::linux::injection::Injectee;
@@ -37,6 +38,13 @@ impl Heap {
         };
         let object = model.modules.get(module).object.as_deref()?;
         let found = built_in::entry_points(object, object.has_interpreter());
+        if found.is_empty() {
+            facts::learn(
+                self.link.header(),
+                object.build_id(),
+                &[Fact::HasNoAllocator],
+            );
+        }
         if found.is_empty() || known.row.pid == Pid::default() {
             return None;
         }
