@@ -1,4 +1,4 @@
-//! The rows of Ruby and of PHP's opcache.
+//! The rows of Ruby and of PHP.
 
 use super::{RowHelp, row};
 
@@ -57,6 +57,16 @@ pub(super) const ROWS: &[RowHelp] = &[
         "runtime/ruby/jit",
         "Machine code that YJIT generated. Its tables come from `malloc`, and are under `heap`.",
         "`--yjit-exec-mem-size` bounds it.",
+    ),
+    row(
+        "runtime/php",
+        "What PHP maps beside its heap. The values of scripts are under `heap`.",
+        "`fiber.stack_size` bounds each fiber's stack.",
+    ),
+    row(
+        "runtime/php/fibers",
+        "The C stacks of fibers, as deep as each has ever gone.",
+        "Keep fewer fibers suspended at once.",
     ),
     row(
         "shared/opcache",

@@ -73,6 +73,20 @@ fn an_opcache_that_is_built_in_is_named() {
     check_opcache(&conda("phps/8.5/bin/php"));
 }
 
+#[test]
+fn the_stacks_of_fibers_are_named() {
+    let mut php = Explained::start(&mut php("php", &["fiber.stack_size=256K"]));
+    assert_eq!(php.under("runtime/php"), 0);
+    php.tell(
+        "for ($n = 0; $n < 1000; $n++) ($all[] = new Fiber(fn() => Fiber::suspend()))->start();",
+    );
+    php.assert_rows_explain_themselves();
+    // The kernel may merge a few with a mapping that lies right after them.
+    let stacks = php.mapped("PHP fiber stack", "committed");
+    assert_near("stacks", stacks, 1000 * (256 << 10), 5.0);
+    php.assert_unexplained_within(1);
+}
+
 fn ledger_of_worker(fpm: &PhpFpm) -> Explanation {
     let pid = fpm.worker();
     let printed = at_rest(&pid, || json("explain", &pid)).to_string();
