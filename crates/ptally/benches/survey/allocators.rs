@@ -1,7 +1,7 @@
 //! A C program on each allocator.
 
 use crate::libraries::{Allocator, debian_mimalloc, installed};
-use crate::support::{Scratch, stdout_of};
+use crate::support::{Scratch, conda, stdout_of};
 use crate::{Program, Row, heap, number, run, version_in};
 use std::process::Command;
 
@@ -17,10 +17,14 @@ fn packaged(package: &str) -> String {
     version_in(Command::new("dpkg-query").args(["-Wf", "${Version}", package]))
 }
 
-/// The counter includes what the ledger's reconciliation names, such as headers and caches.
 fn row(title: &str, allocator: &Allocator, counter: &str) -> Row {
+    built_with(&[], title, allocator, counter)
+}
+
+/// The counter includes what the ledger's reconciliation names, such as headers and caches.
+fn built_with(flags: &[&str], title: &str, allocator: &Allocator, counter: &str) -> Row {
     let scratch = Scratch::new();
-    let program = scratch.compile("any_allocator.c", "program", &[]);
+    let program = scratch.compile("any_allocator.c", "program", flags);
     let (ledger, own) = run(Command::new(program).env("LD_PRELOAD", &allocator.library));
     let heap = heap(&ledger, allocator.name);
     let our = crate::libraries::counter_by_terms(heap.live, heap.counter.as_ref().unwrap());
@@ -29,7 +33,22 @@ fn row(title: &str, allocator: &Allocator, counter: &str) -> Row {
 
 fn glibc() -> Vec<Row> {
     let version = stdout_of(Command::new("getconf").arg("GNU_LIBC_VERSION"));
-    vec![row(version.trim(), &Allocator::glibc(), "`mallinfo2`")]
+    let root = conda("newer-debian/sid");
+    let newest = version_in(Command::new("cat").arg(root.join("libc6.version")));
+    let libraries = root.join("usr/lib/x86_64-linux-gnu");
+    let on_newest = format!(
+        "-Wl,-rpath={0},-dynamic-linker={0}/ld-linux-x86-64.so.2",
+        libraries.display()
+    );
+    vec![
+        row(version.trim(), &Allocator::glibc(), "`mallinfo2`"),
+        built_with(
+            &[&on_newest],
+            &format!("glibc {newest}"),
+            &Allocator::glibc(),
+            "`mallinfo2`",
+        ),
+    ]
 }
 
 fn jemalloc() -> Vec<Row> {

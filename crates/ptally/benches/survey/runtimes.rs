@@ -14,7 +14,7 @@ pub const PROGRAMS: &[Program] = &[
     ("free-threaded python", free_threaded_python),
     ("pyarrow", pyarrow),
     ("java", || releases("java", "jdk25", java)),
-    ("node", || releases("node", "nodes/24", node)),
+    ("node", || releases("node", "nodes/26", node)),
     ("go", || releases("go", "go", go)),
 ];
 
@@ -81,8 +81,7 @@ fn java(program: &Path) -> Row {
 
 fn node(program: &Path) -> Row {
     let mut command = Command::new(program);
-    // Otherwise pages count their dead objects until a background thread has swept them.
-    command.args(["--expose-gc", "--no-memory-reducer", "--single-threaded-gc"]);
+    command.args(["--expose-gc", "--no-memory-reducer"]);
     let (ledger, own) = run(command.arg(target_source("held_objects.js")));
     let our = ledger.resident_under("runtime/v8/old/used");
     let row = Row::new(title("node", program), &ledger);
