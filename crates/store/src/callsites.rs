@@ -2,12 +2,14 @@
 //! parent and a depth of its own.
 
 use crate::ids::{id_at, optional_id_at};
-use crate::packed::{Layout, ROWS, damaged};
+use crate::packed::{Layout, damaged};
 use crate::writer::{id, insert, or_null};
 use crate::{Callsite, CallsiteId, Error, FrameId, Recording, column};
 use rusqlite::{Connection, Row};
 
 pub(crate) const NAME: &str = "stack_profile_callsite";
+/// Several rows of this many fill a page, where one of more would leave a third of it empty.
+const ROWS: usize = 64;
 
 pub(crate) fn write(db: &Connection, callsites: &[Callsite]) -> Result<(), Error> {
     let neighbours = callsites.chunk_by(|one, next| next.id.0 == one.id.0 + 1);

@@ -48,7 +48,9 @@ fn connect(path: &Path) -> rusqlite::Result<Connection> {
 }
 
 /// The file survives the recorder's death without fsync. Only a power cut could spoil it.
-const SETTINGS: &str = "PRAGMA synchronous = OFF; PRAGMA trusted_schema = OFF";
+/// The writer only appends, so a small cache serves it.
+const SETTINGS: &str =
+    "PRAGMA synchronous = OFF; PRAGMA trusted_schema = OFF; PRAGMA cache_size = -512";
 const ENTER_LOG_MODE: &str = "PRAGMA journal_mode = MEMORY; PRAGMA journal_mode = WAL";
 
 fn lacks_shared_memory(error: &rusqlite::Error) -> bool {

@@ -4,7 +4,6 @@
 
 use crate::Error;
 use crate::journal::SIDE_FILES;
-use crate::packed::{self, Layout};
 use crate::writer::side_file;
 use rusqlite::Connection;
 use rusqlite::config::DbConfig;
@@ -35,16 +34,6 @@ fn computes(definition: &str) -> bool {
     rest.to_ascii_uppercase()
         .split(|letter: char| !letter.is_ascii_alphabetic())
         .any(|word| ["AS", "VIRTUAL", "CHECK"].contains(&word))
-}
-
-/// Defines our own views, in place of the file's.
-pub(crate) fn add_own_views(db: &Connection, layout: Layout) -> Result<(), Error> {
-    let schema = include_str!("schema.sql");
-    let mut views = schema[schema.find("CREATE VIEW").unwrap_or(0)..].to_owned();
-    if layout == Layout::Packed {
-        views += &packed::views();
-    }
-    Ok(db.execute_batch(&views.replace("CREATE VIEW", "CREATE TEMP VIEW"))?)
 }
 
 /// SQLite opens the files beside a database, and would wait for ever on a pipe.

@@ -27,6 +27,7 @@ mod rows;
 mod sites;
 mod stacks;
 mod thinning;
+mod views;
 mod waits;
 mod writer;
 

@@ -87,11 +87,6 @@ pub(crate) enum Layout {
     Packed,
 }
 
-/// The statements that make the views.
-pub(crate) fn views() -> String {
-    column::expand(include_str!("packed_views.sql"))
-}
-
 pub(crate) fn bits(real: f64) -> i64 {
     real.to_bits().cast_signed()
 }

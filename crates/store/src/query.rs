@@ -2,7 +2,7 @@
 
 use crate::packed::{self, Layout};
 use crate::writer::{id, insert};
-use crate::{Error, Process, Recording, callsites, hardening};
+use crate::{Error, Process, Recording, callsites, views};
 use rusqlite::fallible_iterator::FallibleIterator;
 pub use rusqlite::types::Value as Cell;
 use rusqlite::types::ValueRef;
@@ -68,7 +68,7 @@ fn refused(error: rusqlite::Error) -> Error {
 impl Recording {
     fn define_views(&self) -> Result<(), Error> {
         match self.views.set(()) {
-            Ok(()) => hardening::add_own_views(&self.db, self.layout),
+            Ok(()) => Ok(self.db.execute_batch(&views::temporary(self.layout))?),
             Err(()) => Ok(()),
         }
     }

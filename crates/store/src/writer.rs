@@ -7,7 +7,7 @@ use crate::packed::{self, Layout};
 use crate::reservation::remove_all;
 use crate::{
     APPLICATION_ID, Batch, Error, FORMAT_VERSION, Reservation, Value, callsites, history, key,
-    ledgers, sites, thinning,
+    ledgers, sites, thinning, views,
 };
 use rusqlite::Connection;
 use rusqlite::types::ValueRef;
@@ -35,7 +35,7 @@ impl Writer {
             "BEGIN; PRAGMA application_id = {APPLICATION_ID}; PRAGMA user_version = {FORMAT_VERSION}; {} {}
              INSERT INTO metadata VALUES ('{}', NULL, '{}'), ('{}', 0, NULL); COMMIT",
             include_str!("schema.sql"),
-            packed::views(),
+            views::stored(),
             key::VERSION,
             env!("CARGO_PKG_VERSION"),
             key::COMPLETE,
