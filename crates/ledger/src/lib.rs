@@ -6,6 +6,7 @@
 #![forbid(unsafe_code)]
 
 mod advice;
+mod block_list;
 pub mod carry;
 pub mod cgroup;
 mod claims;
@@ -31,6 +32,7 @@ mod tests;
 pub mod touched;
 mod tree;
 
+pub use block_list::{BlockList, Blocks};
 pub use engine::{explain, map};
 pub use explanation::*;
 pub use finding::{Finding, FindingKind};

@@ -1,5 +1,6 @@
 //! What a recorder knows that cannot be seen from outside.
 
+use crate::BlockList;
 use ptally_process::Address;
 use std::ops::Range;
 
@@ -13,8 +14,10 @@ ptally_base::ids! {
 pub struct Recorded<'a> {
     /// The blocks that the hooks know to be live.
     pub live: LiveSet<'a>,
-    /// The same for objects in a runtime's arenas, in any order. Each weighs 1 if all are known.
+    /// Samples of the objects in a runtime's arenas, in any order.
     pub small_objects: &'a [SampledBlock],
+    /// Or else all of those objects.
+    pub all_small_objects: Option<&'a BlockList>,
     /// Whether the process is a forked child. Live blocks that its hooks did not see are then
     /// its parent's.
     pub forked: bool,
@@ -40,6 +43,13 @@ pub struct Recorded<'a> {
 }
 
 impl Recorded<'_> {
+    /// The known objects in a runtime's arenas.
+    pub(crate) fn each_small_object(&self) -> impl Iterator<Item = SampledBlock> {
+        let all = self.all_small_objects.into_iter().flat_map(BlockList::iter);
+        let all = all.map(|block| SampledBlock { block, weight: 1.0 });
+        self.small_objects.iter().copied().chain(all)
+    }
+
     pub(crate) fn row_of_older_blocks(&self) -> Option<&'static str> {
         match self.attached {
             true => Some(crate::path::EARLIER),
@@ -54,8 +64,8 @@ pub enum LiveSet<'a> {
     /// The heap was not recorded.
     #[default]
     Unknown,
-    /// Every live block, sorted by address.
-    Exact(&'a [LiveBlock]),
+    /// Every live block.
+    Exact(&'a BlockList),
     /// A sample of them. Samples never claim ranges.
     Sampled {
         /// The sampled blocks, sorted by address.

@@ -10,7 +10,7 @@ use rustc_hash::FxHashMap;
 /// the arenas.
 pub(crate) fn add_stacks(
     process: &Process,
-    objects: &[SampledBlock],
+    objects: impl Iterator<Item = SampledBlock>,
     claims: &mut Claims,
     stacks: &mut Vec<StackBytes>,
 ) {

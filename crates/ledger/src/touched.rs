@@ -105,10 +105,10 @@ fn unhooked_pages(
     let has_block = |range: &Range<Address>| {
         let next = match recorded.live {
             LiveSet::Unknown => None,
-            LiveSet::Exact(all) => all.get(all.partition_point(|one| one.address < range.start)),
+            LiveSet::Exact(all) => all.starting_at(range.start).upcoming,
             LiveSet::Sampled { blocks, .. } => blocks
                 .get(blocks.partition_point(|one| one.block.address < range.start))
-                .map(|one| &one.block),
+                .map(|one| one.block),
         };
         next.is_some_and(|block| block.address < range.end)
     };

@@ -73,7 +73,7 @@ pub(crate) fn run<'a>(
     let knows_private = |region: &Region| region.private.is_some() || region.resident == 0;
     explanation.entries = rows.into_entries(process.regions().iter().all(knows_private));
     explanation.private = Entry::private_of(&explanation.entries);
-    let (objects, by_stack) = (recorded.small_objects, &mut explanation.stacks);
+    let (objects, by_stack) = (recorded.each_small_object(), &mut explanation.stacks);
     crate::small_objects::add_stacks(process, objects, &mut claims, by_stack);
     crate::owners::add(process, &claims, recorded, &mut explanation);
     // A process that waits for us is ending, and its teardown has written all over its pages.

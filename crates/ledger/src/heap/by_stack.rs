@@ -39,7 +39,9 @@ pub(super) fn measure(
     };
     match live_set {
         LiveSet::Unknown => {}
-        LiveSet::Exact(blocks) => blocks.iter().for_each(|b| add(b, b.requested_range(), 1.0)),
+        LiveSet::Exact(blocks) => blocks
+            .iter()
+            .for_each(|b| add(&b, b.requested_range(), 1.0)),
         LiveSet::Sampled { blocks, .. } => {
             blocks
                 .iter()
@@ -74,7 +76,7 @@ pub(super) fn most_rounded(live_set: LiveSet) -> Vec<(SiteId, u64)> {
     };
     match live_set {
         LiveSet::Unknown => {}
-        LiveSet::Exact(blocks) => blocks.iter().for_each(|block| add(block, 1.0)),
+        LiveSet::Exact(blocks) => blocks.iter().for_each(|block| add(&block, 1.0)),
         LiveSet::Sampled { blocks, .. } => blocks.iter().for_each(|s| add(&s.block, s.weight)),
     }
     let mut stacks: Vec<_> = stacks

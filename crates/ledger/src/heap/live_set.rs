@@ -6,7 +6,7 @@
 
 use super::tally::{CELL, Column, Tally, reported};
 use super::{Allocator, PageTally};
-use crate::{LiveBlock, LiveSet};
+use crate::{BlockList, Blocks, LiveBlock, LiveSet};
 use ptally_allocators::{Report, Sink};
 use ptally_process::{Address, AddressRange, Runs};
 use std::ops::Range;
@@ -57,28 +57,43 @@ pub(super) fn is_same_block(block: &LiveBlock, walked: &Range<Address>, tells_si
 }
 
 pub(super) struct Matcher<'a> {
-    blocks: &'a [LiveBlock],
-    matched: Vec<bool>,
-    /// The index after the last match, since walks mostly ascend.
-    next: usize,
+    blocks: &'a BlockList,
+    /// A bit for each.
+    matched: Vec<u64>,
+    /// The blocks from `floor` on. That is where the last match ended, since walks mostly ascend.
+    rest: Blocks<'a>,
+    floor: Address,
 }
 
 impl<'a> Matcher<'a> {
-    pub fn new(blocks: &'a [LiveBlock]) -> Self {
+    pub fn new(blocks: &'a BlockList) -> Self {
         Self {
             blocks,
-            matched: vec![false; blocks.len()],
-            next: 0,
+            matched: vec![0; blocks.len().div_ceil(64)],
+            rest: blocks.iter(),
+            floor: Address::NULL,
         }
     }
 
-    fn first_from(&self, address: Address) -> usize {
-        let (before, after) = self.blocks.split_at(self.next);
-        let is_next = before.last().is_none_or(|block| block.address < address)
-            && after.first().is_none_or(|block| block.address >= address);
-        match is_next {
-            true => self.next,
-            false => self.blocks.partition_point(|block| block.address < address),
+    /// The recorded block that `walked` is.
+    #[inline(always)]
+    fn find(&mut self, walked: &Range<Address>, tells_size: bool) -> Option<LiveBlock> {
+        let is_passed = |block: LiveBlock| block.address < walked.start;
+        if self.floor > walked.start || self.rest.upcoming.is_some_and(is_passed) {
+            (self.rest, self.floor) = (self.blocks.starting_at(walked.start), walked.start);
+        }
+        let end = walked.end.max(walked.start.saturating_add(1));
+        loop {
+            let (index, block) = (self.rest.index, self.rest.upcoming?);
+            if block.address >= end {
+                return None;
+            }
+            self.rest.next();
+            self.floor = block.address.saturating_add(1);
+            if is_same_block(&block, walked, tells_size) {
+                self.matched[index / 64] |= 1 << (index % 64);
+                return Some(block);
+            }
         }
     }
 
@@ -89,17 +104,9 @@ impl<'a> Matcher<'a> {
         tally: &mut Tally,
         owner: &mut Allocator,
     ) -> u64 {
-        self.next = self.first_from(walked.start);
-        let end = walked.end.max(walked.start.saturating_add(1));
-        let same = (self.blocks[self.next..].iter())
-            .take_while(|block| block.address < end)
-            .position(|block| is_same_block(block, &walked, !owner.hides_rounding));
-        let Some(index) = same.map(|skipped| self.next + skipped) else {
+        let Some(block) = self.find(&walked, !owner.hides_rounding) else {
             return tally.add(walked, Column::Live);
         };
-        let block = &self.blocks[index];
-        self.matched[index] = true;
-        self.next = index + 1;
         owner.totals.recorded.requested += block.requested as f64;
         owner.totals.recorded.usable += walked.size() as f64;
         let requested = block.requested_range();
@@ -108,12 +115,10 @@ impl<'a> Matcher<'a> {
             + tally.add(requested, Column::Requested)
     }
 
-    fn unmatched(&self) -> Vec<&'a LiveBlock> {
-        let pairs = self.blocks.iter().zip(&self.matched);
-        pairs
-            .filter(|(_, matched)| !**matched)
-            .map(|(block, _)| block)
-            .collect()
+    fn unmatched(&self) -> BlockList {
+        let is_left = |index: usize| self.matched[index / 64] >> (index % 64) & 1 == 0;
+        let blocks = self.blocks.iter().enumerate();
+        (blocks.filter_map(|(index, block)| is_left(index).then_some(block))).collect()
     }
 }
 
@@ -190,14 +195,14 @@ impl PageTally<'_> {
     /// allocator.
     pub(crate) fn add_unwalked_blocks(&mut self) {
         let unmatched = self.matcher.as_ref().map(Matcher::unmatched);
-        let mut blocks = unmatched.unwrap_or_default();
+        let blocks = unmatched.unwrap_or_default();
         if blocks.is_empty() || self.process.snapshot().pages.is_none() {
             return;
         }
         let territories = self.territories();
         let page = self.process.page_size();
         let mut pages = Runs::default();
-        blocks.retain(|block| {
+        let is_unread = |block: &LiveBlock| {
             let Place::Unread(owner) = self.place_of(block, &territories) else {
                 self.gone.add(block, 1.0);
                 return false;
@@ -208,12 +213,13 @@ impl PageTally<'_> {
                 pages.push(start.align_down(page)..end.checked_align_up(page).unwrap_or(end));
             }
             true
-        });
+        };
+        let blocks: BlockList = blocks.iter().filter(is_unread).collect();
         self.current.has_spans = !blocks.is_empty();
         for range in pages.iter() {
             self.span(range, "heap (recorded blocks)");
         }
-        for block in blocks {
+        for block in blocks.iter() {
             self.live(block.usable_range());
         }
         self.finish(Report {

@@ -30,23 +30,25 @@ fn overlapping<'a>(ranges: &'a [OwnedRange], range: &Range<Address>) -> &'a [Own
 
 impl<'a> Space<'a> {
     /// The recorded blocks that end after `address`, each with its weight.
-    fn blocks_from(self, address: Address) -> impl Iterator<Item = (&'a LiveBlock, f64)> {
-        let is_before =
-            |block: &LiveBlock| block.address < address && block.requested_range().end <= address;
+    fn blocks_from(self, address: Address) -> impl Iterator<Item = (LiveBlock, f64)> {
+        let is_before = move |block: &LiveBlock| {
+            block.address < address && block.requested_range().end <= address
+        };
         let (exact, sampled) = match self.live {
-            LiveSet::Unknown => (&[][..], &[][..]),
-            LiveSet::Exact(blocks) => (&blocks[blocks.partition_point(is_before)..], &[][..]),
+            LiveSet::Unknown => (None, &[][..]),
+            LiveSet::Exact(blocks) => (Some(blocks.around(address)), &[][..]),
             LiveSet::Sampled { blocks, .. } => (
-                &[][..],
+                None,
                 &blocks[blocks.partition_point(|sample| is_before(&sample.block))..],
             ),
         };
-        let sampled = sampled.iter().map(|sample| (&sample.block, sample.weight));
-        exact.iter().map(|block| (block, 1.0)).chain(sampled)
+        let exact = exact.into_iter().flatten().skip_while(is_before);
+        let sampled = sampled.iter().map(|sample| (sample.block, sample.weight));
+        exact.map(|block| (block, 1.0)).chain(sampled)
     }
 
     /// The recorded block that holds `address`.
-    pub fn block_at(self, address: Address) -> Option<&'a LiveBlock> {
+    pub fn block_at(self, address: Address) -> Option<LiveBlock> {
         let (block, _) = self.blocks_from(address).next()?;
         (block.address <= address).then_some(block)
     }

@@ -67,7 +67,7 @@ fn ledgers(
         requested: blocks.iter().map(|block| block.requested).sum(),
         standard_error: 0,
     };
-    [LiveSet::Exact(blocks), sampled].map(|live| {
+    [LiveSet::Exact(&blocks.iter().copied().collect()), sampled].map(|live| {
         let recorded = Recorded {
             live,
             interval: 1,

@@ -194,6 +194,7 @@ fn an_exact_live_set_splits_live_blocks_and_checks_the_walk() {
         // The walk calls this one free.
         block(pages(1..2).start, 10, 16, 8),
     ];
+    let blocks = blocks.into_iter().collect();
     let in_a_child = Recorded {
         forked: true,
         is_waiting: true,
@@ -221,6 +222,7 @@ fn an_exact_live_set_needs_no_walk() {
         block(BASE + 16, 90, 96, 1),
         block(pages(7..8).start, 3 * PAGE, 0, 2),
     ];
+    let blocks = blocks.into_iter().collect();
     let explanation = explain_with(&target(), &[], &[], &recorded(LiveSet::Exact(&blocks)));
     let rows = [
         ("heap/live/requested", PAGE + 90),

@@ -6,7 +6,7 @@ use super::mappings::Content;
 use super::tally::weight;
 use crate::model::Model;
 use ptally_ledger::owners::Declared;
-use ptally_ledger::{LiveBlock, LiveSet, OwnedMapping, Recorded, SampledBlock};
+use ptally_ledger::{BlockList, LiveBlock, LiveSet, OwnedMapping, Recorded, SampledBlock};
 use ptally_process::{Address, AddressRange};
 use ptally_store::Blocks;
 use ptally_wire as wire;
@@ -20,18 +20,20 @@ pub(crate) struct LiveHeap {
     attached: bool,
     most_inherited: Option<u64>,
     declared: Declared,
-    blocks: Vec<LiveBlock>,
-    samples: Vec<SampledBlock>,
-    small_objects: Vec<SampledBlock>,
+    /// The heap's and the arenas', if every block is recorded.
+    blocks: [BlockList; 2],
+    /// The same if they are sampled.
+    samples: [Vec<SampledBlock>; 2],
     own_ranges: Vec<Range<u64>>,
     /// Each anonymous mapping, and who made it.
     mappings: Vec<(Range<u64>, MappingCaller)>,
 }
 
 impl LiveHeap {
-    /// Only copies, since events wait meanwhile. Sorting and naming are left to [`Self::recorded`].
+    /// Only copies, since events wait meanwhile. Naming is left to [`Self::recorded`].
     pub(super) fn of(image: &Image, declared: Declared, interval: u64, model: &Model) -> Self {
-        let (mut blocks, mut small_objects) = (Vec::new(), Vec::new());
+        let mut blocks = <[BlockList; 2]>::default();
+        let mut samples = <[Vec<SampledBlock>; 2]>::default();
         for (address, known) in image.blocks.iter() {
             let block = LiveBlock {
                 address: Address(address),
@@ -40,16 +42,13 @@ impl LiveHeap {
                     .map_or(0, |added| known.size.saturating_add(added.into())),
                 stack: image.tally.site_id(known.site),
             };
-            match image.tally.is_in_arenas(known.site) {
-                true => small_objects.push(SampledBlock {
+            let heap = usize::from(image.tally.is_in_arenas(known.site));
+            match interval {
+                0 => blocks[heap].push(block),
+                _ => samples[heap].push(SampledBlock {
                     block,
-                    weight: if interval == 0 {
-                        1.0
-                    } else {
-                        weight(known.size, interval)
-                    },
+                    weight: weight(known.size, interval),
                 }),
-                false => blocks.push(block),
             }
         }
         let mappings = image
@@ -70,28 +69,20 @@ impl LiveHeap {
                 .then(|| image.inheritance.most_usable(interval)),
             declared,
             blocks,
-            small_objects,
-            samples: Vec::new(),
+            samples,
             own_ranges: image.own_ranges.clone(),
             mappings: mappings.collect(),
         }
     }
 
-    pub fn recorded(&mut self) -> Recorded<'_> {
-        // Most are in order already, which the stable sort makes use of.
-        self.blocks.sort_by_key(|block| block.address);
+    pub fn recorded(&self) -> Recorded<'_> {
         let live = match self.live {
             None => LiveSet::Unknown,
-            Some(_) if self.interval == 0 => LiveSet::Exact(&self.blocks),
+            Some(_) if self.interval == 0 => LiveSet::Exact(&self.blocks[0]),
             Some(live) => {
-                let sample = |&block: &LiveBlock| SampledBlock {
-                    block,
-                    weight: weight(block.requested, self.interval),
-                };
-                self.samples = self.blocks.iter().map(sample).collect();
                 let standard_error = live.variance.max(0.0).sqrt() as u64;
                 LiveSet::Sampled {
-                    blocks: &self.samples,
+                    blocks: &self.samples[0],
                     requested: live.size.max(0) as u64,
                     standard_error,
                 }
@@ -103,7 +94,8 @@ impl LiveHeap {
         };
         Recorded {
             live,
-            small_objects: &self.small_objects,
+            small_objects: &self.samples[1],
+            all_small_objects: Some(&self.blocks[1]),
             interval: self.interval,
             is_waiting: false,
             forked: self.forked,

@@ -230,14 +230,14 @@ impl Past {
     }
 }
 
-fn walk(pid: Pid, mut request: WalkRequest) -> Result<Explanation, OpenError> {
+fn walk(pid: Pid, request: WalkRequest) -> Result<Explanation, OpenError> {
     let is_late = || request.deadline.is_some_and(|end| ptally_os::now() >= end);
     if is_late() {
         return Err(OpenError::Gone(pid));
     }
     let target = ptally_os::open(pid)?;
     let mut recorded =
-        (request.live_heap.as_mut()).map_or_else(Recorded::default, LiveHeap::recorded);
+        (request.live_heap.as_ref()).map_or_else(Recorded::default, LiveHeap::recorded);
     recorded.touches = request.touches.as_ref();
     recorded.is_waiting = request.ticket.is_some();
     let explanation = ptally_ledger::explain(&target, &recorded);
