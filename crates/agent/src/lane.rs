@@ -1,8 +1,8 @@
-//! Sends a thread's blocks: through its lane while it is the only sender, or else through the ring.
+//! Sends a thread's blocks: through its lane while it has or shares the turn, or else through the ring.
 
-use crate::arch;
 use crate::ring::DROPPED;
 use crate::session::{self, Session};
+use crate::{arch, own_stack};
 use core::cell::Cell;
 use core::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
 use core::sync::atomic::compiler_fence;
@@ -12,9 +12,13 @@ use ptally_wire::{BlockEvent, Message, Sender};
 /// A thread sends this many events through the ring before it tries a lane, and again after it
 /// was crowded out: polling a head that others keep changing costs more than it saves.
 const WAIT: u32 = 256;
-/// It is crowded out when others have ended this many of its turns in a row, each this early.
-const SHORT_TURNS: u32 = 3;
+/// Its turns are shared once others have ended this many of them in a row, each this early.
+const SHARING_FROM: u32 = 3;
 const SHORT_TURN: u64 = 8;
+/// It is crowded out then if turns cannot be shared, or after this many: some thread has no lane.
+const CROWDED_OUT_FROM: u32 = 12;
+/// After a shared turn of this many cells, it tries whether it is alone again.
+const LONG_TURN: u64 = 2048;
 const PREFETCH_AHEAD: usize = 32;
 
 #[derive(Clone, Copy)]
@@ -27,8 +31,9 @@ struct Lane {
 pub struct Writer {
     /// An event is being sent. A signal handler that allocates must leave the lane alone.
     busy: Cell<bool>,
-    /// The end of the thread's last message in the ring, or 0 while the lane is not in use.
+    /// The ring's head for as long as the turn lasts, or 0 while the lane is not in use.
     turn: Cell<u64>,
+    is_shared: Cell<bool>,
     position: Cell<u64>,
     /// Where [`Self::make_room`] is next needed; 0 at the start of a turn.
     limit: Cell<u64>,
@@ -52,7 +57,7 @@ impl Writer {
         compiler_fence(SeqCst);
         let can = self.has_turn(session) && self.position.get() < self.limit.get();
         if can {
-            self.append(entry);
+            self.append_event(entry);
         }
         compiler_fence(SeqCst);
         self.busy.set(false);
@@ -71,15 +76,20 @@ impl Writer {
             return send_plainly(session, event.encode(sender));
         }
         compiler_fence(SeqCst);
-        let is_sent = if self.has_turn(session)
+        let has_turn = self.has_turn(session) || self.join_turn(session);
+        let is_sent = if has_turn
             && let Some(entry) = Entry::Block(event).encode()
             && (self.position.get() < self.limit.get() || self.make_room(session))
         {
-            self.append(entry);
+            self.append_event(entry);
             true
         } else {
             let end = session.send_message(event.encode(sender));
-            if self.waited.get() < WAIT {
+            if has_turn && self.is_shared.get() {
+                // Its lane is full, most likely. To go on in the ring would end the others' turns.
+                own_stack::run(move || session.ring.wait_until_read(end));
+            }
+            if self.waited.get() < WAIT && !self.has_ended_sharing(session, end) {
                 self.waited.set(self.waited.get() + 1);
             } else {
                 let thread = match sender {
@@ -98,10 +108,22 @@ impl Writer {
     /// Keeps the turn after another message of this thread, which ends at `end`.
     pub fn follow(&self, session: Session, end: u64) {
         if !self.busy.get() && self.turn.get() != 0 && self.image.get() == session.image {
-            self.limit.set(0);
+            self.busy.set(true);
             compiler_fence(SeqCst);
-            self.turn.set(end);
+            self.open_turn(session, end);
+            compiler_fence(SeqCst);
+            self.busy.set(false);
         }
+    }
+
+    #[inline(always)]
+    fn append_event(&self, entry: Packed) {
+        if self.is_shared.get()
+            && let Some(stamp) = Entry::Stamp(arch::clock()).encode()
+        {
+            self.append(stamp);
+        }
+        self.append(entry);
     }
 
     #[inline(always)]
@@ -135,8 +157,10 @@ impl Writer {
         if backlog >= capacity / 2 {
             session.ring.wake_recorder();
         }
-        if backlog >= capacity - 2 {
-            self.rest();
+        if backlog >= capacity - 4 {
+            if !self.is_shared.get() {
+                self.rest();
+            }
             return false;
         }
         let turn = Entry::Turn {
@@ -146,7 +170,8 @@ impl Writer {
         if let Some(turn) = turn.encode().filter(|_| self.limit.get() == 0) {
             self.append(turn);
         }
-        let room = (capacity - backlog).min(capacity / 4);
+        // An event may take two cells.
+        let room = (capacity - backlog - 1).min(capacity / 4);
         self.limit.set(position + room);
         true
     }
@@ -166,24 +191,75 @@ impl Writer {
                 return;
             }
         }
-        let (turn, position) = (self.turn.get(), self.position.get());
-        if turn != 0 && end != turn + 1 {
-            let is_short = position.wrapping_sub(self.turn_start.replace(position)) < SHORT_TURN;
-            let short_turns = self.short_turns.get().saturating_add(1);
-            self.short_turns.set(if is_short { short_turns } else { 0 });
-            if self.short_turns.get() >= SHORT_TURNS {
+        if self.turn.get() != 0 && end != self.turn.get() + 1 {
+            self.note_interruption();
+            let most = match can_share(session) {
+                true => CROWDED_OUT_FROM,
+                false => SHARING_FROM,
+            };
+            if self.short_turns.get() >= most {
                 return self.rest();
             }
         }
+        self.open_turn(session, end);
+    }
+
+    /// Whether the message that ends at `end` has ended a turn that the thread could have joined.
+    #[inline(always)]
+    fn has_ended_sharing(&self, session: Session, end: u64) -> bool {
+        self.image.get() == session.image
+            && can_share(session)
+            && end.wrapping_sub(1) == session.ring.header.shared_turn.0.load(Relaxed)
+    }
+
+    /// Counts a turn that another thread, or the recorder, has ended.
+    fn note_interruption(&self) {
+        let position = self.position.get();
+        let length = position.wrapping_sub(self.turn_start.replace(position));
+        self.short_turns.set(match (length, self.is_shared.get()) {
+            (..SHORT_TURN, _) => self.short_turns.get().saturating_add(1),
+            (_, false) => 0,
+            (..LONG_TURN, true) => SHARING_FROM,
+            (_, true) => SHARING_FROM - 1,
+        });
+    }
+
+    /// Begins the turn after the thread's own message, which ends at `end`.
+    fn open_turn(&self, session: Session, end: u64) {
+        let is_shared = self.short_turns.get() >= SHARING_FROM && can_share(session);
+        if is_shared {
+            session.ring.header.shared_turn.0.fetch_max(end, Release);
+        }
+        self.begin_turn(end, is_shared);
+    }
+
+    /// Joins the turn that is going on, if that is shared. Returns whether it did.
+    #[inline(always)]
+    fn join_turn(&self, session: Session) -> bool {
+        if self.turn.get() == 0 || self.image.get() != session.image || !can_share(session) {
+            return false;
+        }
+        let header = session.ring.header;
+        let turn = header.shared_turn.0.load(Acquire);
+        let is_open = turn == header.head.0.load(Acquire);
+        if is_open {
+            self.note_interruption();
+            self.begin_turn(turn, true);
+        }
+        is_open
+    }
+
+    fn begin_turn(&self, turn: u64, is_shared: bool) {
         self.limit.set(0);
-        self.turn.set(end);
+        self.is_shared.set(is_shared);
+        self.turn.set(turn);
     }
 
     /// Takes a free lane, or the one of the ended thread whose id this one has.
     fn claim_lane(&self, session: Session, thread: u32) -> bool {
         let take = |ends: &Ends| {
-            let taken = ends.owner.compare_exchange(0, thread, AcqRel, Relaxed);
-            taken.is_ok()
+            ends.owner.load(Relaxed) == 0
+                && (ends.owner.compare_exchange(0, thread, AcqRel, Relaxed)).is_ok()
         };
         // The recorder cannot tell when a process in another pid namespace is really gone.
         let lanes = || session.lanes().filter(|_| !session::has_foreign_pids());
@@ -200,6 +276,17 @@ impl Writer {
         self.thread.set(thread);
         true
     }
+}
+
+#[inline(always)]
+fn can_share(session: Session) -> bool {
+    session.ring.header.has_clock.load(Relaxed) != 0
+}
+
+/// For a thread that is about to forbid itself to read the clock. Those that it starts inherit that.
+pub fn give_up_clock(session: Session) {
+    session.ring.header.has_clock.store(0, SeqCst);
+    crate::thread::Local::get().blocks.rest();
 }
 
 #[cold]

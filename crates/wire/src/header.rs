@@ -52,6 +52,10 @@ pub struct Header {
     /// Set by a thread that waited in vain, until the recorder has read on. Meanwhile none waits,
     /// and what does not fit is dropped.
     pub stalled: AtomicU32,
+    /// Non-zero if threads may read a clock that all processors agree on, and so share turns.
+    pub has_clock: AtomicU32,
+    /// The last turn of the [`lane`]s that any thread may join, while it lasts.
+    pub shared_turn: Line<AtomicU64>,
     /// The next position to write.
     pub head: Line<AtomicU64>,
     /// The next position to read.
@@ -74,14 +78,14 @@ pub struct Header {
     pub silent_beat: AtomicU32,
     /// A robust mutex that the recorder holds; its first word shows [`crate::OWNER_DIED`].
     pub recorder_lock: Line<[AtomicU32; 16]>,
-    /// The lanes' positions.
-    pub lanes: [lane::Ends; lane::LANES],
     /// Futexes that answer [`crate::Event::Pause`], indexed by ticket.
     pub answers: [AtomicU32; 1024],
     /// What is known of modules and environments, as the agent's `facts` keeps it.
     pub facts: [AtomicU64; 512],
     /// A futex that tells how far an agent has come that ptally places itself.
     pub placing: AtomicU32,
+    /// The lanes' positions.
+    pub lanes: [lane::Ends; lane::LANES],
 }
 
 const _: () = assert!(size_of::<Header>() <= HEADER_BYTES);

@@ -1,15 +1,21 @@
-//! Lanes: where a thread writes its blocks for as long as no other thread sends anything.
+//! Lanes: where a thread writes its blocks without taking a place in the ring.
 //!
-//! Taking a place in the ring needs a locked instruction. A thread whose own message is still the
-//! ring's last needs no new place, since all that it does belongs right after that message. It
-//! checks that with one plain load, and appends to a lane that only it writes. A lane's
-//! [`Entry::Turn`] says where in the ring the events after it belong, so the order stays true.
+//! Taking a place needs a locked instruction on a counter that all threads share. A thread whose
+//! own message is still the ring's last needs no new place, since all that it does belongs right
+//! after that message. It checks that with one plain load, and appends to a lane that only it
+//! writes. A lane's [`Entry::Turn`] says where in the ring the events after it belong.
+//!
+//! Threads that keep ending each other's turns share one instead, which
+//! [`crate::Header::shared_turn`] names. In it, each event follows an [`Entry::Stamp`] of the
+//! processor's clock: a free's is read before the real call, and an allocation's after it. The
+//! recorder ends such a turn before it merges it by the stamps. An event that it has not seen by
+//! then belongs to a call that was still under way, so no other in the turn can depend on it.
 
 use crate::{Allocation, BlockEvent, Line, pair};
 use core::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
 
 /// How many threads can have a lane at once. Others use the ring alone.
-pub const LANES: usize = 8;
+pub const LANES: usize = 32;
 
 /// The cells in each lane beside a ring of `slots`. Samples are too few to need lanes.
 pub const fn cells(slots: usize, interval: u64) -> usize {
@@ -37,12 +43,15 @@ pub enum Entry {
         /// A position in the ring.
         position: u64,
     },
+    /// The turn is shared, and the next event came at this reading of the clock.
+    Stamp(u64),
     /// An event of the thread whose turn it is.
     Block(BlockEvent),
 }
 
 /// The kinds of cell.
 const TURN: u64 = 2;
+const STAMP: u64 = 3;
 const FREE: u64 = 4;
 const DETACH: u64 = 5;
 const ALLOCATE: u64 = 6;
@@ -74,6 +83,7 @@ impl Entry {
         };
         let (kind, address, detail) = match self {
             Self::Turn { thread, position } => (TURN, thread.into(), position),
+            Self::Stamp(time) => (STAMP, 0, time),
             Self::Block(BlockEvent::Free(address)) => (FREE, address, 0),
             Self::Block(BlockEvent::Detach(address)) => (DETACH, address, 0),
             Self::Block(BlockEvent::Allocate(new)) => (ALLOCATE, new.address, detail(new)?),
@@ -97,6 +107,7 @@ impl Entry {
                 thread: address as u32,
                 position: detail,
             },
+            STAMP => Self::Stamp(detail),
             FREE => Self::Block(BlockEvent::Free(address)),
             DETACH => Self::Block(BlockEvent::Detach(address)),
             ALLOCATE => Self::Block(BlockEvent::Allocate(new)),
@@ -167,7 +178,8 @@ mod tests {
             thread: u32::MAX,
             position: u64::MAX - 1,
         };
-        for entry in blocks.map(Entry::Block).into_iter().chain([turn]) {
+        let others = [turn, Entry::Stamp(u64::MAX - 2)];
+        for entry in blocks.map(Entry::Block).into_iter().chain(others) {
             let cell = Cell::default();
             cell.write(5, entry.encode().unwrap());
             assert_eq!(cell.read(5), Some(entry));

@@ -51,7 +51,7 @@ pub const RING_NAME: &str = "ptally-ring";
 /// Identifies the shared memory. Agent and recorder always come from one build.
 pub const MAGIC: u64 = u64::from_le_bytes(*b"ptallyR1");
 /// Where the slots start.
-pub const HEADER_BYTES: usize = 12288;
+pub const HEADER_BYTES: usize = 20480;
 /// A deeper stack keeps its leaf end and is marked.
 pub const MAX_FRAMES: usize = 512;
 /// The most words that follow a message's first slot: a path and a build id, or a stack.

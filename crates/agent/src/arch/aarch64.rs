@@ -112,6 +112,12 @@ pub unsafe fn syscall(number: usize, [a, b, c, d, e, f]: [usize; 6]) -> isize {
     result
 }
 
+/// The counter here ticks too seldom to order threads' events, so `Header::has_clock` is never set.
+#[inline(always)]
+pub fn clock() -> u64 {
+    0
+}
+
 /// Starts fetching a cache line that is soon to be written.
 #[inline(always)]
 pub fn prefetch_for_write(address: usize) {

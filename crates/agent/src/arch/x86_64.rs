@@ -132,6 +132,17 @@ pub unsafe fn syscall(number: usize, [a, b, c, d, e, f]: [usize; 6]) -> isize {
     result
 }
 
+/// The time-stamp counter, read after all earlier loads.
+#[inline(always)]
+pub fn clock() -> u64 {
+    let (low, high): (u32, u32);
+    // SAFETY: reads a counter, which the thread may while `Header::has_clock` is set.
+    unsafe {
+        asm!("lfence", "rdtsc", out("eax") low, out("edx") high, options(nostack, preserves_flags))
+    };
+    ptally_wire::pair(low, high)
+}
+
 /// Starts fetching a cache line that is soon to be written.
 #[inline(always)]
 pub fn prefetch_for_write(address: usize) {

@@ -5,9 +5,10 @@ use crate::next::Next;
 use crate::seccomp::confine::confine;
 use crate::seccomp::filter::{self, Instruction};
 use crate::seccomp::{self, Syscalls};
-use crate::{lifecycle, own_stack, sys};
+use crate::{lane, lifecycle, own_stack, sys};
 
 const PR_SET_SECCOMP: u32 = 22;
+const PR_SET_TSC: u32 = 26;
 const PR_SET_NO_NEW_PRIVS: u32 = 38;
 
 /// `struct sock_fprog`.
@@ -52,7 +53,13 @@ fn before_no_new_privileges() {
 }
 
 #[cold]
+fn before_losing_clock() {
+    own_stack::run(|| lifecycle::current().map(lane::give_up_clock));
+}
+
+#[cold]
 fn before_strict_mode() {
+    before_losing_clock();
     own_stack::run(|| confine(lifecycle::current(), Syscalls::ALL, false));
 }
 
@@ -62,6 +69,7 @@ fn before_strict_mode() {
 unsafe fn before_prctl(option: usize, mode: usize, program: usize) {
     match (option as u32, mode) {
         (PR_SET_NO_NEW_PRIVS, 1) => before_no_new_privileges(),
+        (PR_SET_TSC, _) => before_losing_clock(),
         (PR_SET_SECCOMP, 1) => before_strict_mode(),
         // SAFETY: as the caller promises.
         (PR_SET_SECCOMP, 2) => unsafe { before_filter(program, false) },

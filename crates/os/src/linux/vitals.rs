@@ -8,6 +8,13 @@ use std::os::unix::fs::FileExt;
 
 pub use procfs::page_size;
 
+/// Whether the kernel keeps time by the time-stamp counter, and so has found that all processors
+/// agree on it.
+pub fn trusts_time_stamp_counter() -> bool {
+    const SOURCE: &str = "/sys/devices/system/clocksource/clocksource0/current_clocksource";
+    cfg!(target_arch = "x86_64") && fs::read(SOURCE).is_ok_and(|name| name == b"tsc\n")
+}
+
 /// The CPU time of the calling thread, in nanoseconds.
 pub fn thread_cpu_time() -> u64 {
     clock::read(libc::CLOCK_THREAD_CPUTIME_ID)

@@ -32,6 +32,25 @@ fn threads_that_break_into_each_others_runs_lose_nothing() {
 }
 
 #[test]
+fn busy_threads_that_hand_one_block_on_never_seem_to_have_two() {
+    in_both_buffers("busy", |scratch| {
+        let halves =
+            "select sum(peak), sum(live) from heap_by_function where function like '%_half'";
+        assert_eq!(sql(scratch, halves), "65536,65536");
+        let own = "select allocations from heap_by_function where function = 'run_busily'";
+        assert_eq!(number(scratch, own), 300_000);
+    });
+}
+
+#[test]
+fn threads_that_forbid_themselves_the_clock_run_on() {
+    let scratch = with_program("order");
+    record(&scratch, &["./order", "without_clock"]);
+    let own = "select allocations from heap_by_function where function = 'run_without_clock'";
+    assert_eq!(number(&scratch, own), 300_000);
+}
+
+#[test]
 fn a_run_ends_with_a_raw_fork_and_is_read_to_its_end_after_a_kill() {
     in_both_buffers("raw_fork_and_kill", |scratch| {
         let by_process = "select sum(live) from heap_by_stack where function = 'leak' group by upid order by upid";

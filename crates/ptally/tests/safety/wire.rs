@@ -92,6 +92,8 @@ fn forge_lane(shared: &fs::File, positions: std::ops::Range<u64>, random: &mut R
         };
         let event =
             (0..8).find_map(|_| Entry::Block(BlockEvent::decode(forged(random))?.1).encode());
+        let stamp = Entry::Stamp(random.edge()).encode();
+        let event = stamp.filter(|_| random.one_in(4)).or(event);
         let cell = Cell::default();
         cell.write(place, event.or(turn.encode()).unwrap());
         // SAFETY: a cell is two plain words.

@@ -34,7 +34,10 @@ impl Heap {
                 break false;
             }
             if let Some(lane) = lane.filter(|_| turn <= head) {
-                self.read_lane(lane, model);
+                match self.lanes.get(lane).stamp {
+                    Some(_) => self.read_shared_turn(turn, model),
+                    None => _ = self.read_lane(lane, u64::MAX, model),
+                }
             }
             turns_left -= 1;
             // The last turn may go on for ever.
@@ -116,13 +119,39 @@ impl Heap {
         }
     }
 
+    /// Ends a turn that threads share, and applies its events in the order of their stamps.
+    fn read_shared_turn(&mut self, turn: u64, model: &mut Model) {
+        self.reader.end_turn(turn);
+        self.lanes.load_heads();
+        // Each thread may have finished one event of an earlier turn, and then joined this one.
+        for _ in 0..LANES {
+            match self.lanes.earliest() {
+                Some(lane) if self.lanes.get(lane).turn < turn => {
+                    self.read_lane(lane, u64::MAX, model)
+                }
+                _ => break,
+            };
+        }
+        let mut waiting = self.lanes.sharing(turn);
+        while let Some((_, lane)) = waiting.pop() {
+            let until = waiting.last().map_or(u64::MAX, |&(stamp, _)| stamp);
+            if self.read_lane(lane, until, model)
+                && let Some(stamp) = self.lanes.get(lane).stamp
+            {
+                let later = waiting.partition_point(|&(other, _)| other > stamp);
+                waiting.insert(later, (stamp, lane));
+            }
+        }
+    }
+
+    /// Returns what [`super::lanes::Lane::read_turn`] does.
     #[inline(never)]
-    fn read_lane(&mut self, lane: usize, model: &mut Model) {
+    fn read_lane(&mut self, lane: usize, until: u64, model: &mut Model) -> bool {
         let lane = self.lanes.get(lane);
         let thread = self.threads.get_mut(&lane.thread);
         let found = thread.and_then(|thread| Some((self.images.get_mut(&thread.image)?, thread)));
         let Some((image, thread)) = found else {
-            return lane.read_turn(|_, _| {});
+            return lane.read_turn(until, |_, _| {});
         };
         let (image, thread) = (&mut **image, &mut **thread);
         let mut context = Context {
@@ -132,6 +161,8 @@ impl Heap {
             tree: &mut self.tree,
             model,
         };
-        lane.read_turn(|event, coming| image.apply(event, Some(thread), coming, &mut context));
+        lane.read_turn(until, |event, coming| {
+            image.apply(event, Some(thread), coming, &mut context)
+        })
     }
 }

@@ -19,6 +19,8 @@ pub(super) struct Lane {
     /// The position in the ring that the events at the tail come before, and their thread.
     pub turn: u64,
     pub thread: u32,
+    /// When the first of them came, if the turn is shared.
+    pub stamp: Option<u64>,
     received: u64,
     lost: u64,
 }
@@ -42,8 +44,9 @@ impl Lane {
         while self.tail < self.head {
             match self.cell(self.tail).read(self.tail) {
                 Some(Entry::Turn { thread, position }) => {
-                    (self.thread, self.turn) = (thread, position)
+                    (self.thread, self.turn, self.stamp) = (thread, position, None)
                 }
+                Some(Entry::Stamp(time)) => self.stamp = Some(time),
                 Some(_) => return Some(self.turn),
                 None => self.lost += 1,
             }
@@ -53,28 +56,38 @@ impl Lane {
     }
 
     /// Hands over the blocks of this turn that are known to be there, each with an address that
-    /// is soon to come.
+    /// is soon to come. Returns true if it stopped at one that is stamped later than `until`.
     #[inline(always)]
-    pub fn read_turn(&mut self, mut handle: impl FnMut(BlockEvent, u64)) {
+    pub fn read_turn(&mut self, until: u64, mut handle: impl FnMut(BlockEvent, u64)) -> bool {
         let (mut position, head) = (self.tail, self.head);
-        while position < head
-            && let Some(Entry::Block(event)) = self.cell(position).read(position)
-        {
-            handle(event, self.cell(position + LOOK_AHEAD).peek());
+        let (mut stamps, mut is_early) = (0, false);
+        while position < head && !is_early {
+            match self.cell(position).read(position) {
+                Some(Entry::Block(event)) => handle(event, self.cell(position + LOOK_AHEAD).peek()),
+                Some(Entry::Stamp(time)) => {
+                    (self.stamp, stamps, is_early) = (Some(time), stamps + 1, time > until);
+                }
+                // A stray write may have come since `next_turn`, which will count it.
+                _ => break,
+            }
             position += 1;
             if position.is_multiple_of(EVENTS_PER_BEAT) {
                 self.heartbeat.fetch_add(1, Relaxed);
             }
         }
-        // A stray write may have come since `next_turn`, which will count it.
-        self.received += position - self.tail;
+        self.received += position - self.tail - stamps;
         self.tail = position;
         self.ends.tail.store(position, Release);
+        is_early
     }
 }
 
 /// All lanes; none if blocks are sampled.
-pub(super) struct Lanes(Vec<Lane>);
+pub(super) struct Lanes {
+    all: Vec<Lane>,
+    /// Those past this many were empty and free when the heads were last loaded.
+    used: usize,
+}
 
 impl Lanes {
     pub fn new(header: &'static Header, cells: &'static [Cell]) -> Self {
@@ -86,17 +99,25 @@ impl Lanes {
             head: 0,
             turn: 0,
             thread: 0,
+            stamp: None,
             received: 0,
             lost: 0,
         };
         let each = cells.chunks((cells.len() / LANES).max(1));
-        Self(header.lanes.iter().zip(each).map(lane).collect())
+        let all = header.lanes.iter().zip(each).map(lane).collect();
+        Self { all, used: 0 }
     }
 
     /// Notes how far each lane has been written. The ring's head must have been read before, so
     /// that whatever happened before a message is seen with it.
     pub fn load_heads(&mut self) {
-        self.0.iter_mut().for_each(Lane::load_head);
+        self.all.iter_mut().for_each(Lane::load_head);
+        let is_used = |lane: &Lane| lane.tail < lane.head || lane.ends.owner.load(Acquire) != 0;
+        self.used = self
+            .all
+            .iter()
+            .rposition(is_used)
+            .map_or(0, |last| last + 1);
     }
 
     /// The lane whose next block comes first.
@@ -106,7 +127,10 @@ impl Lanes {
     /// has come to have an earlier event.
     pub fn earliest(&mut self) -> Option<usize> {
         let mut pass = || {
-            let turns = self.0.iter_mut().map(Lane::next_turn).enumerate();
+            let turns = self.all[..self.used]
+                .iter_mut()
+                .map(Lane::next_turn)
+                .enumerate();
             turns.filter_map(|(index, turn)| Some((turn?, index))).min()
         };
         let mut first = pass()?;
@@ -118,13 +142,24 @@ impl Lanes {
         Some(first.1)
     }
 
+    /// The lanes whose next block is of `turn`, each after that block's stamp, the latest first.
+    pub fn sharing(&mut self, turn: u64) -> Vec<(u64, usize)> {
+        let lanes = self.all[..self.used].iter_mut().zip(0..);
+        let stamped = |(lane, index): (&mut Lane, usize)| {
+            (lane.next_turn()? == turn).then(|| (lane.stamp.unwrap_or(0), index))
+        };
+        let mut sharing: Vec<_> = lanes.filter_map(stamped).collect();
+        sharing.sort_unstable_by_key(|&lane| std::cmp::Reverse(lane));
+        sharing
+    }
+
     pub fn get(&mut self, index: usize) -> &mut Lane {
-        &mut self.0[index]
+        &mut self.all[index]
     }
 
     /// Lets others have the lanes of the threads that are `gone`.
     pub fn release(&self, gone: impl Fn(u32) -> bool) {
-        for lane in &self.0 {
+        for lane in &self.all {
             if gone(lane.ends.owner.load(Relaxed)) {
                 lane.ends.owner.store(0, Release);
             }
@@ -132,16 +167,16 @@ impl Lanes {
     }
 
     pub fn received(&self) -> u64 {
-        self.0.iter().map(|lane| lane.received).sum()
+        self.all.iter().map(|lane| lane.received).sum()
     }
 
     pub fn lost(&self) -> u64 {
-        self.0.iter().map(|lane| lane.lost).sum()
+        self.all.iter().map(|lane| lane.lost).sum()
     }
 
     /// Counts as lost the events of turns that the ring, which ended at `head`, never came to.
     pub fn give_up(&mut self, head: u64) {
-        for lane in &mut self.0 {
+        for lane in &mut self.all {
             if lane.next_turn().is_some_and(|turn| turn > head) {
                 lane.lost += lane.head - lane.tail;
             }

@@ -80,6 +80,10 @@ impl Link {
         header
             .capabilities
             .store(launch::capabilities_after_exec(), Relaxed);
+        // Not for a placed agent, whose threads may have been forbidden the clock before it came.
+        if options.interval == 0 && ptally_os::linux::vitals::trusts_time_stamp_counter() {
+            header.has_clock.store(1, Relaxed);
+        }
         link.open(options, SAMPLED_MAX_WAIT);
         Ok(link)
     }

@@ -120,6 +120,14 @@ impl Reader {
         true
     }
 
+    /// Ends the lanes' `turn`, if nothing has yet, by taking the next place and leaving it empty.
+    pub fn end_turn(&mut self, turn: u64) {
+        let head = &self.header.head.0;
+        if self.tail == turn && (head.compare_exchange(turn, turn + 1, SeqCst, SeqCst)).is_ok() {
+            self.tail += 1;
+        }
+    }
+
     /// Shows that we are alive, and wakes no one.
     pub fn beat(&self) {
         self.header.heartbeat.fetch_add(1, SeqCst);

@@ -4,11 +4,12 @@
 #include <pthread.h>
 #include <semaphore.h>
 #include <signal.h>
+#include <sys/prctl.h>
 #include <sys/syscall.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
-enum { RUNNERS = 12, LAPS = 5, BLOCKS = 3000, RACERS = 3, BURSTS = 400 };
+enum { RUNNERS = 12, LAPS = 5, BLOCKS = 3000, RACERS = 3, BURSTS = 400, BUSY_ROUNDS = 100000 };
 
 static void *blocks[BLOCKS];
 static sem_t batons[RUNNERS];
@@ -54,6 +55,43 @@ static void *run_race(void *unused) {
 /* Threads break into each other's runs, and free each other's latest block. */
 static void race(void) { in_threads(RACERS, run_race); }
 
+static void *first_half(void) { return malloc(1 << 16); }
+static void *second_half(void) { return malloc(1 << 16); }
+
+/* Each thread has an empty block but for a moment. Whoever has the lock has a large one too, or
+ * frees the one that the last holder left. */
+static void *run_busily(void *unused) {
+    static int is_locked;
+    void *volatile own = NULL;
+    for (int round = 0; round < BUSY_ROUNDS; round++) {
+        free(own);
+        own = malloc(0);
+        if (__atomic_exchange_n(&is_locked, 1, __ATOMIC_ACQUIRE))
+            continue;
+        free(blocks[0]);
+        blocks[0] = round % 2 ? first_half() : second_half();
+        __atomic_store_n(&is_locked, 0, __ATOMIC_RELEASE);
+    }
+    return unused;
+}
+
+/* Threads never pause, and only the order of their events shows that one large block was the most. */
+static void busy(void) { in_threads(RACERS, run_busily); }
+
+static void *run_without_clock(void *unused) {
+    run_busily(unused);
+    /* It fails where there is no such counter. */
+    prctl(PR_SET_TSC, PR_TSC_SIGSEGV);
+    for (int i = 0; i < BUSY_ROUNDS; i++) {
+        void *volatile own = malloc(0);
+        free(own);
+    }
+    return unused;
+}
+
+/* A thread that reads the processor's clock is killed from then on. */
+static void without_clock(void) { in_threads(RACERS, run_without_clock); }
+
 static void leak_many(int count) {
     for (int i = 0; i < count; i++)
         leak(10);
@@ -72,6 +110,8 @@ static void raw_fork_and_kill(void) {
 int main(int argc, char **argv) {
     SCENARIO(relay)
     SCENARIO(race)
+    SCENARIO(busy)
+    SCENARIO(without_clock)
     SCENARIO(raw_fork_and_kill)
     return 2;
 }
