@@ -148,6 +148,8 @@ struct Window {
 pub(super) struct Tally {
     sites: Vec<Site>,
     recent: Vec<Recent>,
+    /// By site: it is known to hold nothing, now or at the window's high. Most are so.
+    is_empty: Vec<bool>,
     /// How many snapshots and highs of the window there have been.
     moments: u64,
     window: Window,
@@ -165,6 +167,7 @@ impl Tally {
             ..Site::default()
         });
         self.recent.push(Recent::default());
+        self.is_empty.push(true);
         self.sites.len() as u32 - 1
     }
 
@@ -204,15 +207,21 @@ impl Tally {
 
     /// The same by each site's index.
     pub fn own_live(&self) -> impl Iterator<Item = (u32, Blocks)> {
-        (0..self.sites.len())
+        self.in_use()
             .map(|index| (index, self.live_at(index)))
             .filter(|&(index, live)| live.count != 0 && !self.sites[index].inherited)
             .map(|(index, live)| (index as u32, live))
     }
 
+    /// The indexes of the sites that may hold something.
+    fn in_use(&self) -> impl Iterator<Item = usize> {
+        (0..self.sites.len()).filter(|&index| !self.is_empty[index])
+    }
+
     /// What each site held at a moment.
     pub fn held(&self, when: When) -> impl Iterator<Item = Held> {
-        let held = move |(index, site): (usize, &Site)| {
+        let held = move |index: usize| {
+            let site = &self.sites[index];
             let (size, count) = match when {
                 When::WindowHigh if site.peaks_seen.window == self.window.count => {
                     site.at_window_high
@@ -227,7 +236,7 @@ impl Tally {
                 are_small_objects: site.is_in_arenas,
             })
         };
-        self.sites.iter().enumerate().filter_map(held)
+        self.in_use().filter_map(held)
     }
 
     /// Makes the present the window's high.
@@ -283,6 +292,7 @@ impl Tally {
         let site = &mut self.sites[index as usize];
         if !std::mem::replace(&mut site.changed, true) {
             self.changed.push(index);
+            self.is_empty[index as usize] = false;
         }
         if let Some(added) = added.checked_sub(1) {
             let mean = site.rounding.get_or_insert(added as f32);
@@ -345,6 +355,8 @@ impl Tally {
             site.catch_up(recent, counts);
             let recent = site.settle(recent);
             site.changed = false;
+            self.is_empty[index as usize] =
+                (site.settled.size, site.settled.count, site.at_window_high.0) == (0, 0, 0);
             let row = |ts,
                        Change {
                            allocated,
