@@ -11,6 +11,7 @@ use ptally_ledger::Explanation;
 use ptally_store::{At, Recording, key};
 use std::io::Read;
 use std::path::Path;
+use std::rc::Rc;
 use std::time::Duration;
 
 /// Something to analyse.
@@ -28,7 +29,7 @@ pub struct Source {
 /// What a [`Source`] is.
 pub enum Content {
     /// A `.ptally` file.
-    Recording(Recording),
+    Recording(Rc<Recording>),
     /// One moment of one process: a saved map, an `about:memory` report or our own JSON.
     Ledger(Box<Explanation>),
     /// A core file.
@@ -116,7 +117,7 @@ fn content_of(
         // It is refused unread: a pipe might never end, and could hold nothing of use.
         || (is_stream && expected != Expected::Anything)
     {
-        return Ok(Content::Recording(Recording::open(path)?));
+        return Ok(Content::Recording(Recording::open(path)?.into()));
     }
     if path.is_file() && cores::is_core(path) {
         return Ok(Content::Core(Core::open(path, root)?.into()));
@@ -169,6 +170,15 @@ impl Source {
             content,
             coverage,
         })
+    }
+
+    /// The same recording, of which only `process` is meant.
+    pub(crate) fn narrowed_to(&self, process: &str) -> Result<Self> {
+        let Content::Recording(recording) = &self.content else {
+            bail!("{} is no recording", self.name);
+        };
+        let content = Content::Recording(Rc::clone(recording));
+        Self::new(&self.name, Some(process), content)
     }
 
     /// What must be said of it before anything else.

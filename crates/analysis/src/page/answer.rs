@@ -1,10 +1,10 @@
 //! The [`Answer`] as the top of the page shows it, so that the page says what the terminal does.
 
+use crate::Source;
 use crate::answer::{Answer, Diagnosis, Profile, Question};
 use crate::moment::When;
 use crate::stacks::StackRow;
 use crate::waiting::DEPTH;
-use crate::{Expected, Source};
 use ptally_base::units::Unit;
 use ptally_ledger::{Finding, FindingKind};
 use ptally_store::{EventKind, Metric, Upid};
@@ -24,11 +24,7 @@ pub fn of_largest(
     let own = whole.moment.as_ref().map(|moment| moment.process.upid);
     let others = largest_first.filter(|&upid| Some(upid) != own);
     let answer = |upid: Upid| {
-        let source = crate::open(
-            &source.name,
-            Some(&format!("upid:{upid}")),
-            Expected::Recording,
-        )?;
+        let source = source.narrowed_to(&format!("upid:{upid}"))?;
         Ok((upid, Answer::of_recording(&source, Question::default())?))
     };
     let others = others.take(PROCESSES_ANSWERED - 1).map(answer);

@@ -36,6 +36,7 @@ struct Steps {
 struct Builder<'a> {
     recording: &'a Recording,
     processes: Vec<Process>,
+    stubs: FxHashSet<Upid>,
     coverage: &'a Coverage,
     start: u64,
     /// The page's number for each site of `processes`.
@@ -64,6 +65,7 @@ pub fn report(source: &Source, with_source: bool) -> anyhow::Result<Vec<Part>> {
     let mut builder = Builder {
         recording,
         processes,
+        stubs,
         answer,
         other_answers,
         coverage: &source.coverage,
@@ -401,13 +403,12 @@ impl Builder<'_> {
                 timelines[process].push(ledgers::point(ledger.id, time, reason, entries));
             }
         }
-        let stubs = stubs(&self.processes);
         let describe = |(process, ledgers): (&Process, Vec<Value>)| {
             json!({
                 "pid": process.pid,
                 "name": process.name,
                 "command": process.cmdline,
-                "isStub": stubs.contains(&process.upid),
+                "isStub": self.stubs.contains(&process.upid),
                 "start": self.time(process.start_ts),
                 "end": process.end_ts.map(|ts| self.time(ts)),
                 "peakRss": process.peak_rss,

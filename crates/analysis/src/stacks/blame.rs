@@ -88,6 +88,9 @@ impl Below<'_> {
 
 /// The causes of `ranking` that have `least` or more, the largest first.
 pub fn blame(ranking: &Ranking, least: u64) -> Vec<Blamed> {
+    if ranking.total.value.unsigned_abs() < least {
+        return Vec::new();
+    }
     let (mut paths, mut known) = (Vec::<Path>::new(), FxHashMap::default());
     for row in ranking
         .rows
@@ -129,14 +132,19 @@ pub fn blame(ranking: &Ranking, least: u64) -> Vec<Blamed> {
 /// The nearest function that has about as much below it as any.
 fn common_caller<'a>(paths: &[Path<'a>], least: u64) -> Option<Below<'a>> {
     let (mut callers, mut known) = (Vec::<Below>::new(), FxHashMap::default());
+    // The index of each line's function, which spares most of the comparing of names.
+    let mut of_line = FxHashMap::default();
     for (index, path) in paths.iter().enumerate() {
         for &row in &path.rows {
             let lines = &row.stack.lines;
+            let mut inner = [0; FARTHEST];
             for (distance, line) in lines.iter().take(FARTHEST).enumerate() {
-                if (lines[..distance].iter()).any(|inner| inner.function() == line.function()) {
+                let find = || *known.entry(line.function()).or_insert(callers.len());
+                let at = *of_line.entry(Rc::as_ptr(line)).or_insert_with(find);
+                inner[distance] = at;
+                if inner[..distance].contains(&at) {
                     continue;
                 }
-                let at = *known.entry(line.function()).or_insert(callers.len());
                 callers.extend((at == callers.len()).then(|| Below {
                     line,
                     paths: Vec::new(),

@@ -22,7 +22,9 @@ pub struct Reader<'a> {
     callsites: Vec<Callsite>,
     modules: FxHashMap<MappingId, String>,
     wrappers: Option<Wrappers>,
-    frames: FxHashMap<FrameId, Vec<Rc<Line>>>,
+    /// Where each frame's lines are in `frame_lines`.
+    frames: FxHashMap<FrameId, (u32, u32)>,
+    frame_lines: Vec<Rc<Line>>,
     /// Equal lines are one allocation, so they compare by address.
     lines: FxHashSet<Rc<Line>>,
 }
@@ -38,6 +40,7 @@ impl<'a> Reader<'a> {
             modules: FxHashMap::default(),
             wrappers: None,
             frames: FxHashMap::default(),
+            frame_lines: Vec::new(),
             lines: FxHashSet::default(),
         }
     }
@@ -103,21 +106,30 @@ impl<'a> Reader<'a> {
             self.callsites = self.recording.callsites()?;
         }
         let at = |id: CallsiteId| self.callsites.get(id.index());
-        let mut lines = Vec::new();
+        let count = at(leaf).map_or(0, |leaf| depth.min(leaf.depth as usize + 1));
+        let mut lines = Vec::with_capacity(count.min(self.callsites.len()) * 2);
         for callsite in std::iter::successors(at(leaf), |site| at(site.parent?)).take(depth) {
-            if let Some(known) = self.frames.get(&callsite.frame) {
-                lines.extend_from_slice(known);
+            if let Some(&(start, end)) = self.frames.get(&callsite.frame) {
+                for line in &self.frame_lines[start as usize..end as usize] {
+                    lines.push(Rc::clone(line));
+                }
                 continue;
             }
             let shared = |line: Line| {
-                let line = self.lines.get(&line).map_or(Rc::new(line), Rc::clone);
-                self.lines.insert(Rc::clone(&line));
-                line
+                self.lines.get(&line).map(Rc::clone).unwrap_or_else(|| {
+                    let line = Rc::new(line);
+                    self.lines.insert(Rc::clone(&line));
+                    line
+                })
             };
             let own = lines_in(&self.recording.frame(callsite.frame)?);
-            let own: Vec<_> = own.into_iter().map(shared).collect();
-            lines.extend_from_slice(&own);
-            self.frames.insert(callsite.frame, own);
+            let start = self.frame_lines.len();
+            self.frame_lines.extend(own.into_iter().map(shared));
+            lines.extend_from_slice(&self.frame_lines[start..]);
+            (self.frames).insert(
+                callsite.frame,
+                (start as u32, self.frame_lines.len() as u32),
+            );
         }
         Ok(lines)
     }

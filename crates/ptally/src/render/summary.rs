@@ -23,7 +23,7 @@ pub fn write_short(
 ) -> Result<()> {
     /// With fewer CPU samples, their shares are mostly chance.
     const FEW_SAMPLES: i64 = 20;
-    let content = ptally_analysis::Content::Recording(recording);
+    let content = ptally_analysis::Content::Recording(recording.into());
     let source = Source::new(&path.to_string_lossy(), None, content)?;
     let (recording, room) = (source.require_recording()?, Room::RECORD);
     let answer = Answer::of_recording(&source, Question::default())?;
