@@ -43,6 +43,27 @@ fn busy_threads_that_hand_one_block_on_never_seem_to_have_two() {
 }
 
 #[test]
+fn threads_that_alternate_at_every_block_keep_their_order_without_the_shared_counter() {
+    const EVENTS: u64 = 3 * 5000 * 2;
+    let scratch = with_program("order");
+    let head_at = std::mem::offset_of!(ptally_wire::Header, head).to_string();
+    let places =
+        silently(recorder(&scratch, EXACT, &["./order", "in_step"]).env("HEAD_AT", head_at));
+    check(
+        &scratch,
+        "live",
+        &[("first_half", 0), ("second_half", 1 << 16)],
+    );
+    let halves = "select sum(peak) from heap_by_function where function like '%_half'";
+    assert_eq!(number(&scratch, halves), 1 << 16);
+    let places: u64 = places.parse().unwrap();
+    let clock = std::fs::read("/sys/devices/system/clocksource/clocksource0/current_clocksource");
+    if clock.is_ok_and(|name| name == b"tsc\n") {
+        assert!(places < EVENTS / 4, "{places} events took a place");
+    }
+}
+
+#[test]
 fn threads_that_forbid_themselves_the_clock_run_on() {
     let scratch = with_program("order");
     record(&scratch, &["./order", "without_clock"]);

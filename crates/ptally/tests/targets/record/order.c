@@ -9,7 +9,8 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-enum { RUNNERS = 12, LAPS = 5, BLOCKS = 3000, RACERS = 3, BURSTS = 400, BUSY_ROUNDS = 100000 };
+enum { RUNNERS = 12, LAPS = 5, BLOCKS = 3000, RACERS = 3, BURSTS = 400 };
+enum { BUSY_ROUNDS = 100000, STEPS = 5000 };
 
 static void *blocks[BLOCKS];
 static sem_t batons[RUNNERS];
@@ -78,6 +79,30 @@ static void *run_busily(void *unused) {
 /* Threads never pause, and only the order of their events shows that one large block was the most. */
 static void busy(void) { in_threads(RACERS, run_busily); }
 
+static void *run_in_step(void *baton) {
+    int index = (sem_t *)baton - batons;
+    for (int step = 0; step < STEPS; step++) {
+        sem_wait(baton);
+        free(blocks[0]);
+        blocks[0] = index == RACERS - 1 ? second_half() : first_half();
+        sem_post(&batons[(index + 1) % RACERS]);
+    }
+    return NULL;
+}
+
+/* Threads alternate at every block, on any number of cores. Prints the word at HEAD_AT in the ring. */
+static void in_step(void) {
+    char line[512];
+    for (int i = 0; i < RACERS; i++)
+        sem_init(&batons[i], 0, i == 0);
+    in_threads(RACERS, run_in_step);
+    FILE *maps = fopen("/proc/self/maps", "r");
+    while (fgets(line, sizeof line, maps) && !strstr(line, "ptally-ring")) {
+    }
+    const char *offset = getenv("HEAD_AT");
+    printf("%lu", *(unsigned long *)(strtoul(line, NULL, 16) + (offset ? atoi(offset) : 0)));
+}
+
 static void *run_without_clock(void *unused) {
     run_busily(unused);
     /* It fails where there is no such counter. */
@@ -111,6 +136,7 @@ int main(int argc, char **argv) {
     SCENARIO(relay)
     SCENARIO(race)
     SCENARIO(busy)
+    SCENARIO(in_step)
     SCENARIO(without_clock)
     SCENARIO(raw_fork_and_kill)
     return 2;
