@@ -16,6 +16,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
+use std::rc::Rc;
 
 /// The first of these spans may be start-up and the last clean-up, so both are left out.
 const SPANS: u64 = 10;
@@ -43,7 +44,8 @@ pub(crate) struct Search<'a> {
     /// A process whose interpreter freed everything at its end, and when it began to. What it held
     /// at its peak stands for what it never gave back.
     pub shutdown: Option<(Upid, u64)>,
-    /// A process, the time of one of its ledgers, and what its stacks had in use then.
+    /// A process, the time of one of its ledgers, and what its stacks had in use then, from the
+    /// reader that the search is run with.
     pub held: Option<(Upid, u64, &'a Ranking)>,
 }
 
@@ -68,7 +70,11 @@ impl Cause {
         // One stack may have several sites in turn, as when its code is compiled again.
         let rows = &self.blamed.stacks.rows;
         let own: FxHashSet<_> = rows.iter().map(|row| &row.stack.lines).collect();
-        let held = (held.rows.iter()).filter(|row| own.contains(&row.stack.lines));
+        // Few of those that are held even lead with the same line, which is quick to tell.
+        let first = |row: &StackRow| row.stack.lines.first().map(Rc::as_ptr);
+        let firsts: FxHashSet<_> = rows.iter().map(first).collect();
+        let held = (held.rows.iter())
+            .filter(|row| firsts.contains(&first(row)) && own.contains(&row.stack.lines));
         let held: Vec<_> = held.flat_map(|row| row.sites.iter().copied()).collect();
         let resident = held.iter().map(|site| site.1).fold(0, u64::saturating_add);
         let requested = self

@@ -79,7 +79,8 @@ pub(super) fn all(
         let causes = blame(&memory.ranking, LEAST_HELD.max(share));
         more.extend(causes.iter().map(|cause| first_touched(ledger, cause)));
     }
-    for ranking in held.into_iter().chain(of_large_row.filter(is_resident)) {
+    let rankings = held.into_iter().chain(of_large_row.filter(is_resident));
+    for ranking in rankings.filter(|ranking| ranking.total.value.unsigned_abs() >= LEAST_HELD) {
         let mut rows = ranking.rows.clone();
         rows.retain(|row| !row.sites.iter().any(|(site, _)| growing.contains(site)));
         let ranking = Ranking::of_rows(ranking.metric, rows);

@@ -7,6 +7,8 @@ use ptally_store::{
     Callsite, CallsiteId, Error, EventKind, Filter, Frame, FrameId, MappingId, Metric, Recording,
 };
 use rustc_hash::{FxHashMap, FxHashSet};
+use std::collections::VecDeque;
+use std::ops::Range;
 use std::rc::Rc;
 
 /// Wrappers are learnt from the stacks that allocate the most, and from no more than these.
@@ -23,8 +25,12 @@ pub struct Reader<'a> {
     modules: FxHashMap<MappingId, String>,
     wrappers: Option<Wrappers>,
     /// Where each frame's lines are in `frame_lines`.
-    frames: FxHashMap<FrameId, (u32, u32)>,
+    frames: FxHashMap<FrameId, Range<usize>>,
     frame_lines: Vec<Rc<Line>>,
+    /// The last stack, most of which the next one tends to share: its call sites from the root,
+    /// each with its number of lines, and those lines from the leaf.
+    last_path: Vec<(CallsiteId, usize)>,
+    last_lines: VecDeque<Rc<Line>>,
     /// Equal lines are one allocation, so they compare by address.
     lines: FxHashSet<Rc<Line>>,
 }
@@ -41,6 +47,8 @@ impl<'a> Reader<'a> {
             wrappers: None,
             frames: FxHashMap::default(),
             frame_lines: Vec::new(),
+            last_path: Vec::new(),
+            last_lines: VecDeque::new(),
             lines: FxHashSet::default(),
         }
     }
@@ -65,15 +73,23 @@ impl<'a> Reader<'a> {
 
     /// The stack that ends at `leaf`, as it is shown for `metric`.
     pub fn stack(&mut self, leaf: CallsiteId, metric: Metric) -> Result<Stack, Error> {
-        let lines = self.lines_of(leaf, usize::MAX)?;
-        if self.shows_all {
-            return Ok(Stack::whole(lines));
-        } else if metric.event() != EventKind::Heap {
-            return Ok(Stack::arranged(&lines, None));
-        } else if self.wrappers.is_none() {
+        self.prepare()?;
+        let is_of_heap = metric.event() == EventKind::Heap;
+        if is_of_heap && !self.shows_all && self.wrappers.is_none() {
             self.wrappers = Some(self.learn_wrappers()?);
         }
-        Ok(Stack::arranged(&lines, self.wrappers.as_ref()))
+        if self.is_for_few {
+            let frames = self.recording.stack(leaf)?;
+            let lines = frames.iter().flat_map(|frame| self.lines_in(frame));
+            self.last_lines = lines.map(Rc::new).collect();
+        } else {
+            self.move_to(leaf)?;
+        }
+        let lines = self.last_lines.make_contiguous();
+        Ok(match self.shows_all {
+            true => Stack::whole(lines.to_vec()),
+            false => Stack::arranged(lines, self.wrappers.as_ref().filter(|_| is_of_heap)),
+        })
     }
 
     fn learn_wrappers(&mut self) -> Result<Wrappers, Error> {
@@ -84,53 +100,82 @@ impl<'a> Reader<'a> {
         };
         for (leaf, amount) in stacks.into_iter().take(STACKS_LEARNT_FROM) {
             let size = amount.value / amount.count.max(1);
-            wrappers.learn(&self.lines_of(leaf, Wrappers::DEPTH)?, size.unsigned_abs());
+            let (mut lines, mut next) = (Vec::new(), Some(leaf));
+            for _ in 0..Wrappers::DEPTH {
+                let Some(callsite) = self.callsite(next) else {
+                    break;
+                };
+                let own = self.lines_of(callsite.frame)?;
+                lines.extend_from_slice(&self.frame_lines[own]);
+                next = callsite.parent;
+            }
+            wrappers.learn(&lines, size.unsigned_abs());
         }
         Ok(wrappers)
     }
 
-    /// The lines of the `depth` frames nearest to `leaf`.
-    fn lines_of(&mut self, leaf: CallsiteId, depth: usize) -> Result<Vec<Rc<Line>>, Error> {
+    fn prepare(&mut self) -> Result<(), Error> {
         if self.modules.is_empty() && self.callsites.is_empty() {
             let modules = self.recording.mappings()?.into_iter();
             self.modules = modules.map(|module| (module.id, module.name)).collect();
         }
-        let lines_in = |frame: &Frame| {
-            let module = frame.mapping.and_then(|id| self.modules.get(&id));
-            Line::all_of(frame, module.map_or("", String::as_str))
-        };
-        if self.is_for_few {
-            let frames = self.recording.stack(leaf)?;
-            return Ok(frames.iter().flat_map(lines_in).map(Rc::new).collect());
-        } else if self.callsites.is_empty() {
+        if self.callsites.is_empty() && !self.is_for_few {
             self.callsites = self.recording.callsites()?;
         }
-        let at = |id: CallsiteId| self.callsites.get(id.index());
-        let count = at(leaf).map_or(0, |leaf| depth.min(leaf.depth as usize + 1));
-        let mut lines = Vec::with_capacity(count.min(self.callsites.len()) * 2);
-        for callsite in std::iter::successors(at(leaf), |site| at(site.parent?)).take(depth) {
-            if let Some(&(start, end)) = self.frames.get(&callsite.frame) {
-                for line in &self.frame_lines[start as usize..end as usize] {
-                    lines.push(Rc::clone(line));
-                }
-                continue;
+        Ok(())
+    }
+
+    fn callsite(&self, id: Option<CallsiteId>) -> Option<Callsite> {
+        self.callsites.get(id?.index()).copied()
+    }
+
+    /// Makes the stack that ends at `leaf` the last one.
+    fn move_to(&mut self, leaf: CallsiteId) -> Result<(), Error> {
+        let (mut new, mut next) = (Vec::new(), self.callsite(Some(leaf)));
+        loop {
+            // A caller's id is below its callee's.
+            let is_left = |last: &mut (CallsiteId, usize)| next.is_none_or(|next| last.0 > next.id);
+            while let Some((_, count)) = self.last_path.pop_if(is_left) {
+                (0..count).for_each(|_| drop(self.last_lines.pop_front()));
             }
-            let shared = |line: Line| {
-                self.lines.get(&line).map(Rc::clone).unwrap_or_else(|| {
-                    let line = Rc::new(line);
-                    self.lines.insert(Rc::clone(&line));
-                    line
-                })
+            let shared = self.last_path.last().map(|last| last.0);
+            let Some(callsite) = next.filter(|next| Some(next.id) != shared) else {
+                break;
             };
-            let own = lines_in(&self.recording.frame(callsite.frame)?);
-            let start = self.frame_lines.len();
-            self.frame_lines.extend(own.into_iter().map(shared));
-            lines.extend_from_slice(&self.frame_lines[start..]);
-            (self.frames).insert(
-                callsite.frame,
-                (start as u32, self.frame_lines.len() as u32),
-            );
+            new.push(callsite);
+            next = self.callsite(callsite.parent);
         }
-        Ok(lines)
+        for callsite in new.into_iter().rev() {
+            let own = self.lines_of(callsite.frame)?;
+            self.last_path.push((callsite.id, own.len()));
+            for line in self.frame_lines[own].iter().rev() {
+                self.last_lines.push_front(Rc::clone(line));
+            }
+        }
+        Ok(())
+    }
+
+    /// Where the lines of `frame` are in `frame_lines`.
+    fn lines_of(&mut self, frame: FrameId) -> Result<Range<usize>, Error> {
+        if let Some(known) = self.frames.get(&frame) {
+            return Ok(known.clone());
+        }
+        let start = self.frame_lines.len();
+        for line in self.lines_in(&self.recording.frame(frame)?) {
+            let line = self.lines.get(&line).cloned().unwrap_or_else(|| {
+                let line = Rc::new(line);
+                self.lines.insert(Rc::clone(&line));
+                line
+            });
+            self.frame_lines.push(line);
+        }
+        let own = start..self.frame_lines.len();
+        self.frames.insert(frame, own.clone());
+        Ok(own)
+    }
+
+    fn lines_in(&self, frame: &Frame) -> Vec<Line> {
+        let module = frame.mapping.and_then(|id| self.modules.get(&id));
+        Line::all_of(frame, module.map_or("", String::as_str))
     }
 }

@@ -161,7 +161,8 @@ impl Stack {
         for line in lines[1..].iter().filter(|line| is_shown(line)) {
             let last = &shown[shown.len() - 1];
             // Recursion, and a run of bare addresses, say nothing that their first line does not.
-            if line.function() != last.function() && (line.is_named || last.is_named) {
+            let is_other = line.name != last.name || line.function() != last.function();
+            if is_other && (line.is_named || last.is_named) {
                 shown.push(Rc::clone(line));
             }
         }
