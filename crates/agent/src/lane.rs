@@ -77,16 +77,16 @@ impl Writer {
         }
         compiler_fence(SeqCst);
         let has_turn = self.has_turn(session) || self.join_turn(session);
-        let is_sent = if has_turn
-            && let Some(entry) = Entry::Block(event).encode()
+        let entry = Entry::Block(event).encode().filter(|_| has_turn);
+        let is_sent = if let Some(entry) = entry
             && (self.position.get() < self.limit.get() || self.make_room(session))
         {
             self.append_event(entry);
             true
         } else {
             let end = session.send_message(event.encode(sender));
-            if has_turn && self.is_shared.get() {
-                // Its lane is full, most likely. To go on in the ring would end the others' turns.
+            if entry.is_some() && has_company(session) {
+                // Its lane is full. To go on in the ring would end the others' turns.
                 own_stack::run(move || session.ring.wait_until_read(end));
             }
             if self.waited.get() < WAIT && !self.has_ended_sharing(session, end) {
@@ -146,7 +146,7 @@ impl Writer {
     }
 
     /// Starts a new turn in the lane, or wakes the recorder as each half fills. Returns false if
-    /// the lane is full: the ring then takes over, and knows how to wait.
+    /// the lane is full. A thread that is alone then goes on in the ring, which knows how to wait.
     #[cold]
     fn make_room(&self, session: Session) -> bool {
         let Some(Lane { ends, cells }) = self.lane.get() else {
@@ -158,7 +158,7 @@ impl Writer {
             session.ring.wake_recorder();
         }
         if backlog >= capacity - 4 {
-            if !self.is_shared.get() {
+            if !has_company(session) {
                 self.rest();
             }
             return false;
@@ -281,6 +281,12 @@ impl Writer {
 #[inline(always)]
 fn can_share(session: Session) -> bool {
     session.ring.header.has_clock.load(Relaxed) != 0
+}
+
+/// Whether other threads are likely to have lanes, which are taken from the first on.
+#[inline(always)]
+fn has_company(session: Session) -> bool {
+    session.ring.header.lanes[1].owner.load(Relaxed) != 0
 }
 
 /// For a thread that is about to forbid itself to read the clock. Those that it starts inherit that.
