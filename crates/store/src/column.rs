@@ -32,15 +32,18 @@ pub(crate) fn pack(numbers: impl Iterator<Item = i64>, wide: &mut Vec<u8>) -> St
 }
 
 /// Each number, or `None` for one that `wide` lacks.
+#[inline]
 pub(crate) fn unpack(text: &str, wide: &[u8]) -> impl Iterator<Item = Option<i64>> {
     text.chars().map(|character| match u32::from(character) {
         code @ ..WIDE => Some(i64::from(code) - 1),
-        code => {
-            let rest = wide.get((code - WIDE) as usize..)?;
-            let end = (rest.iter().take(WIDEST + 1)).position(|&byte| byte == b' ')?;
-            str::from_utf8(&rest[..end]).ok()?.parse().ok()
-        }
+        code => first_of(wide.get((code - WIDE) as usize..)?),
     })
+}
+
+#[inline(never)]
+fn first_of(wide: &[u8]) -> Option<i64> {
+    let end = (wide.iter().take(WIDEST + 1)).position(|&byte| byte == b' ')?;
+    str::from_utf8(&wide[..end]).ok()?.parse().ok()
 }
 
 /// `sql` with each `{COLUMN INDEX}` replaced by what reads that number.

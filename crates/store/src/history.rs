@@ -45,12 +45,14 @@ pub(crate) fn write(db: &Connection, batch: &Batch) -> Result<(), Error> {
     Ok(())
 }
 
+#[inline(always)]
 fn heap_change(ts: u64, numbers: &[i64; 11]) -> Result<HeapChange, Error> {
-    let [allocated, freed, ended] = [0, 1, 2].map(|nth| Blocks {
+    let blocks = |nth: usize| Blocks {
         size: numbers[1 + 2 * nth],
         count: numbers[2 + 2 * nth],
         variance: real(numbers[8 + nth]),
-    });
+    };
+    let (allocated, freed, ended) = (blocks(0), blocks(1), blocks(2));
     Ok(HeapChange {
         ts,
         site: id_of(numbers[0])?,
@@ -94,7 +96,10 @@ impl Recording {
     ) -> Result<(), Error> {
         HEAP_CHANGES.each(self.tables(), clause, bounds(times), |keys, rows| {
             let ts = unsigned(keys, 0)?;
-            (rows.iter()).try_for_each(|numbers| heap_change(ts, numbers).map(&mut visit))
+            for numbers in rows {
+                visit(heap_change(ts, numbers)?);
+            }
+            Ok(())
         })
     }
 

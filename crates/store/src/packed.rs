@@ -100,6 +100,7 @@ pub(crate) fn damaged(table: &str) -> Error {
 }
 
 /// A number that is a key of some table.
+#[inline]
 pub(crate) fn id_of<T: From<u32>>(number: i64) -> Result<T, Error> {
     let id = u32::try_from(number).map_err(|_| Error::Damaged(format!("{number} is no id")));
     id.map(T::from)

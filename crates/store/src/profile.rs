@@ -54,9 +54,12 @@ pub(crate) struct HeapTotals {
 type Amounts = Vec<Amount>;
 
 /// `totals` stay empty until there is something to add.
+#[inline]
 fn add(totals: &mut Amounts, sites: &Sites, site: SiteId, amount: Amount) {
     if let Some(index) = sites.index_of(site) {
-        totals.resize(sites.all().len(), Amount::default());
+        if totals.is_empty() {
+            totals.resize(sites.all().len(), Amount::default());
+        }
         totals[index] += amount;
     }
 }
