@@ -85,7 +85,7 @@ impl Writer {
             true
         } else {
             let end = session.send_message(event.encode(sender));
-            if entry.is_some() && has_company(session) {
+            if entry.is_some() && self.turn.get() != 0 {
                 // Its lane is full. To go on in the ring would end the others' turns.
                 own_stack::run(move || session.ring.wait_until_read(end));
             }
@@ -158,7 +158,8 @@ impl Writer {
             session.ring.wake_recorder();
         }
         if backlog >= capacity - 4 {
-            if !has_company(session) {
+            // Only a stray write makes it more than full, and no wait would mend that.
+            if backlog > capacity || !has_company(session) {
                 self.rest();
             }
             return false;

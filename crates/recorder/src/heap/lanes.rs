@@ -31,9 +31,14 @@ impl Lane {
         &self.cells[position as usize & (self.cells.len() - 1)]
     }
 
+    /// The head that the lane shows, unless a stray write has made it an impossible one.
+    fn shown_head(&self) -> Option<u64> {
+        let head = self.ends.head.0.load(Acquire);
+        (head.wrapping_sub(self.tail) <= self.cells.len() as u64).then_some(head)
+    }
+
     fn load_head(&mut self) {
-        let most = self.tail + self.cells.len() as u64;
-        self.head = self.ends.head.0.load(Acquire).clamp(self.tail, most);
+        self.head = self.shown_head().unwrap_or(self.head);
     }
 
     /// The turn of the next block, if there is one.
@@ -174,11 +179,14 @@ impl Lanes {
         self.all.iter().map(|lane| lane.lost).sum()
     }
 
-    /// Counts as lost the events of turns that the ring, which ended at `head`, never came to.
+    /// Counts as lost the events of turns that the ring, which ended at `head`, never came to,
+    /// and all that may be in a lane whose head was overwritten.
     pub fn give_up(&mut self, head: u64) {
         for lane in &mut self.all {
             if lane.next_turn().is_some_and(|turn| turn > head) {
                 lane.lost += lane.head - lane.tail;
+            } else if lane.shown_head().is_none() {
+                lane.lost += lane.cells.len() as u64;
             }
         }
     }
