@@ -45,6 +45,14 @@ fn node_22_and_24_agree_with_v8() {
 }
 
 #[test]
+#[ignore = "scripts/test-conda runs it"]
+fn the_large_pages_that_node_26_pools_are_found() {
+    let mut command = Command::new(conda("nodes/26/bin/node"));
+    command.args(["--expose-gc", "--no-memory-reducer"]);
+    Explained::start(command.arg(target_source("held_objects.js"))).assert_unexplained_within(1);
+}
+
+#[test]
 fn a_workers_heap_is_counted_too() {
     let node = check(Path::new("node"), &["worker"]);
     assert!(node.count("isolate", "isolate 2") > 0);

@@ -109,6 +109,8 @@ impl PageReader<'_> {
         let range = self.process.mapped(start, size)?;
         let holder = match (record[layout.heap], record[layout.owner]) {
             (0, 0) if !self.process.region_at(start)?.protection.write => Holder::ReadOnly,
+            // From V8 14 the pool takes a large page's reservation out of its record.
+            (1.., 0) if address != start && record[..3] == [0; 3] => Holder::Pool,
             (_, 0) => self.reserved(start, record).map(|_| Holder::Pool)?,
             (heap, owner) => {
                 let [vtable, its_heap, id, committed] = self.process.record(Address(owner))?;
