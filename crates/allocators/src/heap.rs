@@ -10,6 +10,8 @@ pub(crate) struct Heap<'a, S> {
     sink: S,
     report: Report,
     has_spans: bool,
+    /// The bytes given to [`Self::unknown`] and not yet reported.
+    unknown: u64,
 }
 
 impl<S> Deref for Heap<'_, S> {
@@ -33,6 +35,7 @@ impl<'a, S: Sink> Heap<'a, S> {
             sink,
             report: Report::default(),
             has_spans: false,
+            unknown: 0,
         }
     }
 
@@ -44,8 +47,32 @@ impl<'a, S: Sink> Heap<'a, S> {
     pub fn run(&mut self, walker: impl FnOnce(&Process, &mut Self)) {
         self.process.forget_obstacles();
         walker(self.process, self);
-        self.has_spans = false;
+        if std::mem::take(&mut self.has_spans) && self.process.has_swap() {
+            self.allow_for_swap();
+        }
         self.sink.finish(std::mem::take(&mut self.report));
+    }
+
+    fn allow_for_swap(&mut self) {
+        if self.process.met_swap() && self.process.wants_blocks() {
+            // A counter is of all blocks, so those that were read do not add up to it.
+            self.report.counter.take_if(|_| self.report.has_gaps);
+            self.note(format!(
+                "{}: pages in swap are not read, so the blocks that they describe are missing, and \
+                 a freed block in a cache may count as live",
+                self.report.name
+            ));
+        }
+    }
+
+    /// Says whether blocks may be missing that lie in no span, and so cannot be counted.
+    pub fn report_gaps_if(&mut self, may_have_gaps: bool) {
+        self.report.has_gaps |= may_have_gaps;
+    }
+
+    /// Leaves `range` unsplit. [`Self::skipped`] then counts it too.
+    pub fn unknown(&mut self, range: Range<Address>) {
+        self.unknown += range.end - range.start;
     }
 
     /// As [`Sink::span`], unless `range` is empty.
@@ -74,6 +101,7 @@ impl<'a, S: Sink> Heap<'a, S> {
 
     /// Says how many bytes the walk could not tell the use of, if any.
     pub fn skipped(&mut self, bytes: u64) {
+        let bytes = bytes + std::mem::take(&mut self.unknown);
         if bytes > 0 {
             self.report.has_gaps = true;
             let cause = self.process.obstacle("its records of them do not add up");

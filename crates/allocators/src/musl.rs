@@ -3,7 +3,7 @@
 //! Blocks are slots in groups of up to 32. Each group has a record, and the records fill a list of
 //! pages that all begin with one secret. A small group lies in a slot of a larger one.
 
-use crate::scan::set_words;
+use crate::scan::{resident_boundaries, set_words};
 use crate::{Heap, Sink};
 use ptally_process::{Address, Process, Runs, pthreads};
 use std::ops::Range;
@@ -29,7 +29,11 @@ const SLOT_UNITS: [u32; 48] = [
 ];
 
 pub(super) fn walk(process: &Process, heap: &mut Heap<impl Sink>) {
-    let Some(areas) = find_areas(process) else {
+    let areas = match process.has_swap() {
+        true => find_loose_areas(process),
+        false => find_areas(process),
+    };
+    let Some(areas) = areas else {
         return;
     };
     heap.identify("musl malloc");
@@ -84,6 +88,24 @@ fn find_areas(process: &Process) -> Option<Vec<Address>> {
             .filter(|&next| is_area(next, secret) && seen.insert(next))
     };
     Some(std::iter::successors(Some(first), next).collect())
+}
+
+/// The same by their headers alone, since swap may hide the context or cut the list.
+fn find_loose_areas(process: &Process) -> Option<Vec<Address>> {
+    pthreads::musl_libc(process)?;
+    let with_secret = |area: Address| {
+        let [secret, next, count] = process.record(area)?;
+        let is_area = count == RECORDS_PER_AREA && next.is_multiple_of(AREA) && secret >> 32 != 0;
+        is_area.then_some((secret, area))
+    };
+    let mut found: Vec<_> = resident_boundaries(process, AREA)
+        .filter_map(with_secret)
+        .collect();
+    found.sort_unstable();
+    let alike = found
+        .chunk_by(|a, b| a.0 == b.0)
+        .max_by_key(|alike| alike.len())?;
+    Some(alike.iter().map(|&(_, area)| area).collect())
 }
 
 struct Group {

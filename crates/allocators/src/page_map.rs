@@ -3,7 +3,7 @@
 //! Both keep the entries of a record's first and last page current. Those between may be anything.
 
 use super::scan;
-use ptally_process::{Address, Process};
+use ptally_process::{Address, Process, Runs};
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
@@ -29,6 +29,25 @@ pub(super) struct Leaf<R> {
     pub records: Vec<R>,
     /// The allocator's pages whose records kept changing.
     pub torn: Vec<Range<Address>>,
+}
+
+impl<R: Record> Leaf<R> {
+    /// Adds records that were found without the map, but for those that overlap another.
+    pub fn add(&mut self, mut found: Vec<R>) {
+        let pages_of = |records: &[R]| -> Runs { records.iter().map(R::pages).collect() };
+        let (known, mut reached) = (pages_of(&self.records), Address::NULL);
+        found.sort_unstable_by_key(|record| record.pages().start);
+        for record in found {
+            let pages = record.pages();
+            if pages.start >= reached && known.bytes_in(pages.clone()) == 0 {
+                reached = pages.end;
+                self.records.push(record);
+            }
+        }
+        (self.records).sort_unstable_by_key(|record| record.pages().start);
+        let all = pages_of(&self.records);
+        self.torn = (self.torn.iter().flat_map(|range| all.gaps(range.clone()))).collect();
+    }
 }
 
 impl PageMap {
@@ -111,6 +130,20 @@ impl PageMap {
             reached = leaf.records.last().map_or(reached, |last| last.pages().end);
             visit(leaf);
         }
+    }
+
+    /// All leaves as one.
+    pub fn whole<R: Record>(
+        &self,
+        process: &Process,
+        read: impl Fn(Address) -> Option<R>,
+    ) -> Leaf<R> {
+        let (mut records, mut torn) = (Vec::new(), Vec::new());
+        self.walk(process, read, |leaf| {
+            records.extend(leaf.records);
+            torn.extend(leaf.torn);
+        });
+        Leaf { records, torn }
     }
 
     /// The runs of pages in `range` that have the same entry, which is not empty.

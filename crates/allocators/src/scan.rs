@@ -6,7 +6,7 @@ use std::ops::Range;
 
 /// The resident parts of `range`. Unlike [`Process::resident`], they include the pages that a
 /// running process touched after its totals were read.
-fn present<'p>(
+pub(super) fn present<'p>(
     process: &'p Process,
     range: Range<Address>,
 ) -> impl Iterator<Item = Range<Address>> + use<'p> {

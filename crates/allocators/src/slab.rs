@@ -12,6 +12,8 @@ pub(super) enum Use {
     Free,
     /// The allocator took it for a table of its own.
     Table,
+    /// What would tell is in swap.
+    Unknown,
 }
 
 /// Addresses in blocks that look live to their slab, but that a cache holds.
@@ -80,7 +82,7 @@ impl Slab {
     }
 
     pub fn has_live_blocks(&self) -> bool {
-        self.blocks.contains(&Use::Live)
+        self.blocks.contains(&Use::Live) || self.blocks.contains(&Use::Unknown)
     }
 
     /// Marks the blocks of a list that is linked through their first words, and counts them.
@@ -100,6 +102,48 @@ impl Slab {
             link = process.address(link)?;
         }
         Some(count)
+    }
+
+    /// Marks the rest of the lists that swap has cut, which hold `free` blocks in all. A member is
+    /// known by its link to another block. If more have one than are free, none can be told.
+    pub fn mark_by_links(&mut self, process: &Process, free: u64) -> Option<()> {
+        /// The last member of each list has no link.
+        const MOST_LISTS: u64 = 3;
+        let (range, size) = (self.start..self.end(), self.block_size);
+        (process.has_swap() && process.meets_swap(range.clone())).then_some(())?;
+        let (mut linked, mut hidden) = (Vec::new(), 0);
+        for (index, start) in range.every(size).enumerate() {
+            match process.address(start) {
+                _ if self.blocks[index] != Use::Live => {}
+                None => (self.blocks[index], hidden) = (Use::Unknown, hidden + 1),
+                Some(link) if range.contains(&link) && (link - self.start).is_multiple_of(size) => {
+                    linked.push(index);
+                    let is_last = process.address(link) == Some(Address::NULL);
+                    linked.extend(is_last.then_some(((link - self.start) / size) as usize));
+                }
+                Some(_) => {}
+            }
+        }
+        linked.retain(|&index| self.blocks[index] == Use::Live);
+        let marked = self.blocks.iter().filter(|&&block| block == Use::Free);
+        let found = (marked.count() + linked.len()) as u64;
+        let what = if found <= free {
+            Use::Free
+        } else {
+            Use::Unknown
+        };
+        linked.iter().for_each(|&index| self.blocks[index] = what);
+        (found + hidden + MOST_LISTS >= free).then_some(())
+    }
+
+    /// Makes unknown the live blocks at the addresses for which `is_doubtful` holds.
+    pub fn doubt(&mut self, is_doubtful: impl Fn(Address) -> bool) {
+        let starts = (self.start..self.end()).every(self.block_size);
+        for (block, start) in self.blocks.iter_mut().zip(starts) {
+            if *block == Use::Live && is_doubtful(start) {
+                *block = Use::Unknown;
+            }
+        }
     }
 
     /// Gives the live blocks that hold a mark that mark's use.
@@ -123,6 +167,7 @@ impl Slab {
                     .for_each(|block| heap.live(block..block + self.block_size)),
                 Use::Cached => heap.cached(range),
                 Use::Free => heap.free(range),
+                Use::Unknown => heap.unknown(range),
                 Use::Table => {
                     self.table_bytes += range.size();
                     heap.metadata(range);

@@ -90,6 +90,13 @@ impl FakeTarget {
         self
     }
 
+    /// Moves the pages of `range` to swap. Nothing may be written afterwards.
+    pub fn swap_out(&mut self, range: Range<u64>) -> &mut Self {
+        self.pages.retain(|page, _| !range.contains(&(page * PAGE)));
+        swap_out(&mut self.snapshot, &Runs::from_iter([Range::of(range)]));
+        self
+    }
+
     /// Stores `bytes` at `address`.
     pub fn write(&mut self, address: u64, bytes: &[u8]) -> &mut Self {
         self.touch(address..address + bytes.len() as u64);
@@ -128,5 +135,61 @@ impl Target for FakeTarget {
 
     fn modules(&self) -> Option<Vec<Module>> {
         Some(self.modules.clone())
+    }
+}
+
+/// Another target, as if some of its pages were in swap. Reading one of those panics.
+pub struct Swapped<'a> {
+    target: &'a dyn Target,
+    snapshot: Snapshot,
+    pages: &'a Runs,
+}
+
+impl<'a> Swapped<'a> {
+    /// Takes the resident ones of `pages` for swapped.
+    pub fn new(target: &'a dyn Target, pages: &'a Runs) -> Self {
+        let mut snapshot = target.snapshot().clone();
+        swap_out(&mut snapshot, pages);
+        Self {
+            target,
+            snapshot,
+            pages,
+        }
+    }
+}
+
+impl Target for Swapped<'_> {
+    fn snapshot(&self) -> &Snapshot {
+        &self.snapshot
+    }
+
+    fn read_memory(&self, address: Address, buffer: &mut [u8]) -> bool {
+        let swapped = self.pages.bytes_in(address..address + buffer.len() as u64);
+        assert_eq!(swapped, 0, "a source read a page in swap");
+        self.target.read_memory(address, buffer)
+    }
+
+    fn read_file(&self, region: &Region, offset: u64, buffer: &mut [u8]) -> bool {
+        self.target.read_file(region, offset, buffer)
+    }
+}
+
+fn swap_out(snapshot: &mut Snapshot, pages: &Runs) {
+    let all = snapshot.pages.get_or_insert_default();
+    let gone: Runs = (pages.iter().flat_map(|run| all.resident.within(run))).collect();
+    all.resident = (all.resident.iter().flat_map(|run| gone.gaps(run))).collect();
+    all.swapped = all.swapped.iter().chain(gone.iter()).collect();
+    for region in &mut snapshot.regions {
+        let bytes = gone.bytes_in(region.range()).min(region.resident);
+        region.swapped += bytes;
+        region.resident -= bytes;
+        region.private = region.private.map(|own| own.saturating_sub(bytes));
+        for part in [
+            &mut region.anonymous,
+            &mut region.dirty,
+            &mut region.proportional,
+        ] {
+            *part = part.saturating_sub(bytes);
+        }
     }
 }

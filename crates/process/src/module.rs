@@ -3,7 +3,7 @@
 //! Reading the image rather than the file by its path works for deleted files and in other mount
 //! namespaces, and touches only the few pages that a hash lookup needs.
 
-use crate::{Address, Process, Region};
+use crate::{Address, AddressRange, Process, Region};
 use std::cell::OnceCell;
 use std::ops::Range;
 
@@ -193,8 +193,26 @@ impl Module {
         Some(start..start.saturating_add(size))
     }
 
+    /// The loader has written to the dynamic section, so its page may be in swap.
+    fn dynamic_in_file(&self, process: &Process) -> Option<Vec<u64>> {
+        const LONGEST: u64 = 64 << 10;
+        let region = process
+            .region_at(self.dynamic.start)
+            .filter(|r| r.is_file())?;
+        let offset = region
+            .offset
+            .checked_add(self.dynamic.start - region.start)?;
+        let mut words = vec![[0; 8]; (self.dynamic.size().min(LONGEST) / 8) as usize];
+        (process
+            .target()
+            .read_file(region, offset, words.as_flattened_mut()))
+        .then(|| words.into_iter().map(u64::from_le_bytes).collect())
+    }
+
     fn read_tables(&self, process: &Process) -> Tables {
-        let words = process.words(self.dynamic.clone()).unwrap_or_default();
+        let words = (process.words(self.dynamic.clone()))
+            .or_else(|| self.dynamic_in_file(process))
+            .unwrap_or_default();
         let entries = words.as_chunks::<2>().0;
         // glibc relocates these entries in place; musl does not.
         let address_of = |wanted| {

@@ -1,6 +1,6 @@
 //! How sources look at a target: its map, its modules, and reads that fault nothing in.
 
-use crate::memory::Memory;
+use crate::memory::{Memory, Obstacles};
 use crate::module::{self, Module};
 use crate::pthreads::{self, Descriptor};
 use crate::{Address, AddressRange, Region, Runs, Snapshot, Target, Thread};
@@ -20,6 +20,7 @@ pub struct Process<'a> {
     modules: OnceCell<Vec<Module>>,
     descriptors: OnceCell<Vec<Descriptor>>,
     wants_blocks: bool,
+    has_swap: bool,
 }
 
 impl<'a> Process<'a> {
@@ -35,6 +36,7 @@ impl<'a> Process<'a> {
             modules: OnceCell::new(),
             descriptors: OnceCell::new(),
             wants_blocks,
+            has_swap: snapshot.regions.iter().any(|region| region.swapped > 0),
         }
     }
 
@@ -103,6 +105,36 @@ impl<'a> Process<'a> {
     /// How many bytes of `range` count towards RSS.
     pub fn resident_bytes(&self, range: Range<Address>) -> u64 {
         self.resident.bytes_in(range)
+    }
+
+    /// Whether the kernel counts any of its pages as swapped.
+    #[inline]
+    pub fn has_swap(&self) -> bool {
+        self.has_swap
+    }
+
+    /// The parts of `range` that are in swap.
+    pub fn swapped_in(&self, range: Range<Address>) -> impl Iterator<Item = Range<Address>> {
+        (self.snapshot.pages.iter()).flat_map(move |pages| pages.swapped.within(range.clone()))
+    }
+
+    /// Whether the page of `address` is in swap.
+    pub fn is_swapped(&self, address: Address) -> bool {
+        (self.snapshot.pages.as_ref()).is_some_and(|pages| pages.swapped.run_at(address).is_some())
+    }
+
+    /// Whether a part of `range` is in swap. That then counts as met, as it would for a read.
+    pub fn meets_swap(&self, range: Range<Address>) -> bool {
+        let first = self.swapped_in(range).next();
+        let (obstacles, swapped) = (&self.memory.obstacles, true);
+        first
+            .inspect(|_| obstacles.update(|met| Obstacles { swapped, ..met }))
+            .is_some()
+    }
+
+    /// Whether the current source has asked for a page in swap.
+    pub fn met_swap(&self) -> bool {
+        self.memory.obstacles.get().swapped
     }
 
     /// The resident pages that other processes map too. Giving one up frees no memory.

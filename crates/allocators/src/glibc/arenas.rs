@@ -16,10 +16,11 @@ const FLAGS: u64 = 4;
 const NONCONTIGUOUS: u32 = 2;
 const MOST_ARENAS: usize = 1 << 14;
 /// A thread arena's heaps are aligned to their size: the default, then with 2 MiB and 1 GiB pages.
-const HEAP_SIZES: [u64; 3] = [64 << 20, SMALLEST_HEAP, 4 << 30];
+const HEAP_SIZES: [u64; 3] = [USUAL_HEAP, SMALLEST_HEAP, 4 << 30];
+pub(super) const USUAL_HEAP: u64 = 64 << 20;
 const SMALLEST_HEAP: u64 = 8 << 20;
 /// What a heap has before its arena.
-const LARGEST_HEADER: u64 = 64;
+pub(super) const LARGEST_HEADER: u64 = 64;
 const DEFAULT_MMAP_MAX: u32 = 65536;
 
 /// All of malloc's state.
@@ -53,6 +54,19 @@ pub(super) struct Arena {
     /// Where the arena keeps `top`.
     top_at: Address,
     pub system_bytes: u64,
+}
+
+impl Arena {
+    /// An arena whose own record could not be read.
+    pub fn of_segments(segments: Vec<Segment>) -> Self {
+        Self {
+            system_bytes: segments.iter().map(|s| s.chunks.size()).sum(),
+            segments,
+            fastbins: Vec::new(),
+            top: Address::NULL,
+            top_at: Address::NULL,
+        }
+    }
 }
 
 /// A stretch of back-to-back chunks.
@@ -117,21 +131,38 @@ impl Malloc {
             main.system_bytes.saturating_sub(by_brk)
         };
         Some(Self {
-            arenas,
-            mapped: parameters.map(|(totals, ..)| totals),
-            count_at: parameters.map(|(.., at)| at),
-            drifts,
-            huge_page: parameters.and_then(|(.., at)| huge_page_size(process, at)),
-            tuning: parameters.and_then(|(.., at)| Tuning::read(process, at)),
             strayed,
+            ..Self::new(process, arenas, parameters, drifts)
         })
+    }
+
+    /// With `arenas` that were found without their ring, and so without a clue to the release.
+    pub fn of_arenas(process: &Process, arenas: Vec<Arena>) -> Self {
+        let data = pthreads::libc(process).and_then(|libc| pthreads::libc_data(libc).next());
+        let parameters =
+            data.and_then(|data| parameters(process, data.start.align_up(8)..data.end, None, true));
+        Self::new(process, arenas, parameters, true)
+    }
+
+    fn new(process: &Process, arenas: Vec<Arena>, found: Option<Parameters>, drifts: bool) -> Self {
+        Self {
+            arenas,
+            mapped: found.map(|(totals, ..)| totals),
+            count_at: found.map(|(.., at)| at),
+            drifts,
+            huge_page: found.and_then(|(.., at)| huge_page_size(process, at)),
+            tuning: found.and_then(|(.., at)| Tuning::read(process, at)),
+            strayed: 0,
+        }
     }
 
     /// Reads the tops and the count of mapped chunks again, so that any change in them is seen.
     pub fn look_for_change(&self, process: &Process) {
         process.refresh();
         let now = self.count_at.and_then(|at| process.u32(at));
-        let has_moved = |arena: &Arena| process.address(arena.top_at) != Some(arena.top);
+        let has_moved = |arena: &Arena| {
+            !arena.top_at.is_null() && process.address(arena.top_at) != Some(arena.top)
+        };
         if now.map(u64::from) != self.mapped.map(|totals| totals.count)
             || self.arenas.iter().any(has_moved)
         {
@@ -278,15 +309,17 @@ fn brk_segment(
     })
 }
 
+/// The totals in `mp_`, the start of the `brk` heap, and the address of its ints.
+type Parameters = (MappedTotals, Option<Address>, Address);
+
 /// Finds `mp_` by the part that all releases share: four ints (mapped chunks, their limit, their
-/// most, a flag), mapped bytes and their most, and then the start of the `brk` heap. Returns the
-/// totals, that start, and the address of the ints.
+/// most, a flag), mapped bytes and their most, and then the start of the `brk` heap.
 fn parameters(
     process: &Process,
     data: Range<Address>,
     start: Option<Address>,
     drifts: bool,
-) -> Option<(MappedTotals, Option<Address>, Address)> {
+) -> Option<Parameters> {
     let page = process.page_size();
     let unit = if drifts { HEADER } else { page };
     let read = |at: Address| {

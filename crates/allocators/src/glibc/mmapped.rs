@@ -74,11 +74,12 @@ pub(super) fn find(
             },
         );
     }
-    if !malloc
-        .mapped
-        .is_some_and(|expected| reconcile(&mut found, expected, drift))
-        && !found.is_empty()
-    {
+    let is_proven = match malloc.mapped {
+        Some(expected) => reconcile(&mut found, expected, drift),
+        // With the totals in swap, the headers are all the evidence that there is.
+        None => process.has_swap() && process.met_swap(),
+    };
+    if !is_proven && !found.is_empty() {
         malloc.look_for_change(process);
         let cause = process.obstacle(match malloc.mapped {
             Some(_) => "more pages look like them than malloc counts",

@@ -6,12 +6,14 @@
 mod advice;
 mod arenas;
 mod caches;
+mod chain;
 mod chunk_set;
 mod chunks;
 mod fastbins;
 mod link_counts;
 mod mmapped;
 mod survey;
+mod swapped;
 mod tuning;
 mod walk;
 
@@ -19,11 +21,16 @@ use crate::{Heap, Sink};
 use arenas::Malloc;
 use caches::Caches;
 use ptally_process::{AddressRange, Counter, Process, Term};
+use swapped::LooseLinks;
 use tuning::Tunable;
 use walk::{Sums, Walk};
 
 pub(super) fn walk(process: &Process, heap: &mut Heap<impl Sink>) {
-    let Some(mut malloc) = Malloc::find(process) else {
+    let mut found = Malloc::find(process);
+    if process.has_swap() && process.met_swap() {
+        found = swapped::find_arenas(process).or(found);
+    }
+    let Some(mut malloc) = found else {
         return;
     };
     heap.identify("glibc malloc");
@@ -46,6 +53,7 @@ pub(super) fn walk(process: &Process, heap: &mut Heap<impl Sink>) {
     }
 
     let caches = Caches::read(process, &malloc);
+    let loose_links = LooseLinks::if_needed(process, &malloc);
     let mut sums = Sums::default();
     let mut free_by_arena = Vec::new();
     for arena in &malloc.arenas {
@@ -55,6 +63,7 @@ pub(super) fn walk(process: &Process, heap: &mut Heap<impl Sink>) {
                 process,
                 heap,
                 caches: &caches,
+                loose_links: loose_links.as_ref(),
                 huge_page: malloc.huge_page,
                 segment,
                 sums: &mut sums,
@@ -83,7 +92,7 @@ pub(super) fn walk(process: &Process, heap: &mut Heap<impl Sink>) {
     let drift = (malloc.mapped)
         .filter(|all| malloc.drifts && all.count == mapped.len() as u64)
         .map_or(0, |all| all.bytes.saturating_sub(mapped_bytes));
-    heap.counter(Counter {
+    let counter = Counter {
         name: "mallinfo2 (uordblks + hblkhd)".to_owned(),
         value: Some(in_arenas.saturating_add(in_mappings)),
         terms: vec![
@@ -96,7 +105,10 @@ pub(super) fn walk(process: &Process, heap: &mut Heap<impl Sink>) {
             Term::plus("taken with sbrk by other code", sums.foreign),
             Term::plus("gained by the counter at each mremap", drift),
         ],
-    });
+    };
+    if loose_links.is_none() {
+        heap.counter(counter);
+    }
     advice::advise(process, heap, &malloc, &sums, free_by_arena);
     heap.without_huge_pages(
         (malloc.huge_page).map(|_| Tunable::set(process, &[Tunable::HUGETLB], 0)),

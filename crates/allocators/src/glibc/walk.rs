@@ -4,10 +4,12 @@ mod replay;
 
 use super::arenas::{Kind, Segment};
 use super::caches::Caches;
+use super::chain::Chain;
 use super::chunks::{
     ALIGNMENT, FLAGS, HEADER, PREVIOUS_IN_USE, SIZE_FIELD, SMALLEST_CHUNK, Step, impossible_bits,
     step,
 };
+use super::swapped::{self, LooseLinks};
 use super::tuning::DEFAULT_THRESHOLD;
 use crate::{BlockState, Heap, PackedBlock, Sink};
 use ptally_process::{Address, AddressRange, Process};
@@ -18,8 +20,6 @@ const LARGEST_ON_A_PAGE: u64 = 4096;
 /// A free chunk keeps its header and two links; a large one has two more.
 const FREE_HEADER: u64 = 32;
 const LARGE_FREE_HEADER: u64 = 48;
-/// So many sound chunks in a row show that a walk is back on the chain.
-const CHUNKS_TO_TRUST: usize = 24;
 /// Bounds the search for the chain in a heap of garbage.
 const MOST_ATTEMPTS: u64 = 1 << 18;
 
@@ -66,12 +66,21 @@ pub(super) struct Walk<'w, 'h, S> {
     pub process: &'w Process<'w>,
     pub heap: &'w mut Heap<'h, S>,
     pub caches: &'w Caches,
+    pub loose_links: Option<&'w LooseLinks>,
     pub huge_page: Option<u64>,
     pub segment: &'w Segment,
     pub sums: &'w mut Sums,
 }
 
-impl<S: Sink> Walk<'_, '_, S> {
+impl<'w, S: Sink> Walk<'w, '_, S> {
+    fn chain(&self) -> Chain<'w> {
+        Chain {
+            process: self.process,
+            end: self.segment.chunks.end,
+            kind: self.segment.kind,
+        }
+    }
+
     pub fn run(&mut self) {
         let Segment {
             reserved,
@@ -88,9 +97,15 @@ impl<S: Sink> Walk<'_, '_, S> {
         let mut reread = None;
         let mut blocks = Vec::new();
         while at + HEADER <= chunks.end {
-            at = self.rest_of_page(at, &mut merged, &mut blocks);
-            at = match step(self.process, at, chunks.end, *kind) {
-                Step::InUse(size) if self.caches.is_fast(at) => self.fast(at, size),
+            if self.loose_links.is_none() {
+                at = self.rest_of_page(at, &mut merged, &mut blocks);
+            }
+            let found = match step(self.process, at, chunks.end, *kind) {
+                Step::Broken => swapped::step_by_links(self.chain(), at).unwrap_or(Step::Broken),
+                found => found,
+            };
+            at = match found {
+                Step::InUse(size) if self.is_fast(at, size) => self.fast(at, size),
                 Step::InUse(size) => {
                     self.trim(merged..at);
                     merged = self.in_use(at, size);
@@ -101,6 +116,10 @@ impl<S: Sink> Walk<'_, '_, S> {
                 Step::Fence => {
                     self.trim(merged..at);
                     merged = self.cross_fence(at);
+                    merged
+                }
+                Step::Broken if self.is_behind_swap(at) => {
+                    merged = self.skip_swap(at);
                     merged
                 }
                 // The two headers may have been read at different times.
@@ -183,6 +202,14 @@ impl<S: Sink> Walk<'_, '_, S> {
                 .packed(start + SIZE_FIELD..at + SIZE_FIELD, SIZE_FIELD, blocks);
         }
         at
+    }
+
+    #[inline]
+    fn is_fast(&self, at: Address, size: u64) -> bool {
+        let looks_so = |links: &LooseLinks| {
+            !self.caches.is_in_tcache(at) && links.is_member(self.process, at, size)
+        };
+        self.caches.is_fast(at) || self.loose_links.is_some_and(looks_so)
     }
 
     #[inline]
@@ -298,47 +325,28 @@ impl<S: Sink> Walk<'_, '_, S> {
         next
     }
 
+    /// Passes the chunks whose headers, or whose successors' headers, are in swap.
+    fn skip_swap(&mut self, at: Address) -> Address {
+        let chain = self.chain();
+        let mut starts = chain.starts(swapped::swapped_successor(chain, at).unwrap_or(at));
+        let next = starts.find(|&start| chain.is_sound_until_swap(start));
+        let next = next.unwrap_or(chain.end);
+        self.sums.skipped += next - at;
+        next
+    }
+
+    fn is_behind_swap(&self, at: Address) -> bool {
+        self.process.is_swapped(at) || swapped::swapped_successor(self.chain(), at).is_some()
+    }
+
     /// The first address from `from` on where a sound chain of chunks begins, or the end.
     fn find_chain(&mut self, from: Address) -> Address {
-        let (end, kind) = (self.segment.chunks.end, self.segment.kind);
-        let runs = self
-            .process
-            .resident()
-            .within(from..end.align_down(ALIGNMENT));
-        let (process, page) = (self.process, self.process.page_size());
-        let pages = runs.flat_map(|run| {
-            let starts = (run.start.align_down(page)..run.end).every(page);
-            starts.map(move |start| start.max(run.start)..run.end.min(start + page))
-        });
-        // Once the process has ended, nothing can be read.
-        let readable = pages.filter(|page| process.u8(page.start).is_some());
-        for start in readable.flat_map(|page| page.every(ALIGNMENT)) {
-            if self
-                .process
-                .u64(start + SIZE_FIELD)
-                .is_none_or(|field| field & PREVIOUS_IN_USE == 0 || field > end - start + FLAGS)
-            {
-                continue;
-            }
+        let chain = self.chain();
+        let mut starts = chain.starts(from).take_while(|_| {
             self.sums.attempts += 1;
-            if self.sums.attempts > MOST_ATTEMPTS {
-                break;
-            }
-            let mut at = start;
-            let outcome =
-                (0..CHUNKS_TO_TRUST).find_map(|_| match step(self.process, at, end, kind) {
-                    Step::InUse(size) | Step::Free(size) => {
-                        at += size;
-                        None
-                    }
-                    Step::Fence => Some(at != start),
-                    Step::Top(_) => Some(true),
-                    Step::Broken => Some(false),
-                });
-            if outcome != Some(false) {
-                return start;
-            }
-        }
-        end
+            self.sums.attempts <= MOST_ATTEMPTS
+        });
+        let found = starts.find(|&start| chain.follow(start).is_ok());
+        found.unwrap_or(chain.end)
     }
 }

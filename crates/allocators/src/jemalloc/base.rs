@@ -1,6 +1,6 @@
 //! The blocks in which jemalloc keeps its own tables, and the radix tree that lies in them.
 
-use super::extent::{Extent, Layout};
+use super::extent::{Extent, Layout, PAGE_SHIFTS};
 use crate::page_map::{ADDRESS_BITS, PageMap};
 use crate::scan;
 use ptally_process::{Address, AddressRange, Process, Runs};
@@ -9,8 +9,6 @@ use std::ops::Range;
 
 /// Base blocks are aligned to a huge page, and are a whole number of them.
 pub(super) const HUGE_PAGE: u64 = 2 << 20;
-/// jemalloc's page size is chosen when it is built, and may be larger than the kernel's.
-const PAGE_SHIFTS: [u32; 3] = [12, 14, 16];
 /// How many records of a supposed leaf are tried, since in a busy heap many are changing.
 /// The first ones are the newest memory, all of which may be.
 const ENTRIES_TRIED: usize = 4096;

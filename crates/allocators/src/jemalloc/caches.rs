@@ -46,7 +46,7 @@ pub(super) fn read(
         }
     }
     let mut areas = Vec::new();
-    if reader.seen.is_empty() {
+    if reader.seen.is_empty() || process.has_swap() {
         areas.extend(scan::thread_areas(process));
     }
     // What was listed may be another copy's.

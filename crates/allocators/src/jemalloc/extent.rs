@@ -12,6 +12,14 @@ const BITMAP_OFFSET: u64 = 64;
 /// The words of a bitmap with 4 KiB pages. They are read together with their record.
 const NEAR_WORDS: usize = 8;
 const CLASS_BITS: u32 = 8;
+/// jemalloc's page size is chosen when it is built, and may be larger than the kernel's.
+pub(super) const PAGE_SHIFTS: [u32; 3] = [12, 14, 16];
+
+const ACTIVE: u64 = 0;
+const MUZZY: u64 = 2;
+const RETAINED: u64 = 3;
+/// From 5.4. Before, it marks an extent that is changing its state.
+const PINNED: u64 = 4;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Release {
@@ -57,6 +65,23 @@ impl Layout {
                     page_shift: 12,
                 })
             })
+    }
+
+    /// Each that a build may have.
+    pub fn all() -> impl Iterator<Item = Self> {
+        let builds = [Release::From5_3, Release::Before5_3].map(|it| [(it, 16), (it, 8)]);
+        builds.into_iter().flatten().flat_map(|(release, quantum)| {
+            PAGE_SHIFTS.map(|page_shift| Self {
+                release,
+                quantum,
+                page_shift,
+            })
+        })
+    }
+
+    /// Whether a record that begins with `bits` is of an arena, and is not being split or merged.
+    pub fn is_at_rest(self, bits: u64) -> bool {
+        bits & ARENA_MASK != ARENA_MASK && field(bits, self.release.state_bits()) <= RETAINED
     }
 
     pub fn name(self) -> &'static str {
@@ -135,11 +160,6 @@ impl Record for Extent {
 
 impl Extent {
     pub fn read(process: &Process, layout: Layout, record: Address) -> Option<Self> {
-        const ACTIVE: u64 = 0;
-        const MUZZY: u64 = 2;
-        const RETAINED: u64 = 3;
-        /// From 5.4. Before, it marks an extent that is changing its state.
-        const PINNED: u64 = 4;
         const HEAD_WORDS: usize = BITMAP_OFFSET as usize / 8;
         let words: [u64; HEAD_WORDS + NEAR_WORDS] = process.record(record)?;
         let [bits, address, size, ..] = words;

@@ -8,8 +8,9 @@ mod base;
 mod build;
 mod caches;
 mod extent;
+mod swapped;
 
-use crate::page_map::{Leaf, joined};
+use crate::page_map::{Leaf, PageMap, joined};
 use crate::slab::{Marks, Slab, Use};
 use crate::{Heap, Sink};
 use advice::{Conf, Kept};
@@ -24,7 +25,7 @@ use std::ops::Range;
 const SEARCHES: usize = 4;
 
 pub(super) fn walk(process: &Process, heap: &mut Heap<impl Sink>) {
-    let blocks = base::find_blocks(process);
+    let mut blocks = base::find_blocks(process);
     let mut trees = Vec::new();
     for _ in 0..SEARCHES {
         if !trees.is_empty() || blocks.iter().all(|block| block.layout.is_none()) {
@@ -32,6 +33,9 @@ pub(super) fn walk(process: &Process, heap: &mut Heap<impl Sink>) {
         }
         process.refresh();
         trees = base::find_trees(process, &blocks);
+    }
+    if process.has_swap() && (!blocks.is_empty() || process.symbol("mallctl").is_some()) {
+        make_up_for_swap(process, heap, &mut blocks, &mut trees);
     }
     if trees.is_empty() {
         if !blocks.is_empty() || process.symbol("mallctl").is_some() {
@@ -48,9 +52,34 @@ pub(super) fn walk(process: &Process, heap: &mut Heap<impl Sink>) {
     for (index, tree) in trees.iter().enumerate() {
         let is_last = index + 1 == trees.len();
         heap.run(|_, heap| {
-            let records = walk_copy(process, heap, tree, &blocks);
+            let records = walk_copy(process, heap, tree, &blocks, trees.len() == 1);
             let holds_any = |block: &BaseBlock| records.range(block.range.clone()).next().is_some();
             claim_tables(heap, unowned.extract_if(.., |b| is_last || holds_any(b)));
+        });
+    }
+}
+
+/// Adds the base blocks whose headers are in swap, and an empty tree if none was found.
+fn make_up_for_swap(
+    process: &Process,
+    heap: &Heap<impl Sink>,
+    blocks: &mut Vec<BaseBlock>,
+    trees: &mut Vec<Tree>,
+) {
+    let by_vote = || blocks.iter().find_map(|b| swapped::vote(process, &b.range));
+    let layout = trees.first().map(|tree| tree.layout).or_else(by_vote);
+    let is_taken = |address| heap.taken_until(address).is_some();
+    let more = swapped::find_blocks(process, blocks, layout, is_taken);
+    let layout = layout.or_else(|| more.first()?.layout);
+    blocks.extend(more);
+    blocks.sort_unstable_by_key(|block| block.range.start);
+    if let Some(layout) = layout.filter(|_| trees.is_empty()) {
+        trees.push(Tree {
+            root: process
+                .symbol("mallctl")
+                .map_or(Address::NULL, |(_, at)| at),
+            layout,
+            map: PageMap::new(layout.page_shift, layout.pointer_mask()),
         });
     }
 }
@@ -68,6 +97,7 @@ fn walk_copy(
     heap: &mut Heap<impl Sink>,
     tree: &Tree,
     blocks: &[BaseBlock],
+    is_only_copy: bool,
 ) -> BTreeSet<Address> {
     let Tree { root, layout, map } = tree;
     let module = process.module_at(*root);
@@ -92,7 +122,19 @@ fn walk_copy(
         walk.marks = caches::read(process, module, layout.release, blocks);
     }
     let read = |record| Extent::read(process, *layout, record);
-    map.walk(process, read, |leaf| walk.leaf(process, heap, &leaf));
+    if process.has_swap() && is_only_copy {
+        let (mut all, tables) = (map.whole(process, read), blocks.iter().map(|b| &b.range));
+        heap.report_gaps_if(
+            tables
+                .clone()
+                .any(|range| process.meets_swap(range.clone())),
+        );
+        let loose = tables.flat_map(|range| swapped::records(process, *layout, range.clone()));
+        all.add(loose.collect());
+        walk.leaf(process, heap, &all);
+    } else {
+        map.walk(process, read, |leaf| walk.leaf(process, heap, &leaf));
+    }
     walk.claim_unrecorded_pages(process, heap, blocks);
     if process.wants_blocks() {
         walk.conclude(heap);
@@ -167,7 +209,8 @@ impl Walk {
             }
         }
         // jemalloc may have neighbours, so only a torn range within one mapping is surely its own.
-        for range in &self.torn {
+        let tables: Runs = blocks.iter().map(|block| block.range.clone()).collect();
+        for range in self.torn.iter().flat_map(|torn| tables.gaps(torn.clone())) {
             if process.regions_in(range.clone()).len() == 1
                 && huge_pages.bytes_in(range.clone()) == 0
             {

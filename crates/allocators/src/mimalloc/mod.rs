@@ -10,7 +10,7 @@ use crate::slab::Marks;
 use crate::{Heap, Overhead, Sink, scan};
 use arena::{Arena, PageMap};
 use page::{Page, Pages, SLICE_SIZE};
-use ptally_process::{AddressRange, Counter, Process, Remedy, Runs, Term};
+use ptally_process::{Address, AddressRange, Counter, Process, Remedy, Runs, Term};
 use rustc_hash::FxHashSet;
 use segment::{Layout, Run, SEGMENT_SIZE, Segment};
 
@@ -99,6 +99,14 @@ fn find_segments(process: &Process) -> Vec<Segment> {
             }
             segments.push(segment);
         }
+    }
+    if process.has_swap() && (!segments.is_empty() || process.symbol("mi_malloc").is_some()) {
+        let known: Runs = segments.iter().map(|it| it.range.clone()).collect();
+        let swapped = process.swapped_in(Address::NULL..Address::MAX);
+        let starts =
+            swapped.flat_map(|run| (run.start.align_up(SEGMENT_SIZE)..run.end).every(SEGMENT_SIZE));
+        let unknown = starts.filter(|&start| known.run_at(start).is_none());
+        segments.extend(unknown.filter_map(|start| Segment::without_header(process, start)));
     }
     segments
 }

@@ -98,8 +98,11 @@ impl Pages {
         let [free, local] = page
             .free_lists
             .map(|head| self.slab.mark_list(process, head, Use::Free));
-        self.slab
-            .mark_list(process, page.remote_list, Use::Cached)?;
-        (free? + local? + page.used == page.capacity).then_some(())
+        let remote = self.slab.mark_list(process, page.remote_list, Use::Cached);
+        let unused = page.capacity.checked_sub(page.used)?;
+        match (free, local, remote) {
+            (Some(free), Some(local), Some(_)) => (free + local == unused).then_some(()),
+            _ => self.slab.mark_by_links(process, unused),
+        }
     }
 }

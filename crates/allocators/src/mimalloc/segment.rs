@@ -47,12 +47,8 @@ impl Layout {
                 .iter()
                 .filter(|segment| segment.thread != 0)
                 .chain(segments);
-            let pages = read
-                .take(VOTERS)
-                .flat_map(|segment| segment.runs(process, layout));
-            pages
-                .filter(|run| matches!(run, Run::Page(page) if page.looks_sound()))
-                .count()
+            let votes = read.take(VOTERS).map(|it| it.sound_pages(process, layout));
+            votes.sum::<usize>()
         };
         let (most, winner) = Self::ALL
             .map(|layout| (votes(layout), layout))
@@ -67,7 +63,7 @@ pub(super) struct Segment {
     pub range: Range<Address>,
     /// The end of the slices that the header takes.
     pub header_end: Address,
-    /// The owner's id; 0 once it has ended or has freed the segment.
+    /// The owner's id; 0 once it has ended or has freed the segment, and all ones if it is in swap.
     pub thread: u64,
     /// The address of the header's counts.
     counts: Address,
@@ -107,6 +103,32 @@ impl Segment {
                     records: counts + 40,
                 })
             })
+    }
+
+    /// Recognises a segment whose first page is in swap, by the records on its later pages.
+    pub fn without_header(process: &Process, start: Address) -> Option<Self> {
+        const PAGES_TO_TRUST: usize = 2;
+        let range = process.mapped(start, SEGMENT_SIZE)?;
+        let segments = (start + COUNTS.start..start + COUNTS.end)
+            .every(8)
+            .map(|counts| Self {
+                range: range.clone(),
+                header_end: start + SLICE_SIZE,
+                thread: u64::MAX,
+                counts,
+                records: counts + 40,
+            });
+        let with_votes = |segment: Self| {
+            let votes = Layout::ALL.map(|layout| segment.sound_pages(process, layout));
+            (votes.into_iter().max().unwrap_or(0), segment)
+        };
+        let (votes, segment) = segments.map(with_votes).max_by_key(|(votes, _)| *votes)?;
+        (votes >= PAGES_TO_TRUST).then_some(segment)
+    }
+
+    fn sound_pages(&self, process: &Process, layout: Layout) -> usize {
+        let is_sound = |run: &&Run| matches!(run, Run::Page(page) if page.looks_sound());
+        self.runs(process, layout).iter().filter(is_sound).count()
     }
 
     /// Whether free slices wait for their delayed return to the kernel. For the earlier layouts.

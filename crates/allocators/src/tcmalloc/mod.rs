@@ -5,6 +5,7 @@
 
 mod roots;
 mod span;
+mod swapped;
 
 use crate::page_map::{Leaf, PageMap, joined};
 use crate::slab::{Marks, Slab, Use};
@@ -14,6 +15,7 @@ use roots::Roots;
 use span::{Contents, Span};
 use std::collections::BTreeSet;
 use std::ops::Range;
+use swapped::Classes;
 
 const LABEL: &str = "tcmalloc page heap";
 /// tcmalloc takes memory for its tables in pieces of this size.
@@ -23,6 +25,7 @@ const SMALLEST_BSS: u64 = 512 << 10;
 /// A run of small blocks has no more of them than its 16-bit count can hold.
 const MOST_BLOCKS: u64 = 1 << 16;
 const RETRIES: usize = 2;
+const USUAL_PAGE_SHIFT: u32 = 13;
 
 pub(super) fn walk(process: &Process, heap: &mut Heap<impl Sink>) {
     let may_hold_it = |module: &&Module| {
@@ -37,19 +40,45 @@ pub(super) fn walk(process: &Process, heap: &mut Heap<impl Sink>) {
             let roots = Roots::find(process, module)?;
             Some((roots.page_map(process)?, roots))
         });
-    let Some((map, roots)) = found else {
-        return fall_back(process, heap);
+    // A search of these passes over the pages in swap unawares.
+    let mut variables = process
+        .modules()
+        .iter()
+        .filter(may_hold_it)
+        .flat_map(|m| &m.bss);
+    let misses_roots = process.has_swap() && variables.any(|bss| process.meets_swap(bss.clone()));
+    let (map, roots) = match found {
+        Some((map, roots)) => (map, Some(roots)),
+        None if misses_roots && process.symbol("tc_malloc").is_some() => {
+            (PageMap::new(USUAL_PAGE_SHIFT, u64::MAX), None)
+        }
+        None => return fall_back(process, heap),
     };
     heap.identify("gperftools tcmalloc");
-    let caches = roots.thread_caches(process);
+    let caches = (roots.as_ref()).map_or_else(Vec::new, |roots| roots.thread_caches(process));
+    let marks = match &roots {
+        Some(roots) if process.wants_blocks() => roots.cached_blocks(process, &caches),
+        _ => Marks::default(),
+    };
+    let misses_caches = process.met_swap();
+    let read = |record| Span::read(process, map.page_shift, record);
+    let whole = process.has_swap().then(|| {
+        let mut all = map.whole(process, read);
+        all.add(swapped::spans(process, map.page_shift, &all));
+        all
+    });
+    let spans = whole.as_ref().map_or(&[][..], |all| &all.records);
+    if roots.is_none() && spans.is_empty() {
+        return fall_back(process, heap);
+    }
+    heap.report_gaps_if(misses_roots);
+    let class_sizes = roots.map_or_else(|| swapped::class_sizes(process, spans), |r| r.class_sizes);
     let mut walk = Walk {
         process,
-        class_sizes: &roots.class_sizes,
+        class_sizes: &class_sizes,
         page_shift: map.page_shift,
-        marks: match process.wants_blocks() {
-            true => roots.cached_blocks(process, &caches),
-            false => Marks::default(),
-        },
+        marks,
+        doubted: misses_caches.then(|| Classes::of(spans)),
         slab: Slab::default(),
         spans: Vec::new(),
         table_pages: caches
@@ -59,8 +88,10 @@ pub(super) fn walk(process: &Process, heap: &mut Heap<impl Sink>) {
         unreturned: 0,
         skipped: 0,
     };
-    let read = |record| Span::read(process, map.page_shift, record);
-    map.walk(process, read, |leaf| walk.leaf(heap, &leaf));
+    match &whole {
+        Some(all) => walk.leaf(heap, all),
+        None => map.walk(process, read, |leaf| walk.leaf(heap, &leaf)),
+    }
     walk.claim_tables(heap, &map);
     if process.wants_blocks() {
         walk.conclude(process, heap);
@@ -96,6 +127,8 @@ struct Walk<'p> {
     class_sizes: &'p [u64],
     page_shift: u32,
     marks: Marks,
+    /// Set if swap hides a part of the caches. A block that links to one of its class may be in them.
+    doubted: Option<Classes>,
     slab: Slab,
     spans: Vec<Range<Address>>,
     /// The numbers of the pages that span records and thread caches lie on.
@@ -158,11 +191,20 @@ impl Walk<'_> {
                 free_list,
             } => {
                 let size = *self.class_sizes.get(class)?;
-                let count = Some(pages.size() / size).filter(|&n| n <= MOST_BLOCKS)?;
+                let count = pages
+                    .size()
+                    .checked_div(size)
+                    .filter(|&n| n <= MOST_BLOCKS)?;
                 self.slab.begin(pages.start, size, count);
-                let free = self.slab.mark_list(self.process, free_list, Use::Free)?;
-                (free + taken == count).then_some(())?;
+                let (process, free) = (self.process, count.checked_sub(taken)?);
+                if self.slab.mark_list(process, free_list, Use::Free) != Some(free) {
+                    self.slab.mark_by_links(process, free)?;
+                }
                 self.slab.apply(&self.marks);
+                if let Some(classes) = &self.doubted {
+                    let is_link = |word| classes.has_block(class, size, word);
+                    (self.slab).doubt(|block| process.address(block).is_none_or(is_link));
+                }
                 self.slab.report(heap);
                 heap.free(self.slab.end()..pages.end);
             }

@@ -102,3 +102,52 @@ fn the_chain_is_found_again_after_a_damaged_header() {
     assert_eq!(heap.blocks(), BLOCKS[1..]);
     assert_eq!((heap.unsplit(), heap.report.has_gaps), (0x20, true));
 }
+
+/// The size of the chunks of [`with_many_chunks`], so that pages begin at all places in them.
+const STRIDE: u64 = 0x70;
+const MANY: Range<u64> = TOP..TOP + 1000 * STRIDE;
+
+/// Adds a thousand chunks before the top, of which every fifth is in one fastbin.
+fn with_many_chunks() -> FakeTarget {
+    let (mut target, mut next) = (target(), 0);
+    for (index, chunk) in MANY.step_by(STRIDE as usize).enumerate() {
+        target.write_words(chunk + 8, &[STRIDE | 1, 0x5a5a]);
+        if index.is_multiple_of(5) {
+            target.write_words(chunk + 16, &[next ^ ((chunk + 16) >> 12)]);
+            next = chunk;
+        }
+    }
+    target.write_words(MANY.end + 8, &[(HEAP + HEAP_SIZE - MANY.end) | 1]);
+    target.write_words(DATA + 16 + 5 * 8, &[next]);
+    target.write_words(DATA + 96, &[MANY.end]);
+    target
+}
+
+#[test]
+fn a_page_in_swap_costs_only_the_blocks_on_it() {
+    let whole = walk(&with_many_chunks(), "glibc malloc").blocks();
+    assert_eq!(whole.len(), BLOCKS.len() + 800);
+    let nth = |index: u64| HEAP + index * PAGE..HEAP + (index + 1) * PAGE;
+    let every_other: Vec<_> = (4..28).step_by(2).map(nth).collect();
+    // The first has the arena, and so the head of the fastbin. The second has the totals.
+    let tables = vec![DATA..DATA + PAGE, DATA + PAGE..DATA + 2 * PAGE];
+    for swapped in [vec![nth(9)], every_other, tables] {
+        let mut target = with_many_chunks();
+        for pages in &swapped {
+            target.swap_out(pages.clone());
+        }
+        let is_clear = |&&(start, size): &&(u64, u64)| {
+            (swapped.iter()).all(|pages| start + size < pages.start || start - 16 >= pages.end)
+        };
+        let heap = walk(&target, "glibc malloc");
+        let found = heap.blocks();
+        assert!(found.iter().all(|block| whole.contains(block)));
+        assert!(
+            whole
+                .iter()
+                .filter(is_clear)
+                .all(|block| found.contains(block))
+        );
+        assert!(heap.unsplit() <= swapped.len() as u64 * (PAGE + 2 * STRIDE));
+    }
+}

@@ -15,6 +15,7 @@ mod garbled;
 mod outside;
 mod recorded;
 mod redis;
+mod swapped;
 
 #[cfg(target_arch = "x86_64")]
 use libraries::installed;

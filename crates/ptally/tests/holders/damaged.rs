@@ -5,8 +5,8 @@ use crate::native::known_c;
 use crate::runtimes::{start_go, start_python};
 use crate::support::Scratch;
 use ptally_holders::find;
-use ptally_process::{Address, AddressRange, Pid, Region, Runs, Snapshot, Target};
-use std::ops::Range;
+use ptally_process::fake::Swapped;
+use ptally_process::{Pid, Runs, Target};
 use std::path::Path;
 
 fn open(known: &Known) -> ptally_os::LiveProcess {
@@ -36,47 +36,17 @@ fn fuzz_a_heap_of_go() {
     survive_garbling(&start_go(&Scratch::new(), Path::new("go"), "-s -w"), 4);
 }
 
-/// A process with one page in swap, which must not be read.
-struct Swapped(ptally_os::LiveProcess, Snapshot, Range<Address>);
-
-impl Target for Swapped {
-    fn snapshot(&self) -> &Snapshot {
-        &self.1
-    }
-
-    fn read_memory(&self, address: Address, buffer: &mut [u8]) -> bool {
-        assert!(address >= self.2.end || address + buffer.len() as u64 <= self.2.start);
-        self.0.read_memory(address, buffer)
-    }
-
-    fn read_file(&self, region: &Region, offset: u64, buffer: &mut [u8]) -> bool {
-        self.0.read_file(region, offset, buffer)
-    }
-}
-
 #[test]
 fn with_a_page_in_swap_nothing_is_unreachable() {
     let known = Known::start(&mut known_c(&Scratch::new(), &[]));
     let process = open(&known);
-    let mut snapshot = process.snapshot().clone();
-    let shared = snapshot
-        .regions
-        .iter()
-        .find(|region| region.name.starts_with("/dev/zero"));
-    let pages = snapshot.pages.as_mut().unwrap();
-    let page = pages
-        .resident
-        .within(shared.unwrap().range())
-        .next()
-        .unwrap();
-    assert_eq!(page.size(), snapshot.page_size);
-    pages.swapped = Runs::from_iter([page.clone()]);
-    pages.resident = pages
-        .resident
-        .iter()
-        .flat_map(|run| pages.swapped.gaps(run))
-        .collect();
-    let holders = find(&Swapped(process, snapshot, page), &()).unwrap();
+    let snapshot = process.snapshot();
+    let mut regions = snapshot.regions.iter();
+    let shared = regions.find(|region| region.name.starts_with("/dev/zero"));
+    let resident = &snapshot.pages.as_ref().unwrap().resident;
+    let page: Runs = resident.within(shared.unwrap().range()).collect();
+    assert_eq!(page.bytes(), snapshot.page_size);
+    let holders = find(&Swapped::new(&process, &page), &()).unwrap();
     let unheld =
         ["unreachable", "globals/[shared memory]"].map(|path| known.truth[path].as_u64().unwrap());
     assert_eq!(holders.retained_under("unreachable"), 0);
