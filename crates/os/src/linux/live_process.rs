@@ -110,8 +110,16 @@ fn read(pid: u32) -> io::Result<Option<LiveProcess>> {
                 file,
                 memory: &memory,
                 page_size: snapshot.page_size,
+                unplaced: Default::default(),
             };
             snapshot.pages = Some(page_map.read(&snapshot.regions));
+            if let bytes @ 1.. = page_map.unplaced.get() {
+                snapshot.notes.push(format!(
+                    "{} lies deep in vast mappings, such as a sanitizer's shadow, and was not \
+                     located: without PAGEMAP_SCAN, from Linux 6.7, that takes a second for each TiB",
+                    ptally_base::units::size(bytes)
+                ));
+            }
             Some(memory)
         }
         Err(error) => {

@@ -1,6 +1,7 @@
 //! Which pages of a process are resident, from `/proc/PID/pagemap`.
 
 use ptally_process::{Address, AddressRange, Pages, Region, Runs};
+use std::cell::Cell;
 use std::fs::File;
 use std::io;
 use std::ops::Range;
@@ -48,11 +49,19 @@ const ENTRY_EXCLUSIVE: u64 = 1 << 56;
 /// The kernel has moved a page, even a huge one, in about this time.
 const MIGRATION: Duration = Duration::from_millis(1);
 
+/// Without `PAGEMAP_SCAN`, each GiB of addresses takes a millisecond even if it is empty. A search
+/// from either end of a region gives up after this much emptiness, and more for each resident byte.
+const PATIENCE: u64 = 32 << 30;
+const PATIENCE_PER_BYTE: u64 = 64;
+const ENTRIES_PER_READ: u64 = 1 << 13;
+
 pub(super) struct PageMap<'a> {
     pub file: File,
     /// The process's `mem` file, to tell the zero page where the kernel does not.
     pub memory: &'a File,
     pub page_size: u64,
+    /// The resident bytes that a search gave up on.
+    pub unplaced: Cell<u64>,
 }
 
 impl PageMap<'_> {
@@ -92,7 +101,7 @@ impl PageMap<'_> {
         let (page, mut at) = (self.page_size, run.start);
         let mut buffer = Vec::new();
         while at < run.end {
-            for entry in self.entries(at..run.end, &mut buffer)? {
+            for entry in self.entries(at..run.end, &mut buffer)?.iter().map(value) {
                 if entry & (ENTRY_PRESENT | ENTRY_EXCLUSIVE) == ENTRY_PRESENT {
                     shared.push(at..at + page);
                 }
@@ -107,13 +116,12 @@ impl PageMap<'_> {
         &self,
         range: Range<Address>,
         buffer: &'b mut Vec<[u8; 8]>,
-    ) -> io::Result<impl Iterator<Item = u64> + use<'b>> {
-        const ENTRIES_PER_READ: u64 = 1 << 13;
+    ) -> io::Result<&'b [[u8; 8]]> {
         let count = range.size().div_ceil(self.page_size).min(ENTRIES_PER_READ);
         buffer.resize(count as usize, [0; 8]);
         let offset = range.start / self.page_size * 8;
         self.file.read_exact_at(buffer.as_flattened_mut(), offset)?;
-        Ok(buffer.iter().map(|&bytes| u64::from_ne_bytes(bytes)))
+        Ok(buffer)
     }
 
     fn read_region(&self, region: &Region, can_scan: &mut bool) -> Pages {
@@ -190,28 +198,52 @@ impl PageMap<'_> {
     fn read_entries(&self, region: &Region, pages: &mut Pages) -> io::Result<()> {
         let page = self.page_size;
         let mut present: Vec<(Range<Address>, bool)> = Vec::new();
-        let mut buffer = Vec::new();
-        let (mut at, mut present_bytes, mut certain) = (region.start, 0, 0);
-        // Stopping once everything is found spares the empty end of a large reservation.
-        while at < region.end && certain < region.resident + region.swapped + region.hugetlb {
-            for entry in self.entries(at..region.end, &mut buffer)? {
-                if entry & ENTRY_PRESENT != 0 {
-                    let is_charged = entry & ENTRY_EXCLUSIVE != 0 || !region.is_anonymous();
-                    match present.last_mut() {
-                        Some((run, alike)) if run.end == at && *alike == is_charged => {
-                            run.end += page
-                        }
-                        _ => present.push((at..at + page, is_charged)),
-                    }
-                    present_bytes += page;
-                    certain += u64::from(is_charged) * page;
-                } else if entry & ENTRY_SWAPPED != 0 {
-                    pages.swapped.push(at..at + page);
-                    certain += page;
+        let (mut buffer, mut swapped) = (Vec::new(), Vec::new());
+        let (mut unread, mut present_bytes, mut certain) = (region.range(), 0, 0);
+        let all = region.resident + region.swapped + region.hugetlb;
+        for is_backwards in [false, true] {
+            let mut patience = PATIENCE + PATIENCE_PER_BYTE * all;
+            // Stopping once everything is found spares the empty end of a large reservation.
+            while !unread.is_empty() && certain < all && patience > 0 {
+                let size = unread.size().min(ENTRIES_PER_READ * page);
+                let part = match is_backwards {
+                    false => unread.start..unread.start + size,
+                    true => unread.end - size..unread.end,
+                };
+                unread = match is_backwards {
+                    false => part.end..unread.end,
+                    true => unread.start..part.start,
+                };
+                let entries = self.entries(part.clone(), &mut buffer)?;
+                let are_alike =
+                    entries[1..].as_flattened() == entries[..entries.len() - 1].as_flattened();
+                if are_alike && value(&entries[0]) & (ENTRY_PRESENT | ENTRY_SWAPPED) == 0 {
+                    patience = patience.saturating_sub(size);
+                    continue;
                 }
-                at += page;
+                for (at, entry) in part.every(page).zip(entries.iter().map(value)) {
+                    if entry & ENTRY_PRESENT != 0 {
+                        let is_charged = entry & ENTRY_EXCLUSIVE != 0 || !region.is_anonymous();
+                        match present.last_mut() {
+                            Some((run, alike)) if run.end == at && *alike == is_charged => {
+                                run.end += page
+                            }
+                            _ => present.push((at..at + page, is_charged)),
+                        }
+                        present_bytes += page;
+                        certain += u64::from(is_charged) * page;
+                    } else if entry & ENTRY_SWAPPED != 0 {
+                        swapped.push(at..at + page);
+                        certain += page;
+                    }
+                }
             }
         }
+        if !unread.is_empty() && certain < all {
+            (self.unplaced).update(|bytes| bytes + region.resident.saturating_sub(present_bytes));
+        }
+        pages.swapped = swapped.into_iter().collect();
+        present.sort_unstable_by_key(|(run, _)| run.start);
         // A page that others map too is the zero page or is shared since a fork. The region's
         // charge tells how many are the zero page, and their contents tell which.
         let mut surplus = present_bytes.saturating_sub(region.resident);
@@ -232,6 +264,10 @@ impl PageMap<'_> {
         let mut bytes = vec![0; self.page_size as usize];
         self.memory.read_exact_at(&mut bytes, page.0).is_ok() && bytes.iter().all(|&byte| byte == 0)
     }
+}
+
+fn value(entry: &[u8; 8]) -> u64 {
+    u64::from_ne_bytes(*entry)
 }
 
 #[cfg(test)]
@@ -264,6 +300,7 @@ mod tests {
             file: File::open("/proc/self/pagemap").unwrap(),
             memory,
             page_size: page,
+            unplaced: Cell::default(),
         };
         let mut by_entries = Pages::default();
         map.read_entries(&region, &mut by_entries).unwrap();
@@ -273,6 +310,47 @@ mod tests {
             assert_eq!(pages.resident, [nth(1), nth(6)].into_iter().collect());
             assert_eq!(pages.uncharged, [nth(3)].into_iter().collect());
         }
+    }
+
+    #[test]
+    fn entries_are_read_near_the_ends_of_a_vast_region_and_the_rest_is_counted() {
+        const SIZE: u64 = 4 * PATIENCE;
+        let page = super::super::procfs::page_size();
+        let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
+        let written = [page, SIZE / 2, SIZE - 3 * page];
+        // SAFETY: a new mapping overlaps nothing, and the writes are within it.
+        let start = unsafe {
+            let access = libc::PROT_READ | libc::PROT_WRITE;
+            let start = libc::mmap(std::ptr::null_mut(), SIZE as usize, access, flags, -1, 0);
+            assert_ne!(start, libc::MAP_FAILED);
+            libc::madvise(start, SIZE as usize, libc::MADV_NOHUGEPAGE);
+            for offset in written {
+                start
+                    .byte_add(offset as usize)
+                    .cast::<u8>()
+                    .write_volatile(1);
+            }
+            Address(start as u64)
+        };
+        let map = PageMap {
+            file: File::open("/proc/self/pagemap").unwrap(),
+            memory: &File::open("/proc/self/mem").unwrap(),
+            page_size: page,
+            unplaced: Cell::default(),
+        };
+        let region = Region {
+            start,
+            end: start + SIZE,
+            resident: 3 * page,
+            ..Region::default()
+        };
+        let mut pages = Pages::default();
+        map.read_entries(&region, &mut pages).unwrap();
+        let found: Runs = [written[0], written[2]]
+            .map(|at| start + at..start + at + page)
+            .into_iter()
+            .collect();
+        assert_eq!((pages.resident, map.unplaced.get()), (found, page));
     }
 
     #[test]
@@ -299,6 +377,7 @@ mod tests {
                 file: File::open("/proc/self/pagemap").unwrap(),
                 memory: &File::open("/proc/self/mem").unwrap(),
                 page_size: page,
+                unplaced: Cell::default(),
             };
             let region = Region {
                 start,
