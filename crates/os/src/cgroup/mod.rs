@@ -107,7 +107,7 @@ impl Cgroup {
         Some(root.join(name.trim_start_matches('/')))
             .filter(|folder| is_cgroup(folder))
             .or_else(|| folders_from(root).into_iter().find(is_named))
-            .map(Self)
+            .map(|folder| Self(within_scope(folder)))
     }
 
     /// The processes in it and below it.
@@ -141,6 +141,17 @@ fn is_container(folder: &str, id: &str) -> bool {
     // Kubernetes writes `containerd://ID`.
     let id = id.rsplit_once("://").map_or(id, |(_, id)| id);
     id.len() >= SHORT_ID && container_of(folder).is_some_and(|own| own.starts_with(id))
+}
+
+/// Under systemd, crun puts a container and its limits one level below the scope that bears its id.
+fn within_scope(folder: PathBuf) -> PathBuf {
+    let inner = folder.join("container");
+    let is_scope = folder.extension().is_some_and(|ending| ending == "scope");
+    if is_scope && is_cgroup(&inner) {
+        inner
+    } else {
+        folder
+    }
 }
 
 /// `top` and the folders below it, the shallow ones first.
