@@ -1,6 +1,6 @@
 //! Where the agent, the loader and the allocator lie.
 
-use crate::elf;
+use crate::{elf, sys};
 use core::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 /// The addresses of one module. It is empty until set.
@@ -46,12 +46,12 @@ impl Extent {
 
 /// The pages that the loader has mapped for the agent.
 pub fn own_module() -> core::ops::Range<usize> {
-    const PAGE: usize = 4096;
+    let page = sys::page_size();
     let mut pages = 0..0;
     elf::each_loaded(|module| {
         if module.code().contains(&(own_module as *const () as usize)) {
             let extent = module.extent(0);
-            pages = extent.start / PAGE * PAGE..extent.end.next_multiple_of(PAGE);
+            pages = extent.start / page * page..extent.end.next_multiple_of(page);
         }
         pages.is_empty()
     });

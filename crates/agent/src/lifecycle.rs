@@ -1,6 +1,6 @@
 //! Starts the session, renews it after a fork, and ends it.
 
-use crate::launch::environment;
+use crate::launch::{environment, yama};
 use crate::ring::Ring;
 use crate::session::{self, Mode, Session};
 use crate::stacks::Stacks;
@@ -80,6 +80,9 @@ fn open() -> bool {
         .header
         .launching
         .fetch_update(SeqCst, SeqCst, |count| count.checked_sub(1));
+    if !cfg!(placed) {
+        yama::admit_recorder_if_new(session);
+    }
     session::begin_recording();
     purge::skip_requests(session);
     let has_new_module = loader_list::announce_all(session);
@@ -177,10 +180,11 @@ extern "C" fn in_forking_parent() {
 extern "C" fn in_forked_child() {
     if session::is_recording() {
         own_stack::run(|| match Ring::mapped() {
-            Some(ring) if ring.is_open() => cpu_timer::start_process(start_child(
-                ring,
-                sys::pid().unwrap_or_else(sys::libc_tid),
-            )),
+            Some(ring) if ring.is_open() => {
+                let session = start_child(ring, sys::pid().unwrap_or_else(sys::libc_tid));
+                yama::admit_recorder(session);
+                cpu_timer::start_process(session);
+            }
             _ => session::switch_off(),
         });
     }

@@ -349,7 +349,7 @@ impl Session {
     pub fn send_own(self, address: usize, bytes: usize) {
         self.send(Event::Own {
             image: self.image,
-            span: Span::new(address, bytes),
+            span: Span::new(address, sys::in_whole_pages(address + bytes) - address),
         });
     }
 

@@ -235,12 +235,32 @@ pub fn set_address_limits(pid: u32, limits: [usize; 2]) -> bool {
     }
 }
 
+/// The size of a page, which on Arm is chosen when the kernel is built.
+pub fn page_size() -> usize {
+    const SMALLEST: usize = 4096;
+    const AT_PAGESZ: usize = 6;
+    unsafe extern "C" {
+        safe fn getauxval(kind: usize) -> usize;
+    }
+    match (cfg!(target_arch = "x86_64"), cfg!(placed)) {
+        (true, _) => SMALLEST,
+        (_, true) => (crate::placed::orders().page_size as usize).max(SMALLEST),
+        // The kernel always gives it, so `errno` stays.
+        _ => getauxval(AT_PAGESZ).max(SMALLEST),
+    }
+}
+
+/// What a mapping of `bytes` takes.
+pub fn in_whole_pages(bytes: usize) -> usize {
+    bytes.next_multiple_of(page_size())
+}
+
 /// Maps zeroed memory that becomes resident one small page at a time.
 pub fn map_private(bytes: usize) -> Option<usize> {
     if !seccomp::allows(&[Syscall::MapPrivate]) {
         return None;
     }
-    address_limit::cover(bytes);
+    address_limit::cover(in_whole_pages(bytes));
     // SAFETY: a new mapping, placed by the kernel, overlaps nothing. The advice changes no content.
     unsafe {
         let address = usize::try_from(invoke(Syscall::MapPrivate, [bytes])).ok()?;
@@ -263,7 +283,7 @@ pub unsafe fn unmap(address: usize, bytes: usize) {
 /// # Safety
 /// Any part of the range must be allowed to become zeroes at any time.
 pub unsafe fn discard(address: usize, bytes: usize) {
-    let page = (crate::placed::orders().page_size as usize).max(4096);
+    let page = page_size();
     let (start, end) = (
         address.next_multiple_of(page),
         (address + bytes) / page * page,
@@ -404,7 +424,7 @@ impl File {
 
     /// Maps the file's first `bytes` shared.
     pub fn map_shared(&self, bytes: usize) -> Option<usize> {
-        address_limit::cover(bytes);
+        address_limit::cover(in_whole_pages(bytes));
         // SAFETY: a new mapping, placed by the kernel, overlaps nothing.
         usize::try_from(unsafe { invoke(Syscall::MapShared, [bytes, self.0]) }).ok()
     }

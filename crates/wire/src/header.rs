@@ -32,6 +32,8 @@ pub struct Header {
     pub purge_at_end: AtomicU32,
     /// Raised by the recorder to ask every process for such a release now.
     pub purge_requests: AtomicU32,
+    /// Non-zero if the recorder can read only the processes that name it to Yama.
+    pub wants_access: AtomicU32,
     /// The recorder's descriptors for the images, by flavour.
     pub images: [AtomicU32; 4],
     /// The recorder's capability bounding set. Root with less cannot open its descriptors.

@@ -13,7 +13,6 @@ use core::ops::Range;
 const MCL_CURRENT: usize = 1;
 const MCL_FUTURE: usize = 2;
 const MCL_ONFAULT: usize = 4;
-const PAGE: usize = 4096;
 
 extern "C" fn mlockall(call: &Call) -> Outcome {
     const ENOMEM: isize = 12;
@@ -58,7 +57,7 @@ impl Own {
         (session::mappings()
             .chain(sampled::mappings())
             .chain(thread::mappings()))
-        .map(|(address, bytes)| address..(address + bytes).next_multiple_of(PAGE))
+        .map(|(address, bytes)| address..sys::in_whole_pages(address + bytes))
         .chain([self.module.clone()])
     }
 

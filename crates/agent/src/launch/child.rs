@@ -173,12 +173,12 @@ impl Launch {
     /// `program.path` must be a C string or null.
     pub unsafe fn spawning(program: Program, arguments: Strings, given: Strings) -> Self {
         // SAFETY: as the caller promises.
-        own_stack::run(|| unsafe { Self::prepare(program, arguments, given) })
+        own_stack::run(|| unsafe { Self::prepare(program, arguments, given, true) })
     }
 
     /// # Safety
     /// As for [`Launch::spawning`].
-    unsafe fn prepare(program: Program, arguments: Strings, given: Strings) -> Self {
+    unsafe fn prepare(program: Program, arguments: Strings, given: Strings, spawns: bool) -> Self {
         let session = lifecycle::current().filter(|session| {
             session.ring.is_open() && sys::probe_address(program.path & !7) != Some(false)
         });
@@ -196,7 +196,7 @@ impl Launch {
             announced: None,
         };
         if let Some(session) = session.filter(|_| !only_lists(name, arguments, given)) {
-            match launch.add_agent(session, program) {
+            match launch.add_agent(session, program, super::yama::mark(session, spawns)) {
                 Ok(variables) => launch.with_agent = begin_launch(session).then_some(variables),
                 Err(obstacle) => launch.obstacle = Some(obstacle),
             }
@@ -210,7 +210,7 @@ impl Launch {
     /// As for [`Launch::spawning`].
     pub unsafe fn replacing(program: Program, arguments: Strings, given: Strings) -> Self {
         // SAFETY: as the caller promises.
-        own_stack::run(|| unsafe { Self::prepare(program, arguments, given) }.before_exec())
+        own_stack::run(|| unsafe { Self::prepare(program, arguments, given, false) }.before_exec())
     }
 
     fn before_exec(mut self) -> Self {
@@ -228,7 +228,12 @@ impl Launch {
         self
     }
 
-    fn add_agent(&mut self, session: Session, program: Program) -> Result<usize, Obstacle> {
+    fn add_agent(
+        &mut self,
+        session: Session,
+        program: Program,
+        mark: &[u8],
+    ) -> Result<usize, Obstacle> {
         if !may_pass_on() {
             self.exists = true;
             return Err(Obstacle::Sandboxed);
@@ -262,7 +267,7 @@ impl Launch {
             ])?;
             let inherited_state = InheritedState::of_this_process();
             Some((
-                text.join([SESSION, session_path, inherited_state.bytes()])?,
+                text.join([SESSION, session_path, inherited_state.bytes(), mark])?,
                 preload,
             ))
         });
@@ -354,11 +359,12 @@ pub unsafe fn wrap_command(command: usize) -> usize {
             .and_then(probe::flavour_named_in)
             .unwrap_or(linked);
         let image = reachable_image(session, flavour, &mut text)?.to_bytes();
-        let start: [&[u8]; 9] = [
+        let start: [&[u8]; 10] = [
             b"export ",
             SESSION,
             environment::session_path().to_bytes(),
             inherited_state.bytes(),
+            super::yama::mark(session, true),
             b" ",
             PRELOAD,
             image,

@@ -7,6 +7,7 @@
 pub(crate) mod child;
 pub(crate) mod environment;
 mod probe;
+pub(crate) mod yama;
 
 pub use crate::address_limit::is_costly;
 pub use crate::sys::capabilities_after_exec;

@@ -54,6 +54,7 @@ syscalls! {
     ThreadName = PRCTL(is(16), ANY);
     BoundingSet = PRCTL(is(23), ANY);
     SecureBits = PRCTL(is(27));
+    NameTracer = PRCTL(is(0x5961_6d61), ANY);
     ProbeAddress = SIGPROCMASK(is(usize::MAX), ANY, is(0), is(8));
     SetSignalMask = SIGPROCMASK(is(2), ANY, ANY, is(8));
     FutexWait = FUTEX(ANY, is(0), ANY, ANY);

@@ -12,6 +12,16 @@ pub(super) struct Refusal {
 
 const AS_ROOT: &str = "run ptally as root, or give it CAP_SYS_PTRACE and CAP_DAC_READ_SEARCH";
 
+/// `kernel.yama.ptrace_scope`, which is 0 without Yama. A sandbox may hide the kernel's settings.
+pub fn yama_scope() -> Option<u8> {
+    match text("/proc/sys/kernel/yama/ptrace_scope") {
+        Ok(scope) => scope.trim().parse().ok(),
+        Err(_) => std::path::Path::new("/proc/sys/kernel/ostype")
+            .exists()
+            .then_some(0),
+    }
+}
+
 /// Explains why the memory or the map of `pid` is closed to us.
 pub(super) fn refusal(pid: Pid) -> Refusal {
     let user = |process: &str| -> Option<u32> {
@@ -23,14 +33,13 @@ pub(super) fn refusal(pid: Pid) -> Refusal {
             .ok()
     };
     let (ours, theirs) = (user("self"), user(&pid.to_string()));
-    let yama = text("/proc/sys/kernel/yama/ptrace_scope").ok();
-    let yama = yama.as_deref().map_or("0", str::trim);
+    let yama = yama_scope().unwrap_or(0);
     // The kernel gives a process's files to root once it is no longer dumpable.
     let files_owner = std::fs::metadata(format!("/proc/{pid}/mem"))
         .ok()
         .map(|file| file.uid());
     let (cause, remedy) = match theirs {
-        _ if yama == "3" => (
+        _ if yama == 3 => (
             "kernel.yama.ptrace_scope is 3".to_owned(),
             "that setting holds until the next boot".to_owned(),
         ),
@@ -42,7 +51,7 @@ pub(super) fn refusal(pid: Pid) -> Refusal {
             "it is not dumpable (it changed its user, or used PR_SET_DUMPABLE)".to_owned(),
             AS_ROOT.to_owned(),
         ),
-        _ if yama != "0" && ours != Some(0) => (
+        _ if yama != 0 && ours != Some(0) => (
             format!("kernel.yama.ptrace_scope is {yama}"),
             format!("{AS_ROOT}, or start the program with `ptally record`"),
         ),

@@ -37,6 +37,7 @@ pub mod waits;
 #[cfg(target_os = "linux")]
 pub mod wrapper;
 
+pub use access::yama_scope;
 pub use live_process::{LiveProcess, open, open_unmeasured};
 #[cfg(target_os = "linux")]
 pub use pause::{while_paused, with_paused};

@@ -42,6 +42,7 @@ fn become_recorder(plan: &Plan, pid: Pid, mut go_ahead: PipeWriter) -> Result<Ex
             return Ok(code);
         }
     };
+    plan.link.get().inspect(|link| link.ask_for_access());
     let mut variables = Vec::new();
     for variable in injection.into_iter().flatten().flatten() {
         variables.extend(variable.as_bytes().iter().chain(&[0]));

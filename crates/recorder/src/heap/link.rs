@@ -150,6 +150,13 @@ impl Link {
         self.header().purge_requests.fetch_add(1, Relaxed);
     }
 
+    /// Has each new process let us read it, where Yama allows that only to its ancestors. Not for
+    /// a recorder that is one: naming it would let all its descendants in.
+    pub fn ask_for_access(&self) {
+        let is_needed = ptally_os::linux::yama_scope().is_none_or(|scope| scope == 1);
+        self.header().wants_access.store(is_needed.into(), Relaxed);
+    }
+
     /// Keeps the agent's files for a moment if a program is about to load them.
     pub fn wait_for_launches(&self) {
         for _ in 0..250 {
