@@ -82,11 +82,11 @@ class Program:
         return self.process.returncode
 
 
-def eventually(what: str, holds: Callable[[], object]) -> None:
-    deadline = time.monotonic() + 120
+def eventually(what: str, holds: Callable[[], object], pause: float = 0.05) -> None:
+    deadline = time.monotonic() + 60
     while not holds():
         assert time.monotonic() < deadline, f"gave up waiting until {what}"
-        time.sleep(0.05)
+        time.sleep(pause)
 
 
 def setting(path: str, value: object) -> None:
@@ -107,7 +107,7 @@ def new_cgroup(settings: dict[str, object]) -> Path:
 
 def figure(file: object, name: str) -> int:
     """The number after `name` in a file of the kernel's, in bytes if it is in kB."""
-    found = re.search(rf"^{name}:? +(\d+)( kB)?$", Path(str(file)).read_text(), re.MULTILINE)
+    found = re.search(rf"^{name}:?\s+(\d+)( kB)?$", Path(str(file)).read_text(), re.MULTILINE)
     assert found, f"{file} has no {name}"
     return int(found[1]) * (KIB if found[2] else 1)
 

@@ -11,6 +11,8 @@ use rustc_hash::FxHashSet;
 use std::ops::Range;
 
 const BIN_SIZE: u64 = 24;
+/// So many stacks that lie end to end are a cache's.
+const FEWEST_BINS: usize = 4;
 const MOST_BINS: u64 = 256;
 const MOST_CACHES: usize = 1 << 16;
 /// An arena, with the head of its list of caches, lies this near the start of its first block.
@@ -109,6 +111,7 @@ impl Reader<'_> {
 /// bits of three addresses: the low-water mark, the full position and the empty one.
 fn stacks_from_5_3(process: &Process, bins: impl Iterator<Item = [u64; 3]>) -> Vec<Range<Address>> {
     const WORD_BEFORE_STACKS: u64 = 0x7a7a_7a7a_7a7a_7a7a;
+    let mut is_unproven = false;
     let mut stacks: Vec<Range<Address>> = Vec::new();
     for [top, _, positions] in bins.take_while(|bin| scan::is_pointer(process, Address(bin[0]))) {
         let (full, empty) = ((positions >> 16) as u16, (positions >> 32) as u16);
@@ -116,12 +119,19 @@ fn stacks_from_5_3(process: &Process, bins: impl Iterator<Item = [u64; 3]>) -> V
         let full = top.wrapping_sub(low_bits.wrapping_sub(full).into());
         let follows = match stacks.last() {
             Some(previous) => previous.end == full,
-            None => process.u64(full.wrapping_sub(8)) == Some(WORD_BEFORE_STACKS),
+            None => {
+                let before = full.wrapping_sub(8);
+                is_unproven = process.is_swapped(before);
+                is_unproven || process.u64(before) == Some(WORD_BEFORE_STACKS)
+            }
         };
         if !follows {
             break;
         }
         stacks.push(top..top.saturating_add(empty.wrapping_sub(low_bits).into()));
+    }
+    if is_unproven && stacks.len() < FEWEST_BINS {
+        stacks.clear();
     }
     stacks
 }
@@ -132,7 +142,6 @@ fn stacks_before_5_3(
     bins: impl Iterator<Item = [u64; 3]>,
 ) -> Vec<Range<Address>> {
     const STACK_SIZES: std::ops::RangeInclusive<u64> = 20 * 8..=200 * 8;
-    const FEWEST_BINS: usize = 4;
     let mut stacks: Vec<Range<Address>> = Vec::new();
     for [counts, _, end] in bins.take_while(|bin| scan::is_pointer(process, Address(bin[2]))) {
         let room = stacks

@@ -1,6 +1,6 @@
-/* A server that forks one worker and spawns another. They keep 1, 2 and 3 million bytes. Once all are
- * there, it prints the workers' pids and waits for its input to end; under systemd it says that it is
- * ready, and waits for a signal. */
+/* A server that forks one worker and spawns another. They keep 1, 18 and 19 million bytes, since a
+ * smaller child gets no ledger. Once all are there, it prints the workers' pids and waits for its input
+ * to end; under systemd it says that it is ready, and waits for a signal. */
 #define _GNU_SOURCE
 #include "../record/scenario.h"
 #include <spawn.h>
@@ -12,13 +12,13 @@
 enum { READY = 9 };
 
 static void keep(int millions) {
-    for (int i = 0; i < 250 * millions; i++)
-        kept = memset(malloc(4000), 1, 4000);
+    for (int i = 0; i < 10 * millions; i++)
+        kept = memset(malloc(100000), 1, 100000);
 }
 
 static void in_parent(void) { keep(1); }
-static void in_forked(void) { keep(2); }
-static void in_spawned(void) { keep(3); }
+static void in_forked(void) { keep(18); }
+static void in_spawned(void) { keep(19); }
 
 static void serve(void) {
     char byte = 0;
