@@ -56,9 +56,9 @@ def attached(name: str) -> None:
     assert program.ask("c") == "same"
 
 
-@trial(ARM)
+@trial(["aarch64"])
 def guarded() -> None:
-    """A built-in allocator in a library with BTI and signed return addresses."""
+    """A built-in allocator, made for 4 KiB pages, in a library with BTI and signed return addresses."""
     program = Program(*HEAP, "--exact", "dynamic", "idle")
     program.ask("l")
     assert program.finish() == 0
