@@ -238,12 +238,14 @@ impl Candidate<'_> {
             ..
         } = self.thread;
         (self.times.threads, self.times.count) = (vec![*utid], 1);
+        // The kernel keeps 15 bytes of a name.
+        let is_cut = name.len() == 15 && process.starts_with(name);
         self.times.label = match tid.0 {
             0 => {
                 self.times.count = self.times.total().div_ceil(length.max(1));
                 format!("{name} (later threads of {process})")
             }
-            _ if *is_main_thread && (name.is_empty() || process.starts_with(name)) => {
+            _ if *is_main_thread && (name.is_empty() || is_cut) => {
                 format!("{process} (pid {tid})")
             }
             _ if *is_main_thread => format!("{name} (pid {tid})"),

@@ -2,6 +2,7 @@
 
 use super::access::{Refusal, refusal};
 use super::procfs::{Stat, numbered, status_field, text};
+use super::waits::Blocked;
 use crate::CodeMapping;
 use ptally_base::Diagnostic;
 use ptally_process::{Pid, Tid};
@@ -53,18 +54,12 @@ pub enum Standing {
 /// Where the thread `tid` stands, unless it sleeps outside any call.
 pub fn standing(tid: Tid) -> Option<Standing> {
     const PROCESSOR: usize = 39;
-    let line = text(format!("/proc/{tid}/syscall")).ok()?;
-    let mut words = line.split_ascii_whitespace();
-    let first = words.next()?;
-    if first == "running" {
-        let cpu = Stat::read(format_args!("{tid}/task/{tid}"))
-            .ok()?
-            .number(PROCESSOR)? as i32;
-        return Some(Standing::Runnable { cpu });
+    if let Some(Blocked { call, sp, pc }) = Blocked::of(tid).ok()? {
+        return call.map(|(number, _)| Standing::InCall { number, sp, pc });
     }
-    let mut last = || u64::from_str_radix(words.next_back()?.strip_prefix("0x")?, 16).ok();
-    let (number, pc, sp) = (first.parse().ok()?, last()?, last()?);
-    Some(Standing::InCall { number, sp, pc })
+    let stat = Stat::read(format_args!("{tid}/task/{tid}")).ok()?;
+    let cpu = stat.number(PROCESSOR)? as i32;
+    Some(Standing::Runnable { cpu })
 }
 
 /// The process that the thread `tid` belongs to.

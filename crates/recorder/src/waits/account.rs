@@ -12,6 +12,9 @@ const CLASSES_PER_DOUBLING: u16 = 16;
 const PATIENCE: u32 = 10;
 const LEAST_SIMILAR: u16 = 3 * CLASSES_PER_DOUBLING;
 
+/// A wait that is seen later than this is no fair example, as a brief one would have been over.
+const PROMPT: u64 = 150_000;
+
 /// Where a thread waited, and for what.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Cause {
@@ -81,7 +84,7 @@ pub(super) struct Account {
     seen: Vec<(Cause, Tally)>,
     missed: BTreeMap<u16, Tally>,
     fresh: Examples,
-    /// The latest of each class.
+    /// The latest of each class, fair or not.
     earlier: Examples,
 }
 
@@ -97,10 +100,15 @@ fn nearest(examples: &Examples, class: u16, reach: u16) -> Option<&[(Cause, u64)
 
 impl Account {
     /// Adds a wait that was blocked for at most `length`, and of which `nanos` are not yet counted.
-    pub fn add_wait(&mut self, cause: Option<Cause>, length: u64, nanos: u64) {
-        let tally = match cause {
-            Some(cause) => {
-                *entry(self.fresh.entry(class_of(length)).or_default(), cause) += 1;
+    /// If it was `seen`, that is its cause and how long it had lasted by then.
+    pub fn add_wait(&mut self, seen: Option<(Cause, u64)>, length: u64, nanos: u64) {
+        let tally = match seen {
+            Some((cause, age)) => {
+                if age <= PROMPT {
+                    *entry(self.fresh.entry(class_of(length)).or_default(), cause) += 1;
+                } else {
+                    self.earlier.insert(class_of(length), vec![(cause, 1)]);
+                }
                 entry(&mut self.seen, cause)
             }
             None => self.missed.entry(class_of(length)).or_default(),
@@ -179,7 +187,20 @@ mod tests {
     }
 
     fn add(account: &mut Account, cause: Option<Cause>, length: u64, count: usize) {
-        (0..count).for_each(|_| account.add_wait(cause, length, length));
+        let seen = cause.map(|cause| (cause, 0));
+        (0..count).for_each(|_| account.add_wait(seen, length, length));
+    }
+
+    #[test]
+    fn a_wait_that_was_seen_late_is_an_example_only_for_want_of_another() {
+        for (fair, heir) in [(1, at(1)), (0, at(2))] {
+            let mut account = Account::default();
+            add(&mut account, Some(at(1)), 1_500_000, fair);
+            account.add_wait(Some((at(2), 900_000)), 1_000_000, 0);
+            add(&mut account, None, 1_000_000, 1);
+            let waits = account.take(false).waits;
+            assert_eq!(waits, [(heir, 1_000_000 + 1_500_000 * fair as u64)]);
+        }
     }
 
     #[test]

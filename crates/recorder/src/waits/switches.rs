@@ -115,8 +115,12 @@ impl Thread {
             (State::Blocked | State::Unknown, _) => {
                 let cause = self.cause_by(time);
                 let end = self.awake_at.map_or(time, |awake| awake.min(time));
+                let age = self
+                    .sighting
+                    .map_or(0, |it| it.from.saturating_sub(self.since));
+                let seen = cause.map(|cause| (cause, age));
                 self.account
-                    .add_wait(cause, end.saturating_sub(self.since), nanos);
+                    .add_wait(seen, end.saturating_sub(self.since), nanos);
                 is_missed = cause.is_none();
             }
         }

@@ -267,10 +267,7 @@ impl CallEvents {
 /// Sends the records of `set`, but for its first `skipped` events, to the rings of `owners`.
 fn redirect(set: &[File], owners: &[File], skipped: usize) -> io::Result<()> {
     for (event, role) in set.iter().zip(ROLES).skip(skipped) {
-        // SAFETY: both descriptors are open perf events, and the request takes no pointer.
-        if unsafe { ioctls::SET_OUTPUT(event.as_raw_fd(), owners[role.ring()].as_raw_fd()) } != 0 {
-            return Err(io::Error::last_os_error());
-        }
+        super::redirect(event, &owners[role.ring()])?;
     }
     Ok(())
 }
