@@ -34,6 +34,8 @@ struct Thread {
     /// Time in the queue that is not yet counted, and that on a CPU which came with it.
     queued: u64,
     ran: u64,
+    /// How often it got a CPU meanwhile.
+    turns: u64,
     times: Times,
 }
 
@@ -54,9 +56,12 @@ impl Thread {
         let rest = rest.min(blocked / 2);
         self.times.add(before, rest);
         self.times.add(cause, blocked - rest);
-        // A thread that mostly sleeps queues as it wakes, and any other as it is preempted.
-        let is_sleeper = blocked >= std::mem::take(&mut self.ran);
-        let place = if is_sleeper { before } else { Cause::UNKNOWN };
+        // After more turns than one, it may have queued anywhere.
+        let place = match std::mem::take(&mut self.turns) {
+            ..=1 => before,
+            _ => Cause::UNKNOWN,
+        };
+        self.ran = 0;
         self.times
             .add(place.queued(), std::mem::take(&mut self.queued));
     }
@@ -73,6 +78,7 @@ impl Thread {
         let queued = counters.queued.saturating_sub(before.queued);
         self.blocked += elapsed.cast_signed() - (ran + queued).cast_signed();
         (self.ran, self.queued) = (self.ran + ran, self.queued + queued);
+        self.turns += counters.turns.saturating_sub(before.turns);
         self.times.running += ran;
         if let Some(cause) = self.cause.take() {
             (self.tail, self.ran_at) = (Some((cause, elapsed / 2)), now);
