@@ -10,6 +10,8 @@ use std::collections::BTreeMap;
 const CLASSES_PER_DOUBLING: u16 = 16;
 /// Waits go without an example for this many reports. Then a less similar one must do, or none.
 const PATIENCE: u32 = 10;
+/// Within that time they are not shared out among fewer examples, whose shares are mostly chance.
+const ENOUGH_EXAMPLES: u64 = 256;
 const LEAST_SIMILAR: u16 = 3 * CLASSES_PER_DOUBLING;
 
 /// A wait that is seen later than this is no fair example, as a brief one would have been over.
@@ -86,6 +88,8 @@ pub(super) struct Account {
     fresh: Examples,
     /// The latest of each class, fair or not.
     earlier: Examples,
+    /// How many reports `fresh` has been gathered for.
+    reports: u32,
 }
 
 fn class_of(nanos: u64) -> u16 {
@@ -145,10 +149,17 @@ impl Account {
             times.add(cause, tally.blocked);
             times.add(cause.queued(), tally.queued);
         }
+        self.reports += 1;
+        let examples: u64 = self.fresh.values().flatten().map(|(_, count)| count).sum();
+        let can_wait = !is_last && self.reports < PATIENCE && self.has_missed_waits();
+        if can_wait && examples < ENOUGH_EXAMPLES {
+            return times;
+        }
+        let reports = std::mem::take(&mut self.reports);
         self.earlier.extend(self.fresh.clone());
         let (fresh, earlier) = (std::mem::take(&mut self.fresh), &self.earlier);
         self.missed.retain(|&class, tally| {
-            tally.reports += 1;
+            tally.reports += reports;
             let is_due = is_last || tally.reports > PATIENCE;
             let reach = if is_due {
                 LEAST_SIMILAR
@@ -198,7 +209,7 @@ mod tests {
             add(&mut account, Some(at(1)), 1_500_000, fair);
             account.add_wait(Some((at(2), 900_000)), 1_000_000, 0);
             add(&mut account, None, 1_000_000, 1);
-            let waits = account.take(false).waits;
+            let waits = account.take(true).waits;
             assert_eq!(waits, [(heir, 1_000_000 + 1_500_000 * fair as u64)]);
         }
     }
@@ -207,14 +218,14 @@ mod tests {
     fn missed_waits_go_to_those_of_their_length_or_stay_unknown() {
         let mut account = Account::default();
         add(&mut account, Some(at(1)), 1_000_000, 1);
-        add(&mut account, Some(at(2)), 1000, 3);
-        add(&mut account, Some(at(3)), 1000, 1);
+        add(&mut account, Some(at(2)), 1000, 300);
+        add(&mut account, Some(at(3)), 1000, 100);
         add(&mut account, None, 1100, 100);
         add(&mut account, None, 10, 7);
         let times = account.take(false);
         assert_eq!(
             times.waits,
-            [(at(1), 1_000_000), (at(2), 85_500), (at(3), 28_500)]
+            [(at(1), 1_000_000), (at(2), 382_500), (at(3), 127_500)]
         );
         assert_eq!(times.inferred, 110_000);
         assert_eq!(account.take(true).waits, [(Cause::UNKNOWN, 70)]);
@@ -227,7 +238,7 @@ mod tests {
         account.take(false);
         add(&mut account, Some(at(2)), 1200, 1);
         add(&mut account, None, 1000, 9);
-        assert_eq!(account.take(false).waits, [(at(2), 10_200)]);
+        assert_eq!(account.take(true).waits, [(at(2), 10_200)]);
     }
 
     #[test]

@@ -29,7 +29,7 @@ pub(super) struct Budget {
 
 impl Budget {
     pub fn new(time: u64) -> Self {
-        let limits = [(8 * MILLISECOND, 3), (1000 * MILLISECOND, 20)];
+        let limits = [(8 * MILLISECOND, 3), (2000 * MILLISECOND, 20)];
         let allowances = limits.map(|(most, parts)| Allowance {
             most,
             parts,
