@@ -166,5 +166,5 @@ def own_pages() -> None:
     assert Program(*RECORD, "manual_server", "wait").finish() == 0
     recorded = explain("out.ptally")
     assert under(recorded, "profiler") > 0
-    # The loader may take a page for its record of the agent.
-    assert unknown(recorded) - unknown(bare) in (0, PAGE), (recorded["unexplained_ranges"], bare["unexplained_ranges"])
+    # For its record of the agent, the loader's own allocator may map two more pages.
+    assert unknown(recorded) - unknown(bare) in (0, PAGE, 2 * PAGE), recorded["unexplained_ranges"]
