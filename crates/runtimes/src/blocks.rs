@@ -9,11 +9,13 @@ use std::collections::hash_map::Entry;
 /// Past this many bytes, all that was read is dropped.
 const MOST_KEPT: usize = 512 << 10;
 
+/// The index of each block by its address, and their bytes.
+type Kept<const SIZE: usize> = (FxHashMap<u64, usize>, Vec<[u8; SIZE]>);
+
 /// Reads whole blocks of `SIZE` bytes, since each read is a system call. No page may be smaller.
 pub struct Blocks<'a, const SIZE: usize> {
     memory: &'a dyn Memory,
-    /// The index of each block by its address, and their bytes.
-    kept: RefCell<(FxHashMap<u64, usize>, Vec<[u8; SIZE]>)>,
+    kept: RefCell<Kept<SIZE>>,
 }
 
 impl<'a, const SIZE: usize> Blocks<'a, SIZE> {

@@ -57,7 +57,11 @@ impl Files {
     const FOLD: usize = 1 << 14;
 
     fn of(process: &Process) -> Self {
-        let files = || (process.regions().iter()).filter_map(|it| it.is_file().then(|| it.range()));
+        let files = || {
+            (process.regions().iter())
+                .filter(|it| it.is_file())
+                .map(|it| it.range())
+        };
         let mut filter = Box::new([false; Self::FOLD]);
         for file in files() {
             for megabyte in (file.start.0 >> 20..=file.end.0 >> 20).take(Self::FOLD) {

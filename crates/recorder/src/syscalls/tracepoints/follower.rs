@@ -38,11 +38,14 @@ impl Process {
     }
 }
 
+/// A thread that a tracer has taken over, and when.
+type Taken = (Tid, u64);
+
 pub(super) struct Follower {
     pub common: Common,
     processes: FxHashMap<Pid, Process>,
     tracers: Arc<Tracers>,
-    taken: (Sender<(Tid, u64)>, Receiver<(Tid, u64)>),
+    taken: (Sender<Taken>, Receiver<Taken>),
     /// The threads that have had calls in this round or are in one that is yet to be looked at.
     active: FxHashSet<Thread>,
     last_active: Option<Thread>,
