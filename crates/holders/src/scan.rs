@@ -21,6 +21,7 @@ const BLOCKS_BETWEEN_REPORTS: u32 = 1 << 16;
 pub(crate) struct Pointer {
     /// Where the word lies.
     pub at: Address,
+    pub value: u64,
     pub hit: Hit,
     pub shape: Shape,
     /// The word before it, or 0.
@@ -92,6 +93,7 @@ pub(crate) fn pointers(
         {
             take(Pointer {
                 at: start + index as u64 * WORD,
+                value: word,
                 hit,
                 shape: Shape::of(blocks, hit, words, index),
                 previous: (words.get(index.wrapping_sub(1)))

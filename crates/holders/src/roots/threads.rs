@@ -133,6 +133,9 @@ impl Finder<'_, '_, '_> {
                 .variables
                 .get(next)
                 .filter(|(_, range)| range.contains(&offset));
+            // jemalloc caches its radix tree by keys that are addresses without their low bits.
+            let is_key = variable.is_none() && pointer.value.is_multiple_of(1 << 30);
+            let hold = if is_key { Hold::Weak } else { hold };
             let name = variable.map_or("thread-local", |(name, _)| name);
             let root = roots.index(Root {
                 variable: variable.map(|(_, range)| Variable {

@@ -195,3 +195,10 @@ fn statics_of_rust_have_their_fields() {
         "{holders:#?}"
     );
 }
+
+#[test]
+fn the_keys_of_jemallocs_tree_share_no_block() {
+    let scratch = Scratch::new();
+    let program = scratch.compile("holders/aligned.c", "aligned", &[]);
+    Known::start(Command::new(program).env("LD_PRELOAD", "libjemalloc.so.2")).check(&[]);
+}
