@@ -217,13 +217,12 @@ impl Database {
         self.journal = Journal::Brief;
         if let Some(to) = self.home.due_move(true) {
             self.move_to(&to)?;
-        } else if (self
-            .connection
-            .execute_batch("PRAGMA journal_mode = DELETE"))
-        .is_err()
-        {
-            // A reader has it open. Without a copy the side files stay, which loses nothing.
-            let _ = self.move_to(&self.home.name_for_now());
+        } else if let Err(error) = (self.connection).execute_batch("PRAGMA journal_mode = DELETE") {
+            let copied = self.move_to(&self.home.name_for_now());
+            // If a reader has it open, the side files may stay, which loses nothing.
+            if error.sqlite_error_code() != Some(ErrorCode::DatabaseBusy) {
+                copied?;
+            }
         }
         self.home.check_arrived()
     }

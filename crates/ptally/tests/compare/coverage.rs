@@ -183,7 +183,7 @@ fn a_carried_ledger_is_the_peak_and_says_how_it_is_known() {
     let scratch = recorded("--exact", "burst");
     let carry = r#"DELETE FROM ledger WHERE reason != 'end'; UPDATE process SET peak_rss = 50 << 20;
         INSERT INTO ledger SELECT 99, upid, ts - 1, 'peak', 50 << 20, 0, 0,
-            '{"rss": 52428800, "carried_from": 2097152}' FROM ledger;
+            '{"rss": 52428800, "carried_from": 2097152}', regions FROM ledger;
         INSERT INTO ledger_entry VALUES (99, 'heap/live/requested', 40 << 20, 0, 'estimated', NULL),
             (99, 'unexplained', 10 << 20, 0, 'counted', NULL)"#;
     edit(&scratch, "run.ptally", carry);
