@@ -101,7 +101,7 @@ impl Recorded {
             .folded
             .lines()
             .filter(|line| line.starts_with("[waiting for a CPU]"));
-        let preempted = sum_of(&preempted.collect::<String>(), &[]);
+        let preempted: u64 = preempted.map(|line| sum_of(line, &[])).sum();
         let measured = sum_of(&self.measured, &[function]);
         assert_near(&what, measured.clamp(all, all + preempted), measured, 5.0);
         let blocked = all - self.sum(&[&frame, "[waiting for a CPU]"]);

@@ -105,29 +105,38 @@ TIMED(in_parent, run_child())
 TIMED(in_rival_a, spin(200000000))
 TIMED(in_rival_b, spin(200000000))
 
-static long brief(void) {
-    long start = off_cpu();
-    usleep(150);
-    return off_cpu() - start;
-}
+/* A thread's CPU clock starts when it is woken, some microseconds before it runs. So the length of a
+   short wait lies between the time that is not on that clock, and the time that the call took. */
+struct span {
+    long least, most;
+};
 
-static long longer(void) {
-    long start = off_cpu();
-    usleep(900);
-    return off_cpu() - start;
-}
+#define SHORT(name, micros)                                                                        \
+    static void name(struct span *all) {                                                           \
+        all->least -= off_cpu();                                                                   \
+        all->most -= nanos(CLOCK_MONOTONIC);                                                       \
+        usleep(micros);                                                                            \
+        all->most += nanos(CLOCK_MONOTONIC);                                                       \
+        all->least += off_cpu();                                                                   \
+    }
+
+static long middle(struct span span) { return (span.least + span.most) / 2; }
+
+SHORT(brief, 150)
+SHORT(longer, 900)
 
 TIMED(in_once, usleep(LONG_MICROS / 2))
 
 static void many_short(void) {
-    long briefs = 0, longers = 0;
+    struct span briefs = {0}, longers = {0};
     for (int round = 0; round < SHORT_ROUNDS; round++) {
-        briefs += brief() + brief();
-        longers += longer();
+        brief(&briefs);
+        brief(&briefs);
+        longer(&longers);
         if (round == SHORT_ROUNDS / 2)
             in_once(NULL);
     }
-    printf("brief %ld\nlonger %ld\n", briefs, longers);
+    printf("brief %ld\nlonger %ld\n", middle(briefs), middle(longers));
 }
 
 static void *await_job(void *unused) {
