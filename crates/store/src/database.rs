@@ -212,12 +212,17 @@ impl Database {
         }
     }
 
+    /// The statement commits after its one row, so it must be read to its end.
+    fn leave_log_mode(&self) -> rusqlite::Result<()> {
+        (self.connection).pragma(None, "journal_mode", "DELETE", |_| Ok(()))
+    }
+
     /// Leaves one file, under the name that was asked for unless another file has taken it.
     pub fn finish(mut self) -> Result<(), Error> {
         self.journal = Journal::Brief;
         if let Some(to) = self.home.due_move(true) {
             self.move_to(&to)?;
-        } else if let Err(error) = (self.connection).execute_batch("PRAGMA journal_mode = DELETE") {
+        } else if let Err(error) = self.leave_log_mode() {
             let copied = self.move_to(&self.home.name_for_now());
             // If a reader has it open, the side files may stay, which loses nothing.
             if error.sqlite_error_code() != Some(ErrorCode::DatabaseBusy) {

@@ -129,7 +129,7 @@ fn replaces_or_keeps(line: &str, usual_stride: usize, assert_whole: impl Fn(&Scr
 
 #[test]
 fn a_saved_ledger_appears_whole_or_not_at_all() {
-    replaces_or_keeps("explain a.ptally --force -o out/file", 17, assert_opens);
+    replaces_or_keeps("explain a.ptally --force -o out/file", 1, assert_opens);
 }
 
 #[test]
