@@ -1,6 +1,8 @@
 //! WebAssembly in node, checked against what the program made and what V8 says of it.
 
-use crate::support::{Running, Scratch, assert_near, in_project, target_source, tool};
+use crate::support::{
+    Running, Scratch, assert_near, eventually, in_project, is_asleep, target_source, tool,
+};
 use crate::{Explained, conda};
 use ptally_fuzz::Distorted;
 use ptally_process::Pid;
@@ -37,8 +39,10 @@ fn check(node: &Path) {
 fn is_not_searched_without_webassembly(node: &Path) {
     const BUFFERS: &str = "globalThis.kept = Array.from({length: 40}, () => Buffer.alloc(1e6, 1));
         console.log('ready'); process.stdin.resume()";
-    let mut node = Running::start(Command::new(node).args(["-e", BUFFERS]));
+    let mut node = Running::start(Command::new(node).args(["--single-threaded", "-e", BUFFERS]));
     node.line();
+    // A page of code that is being made has no record yet, and so starts a search.
+    eventually("node sleeps", || is_asleep(&node.pid()));
     let real = &ptally_os::open(Pid(node.child.id())).unwrap();
     let read = Cell::new(0);
     let distort = |_, word| {
