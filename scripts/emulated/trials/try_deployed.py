@@ -41,7 +41,8 @@ def unit() -> None:
 def make_image() -> None:
     """An image called `server`, with nothing but glibc, libgcc and that program."""
     root = Path("image")
-    libraries = [f"/lib/x86_64-linux-gnu/{name}" for name in ("libc.so.6", "libm.so.6", "libgcc_s.so.1")]
+    names = ("libc.so.6", "libm.so.6", "libdl.so.2", "libpthread.so.0", "librt.so.1", "libgcc_s.so.1")
+    libraries = [f"/lib/x86_64-linux-gnu/{name}" for name in names]
     files = {name: name for name in [*libraries, "/lib64/ld-linux-x86-64.so.2"]}
     for inside, file in (files | {"/app/server": "/usr/local/bin/manual_server"}).items():
         (root / inside[1:]).parent.mkdir(parents=True, exist_ok=True)
