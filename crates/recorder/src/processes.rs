@@ -194,9 +194,14 @@ impl Processes {
         if let Some(parent) = parent_upid.map(|parent| &self.get(parent).row) {
             (row.name, row.cmdline) = (parent.name.clone(), parent.cmdline.clone());
         }
-        // A late report of the fork before an exec that is known already.
+        // A late report of the fork before an exec that is known already. A short program has
+        // even ended by then.
         let superseded = start.origin == Origin::Fork
-            && previous.is_some_and(|previous| !self.get(previous).seen_by[start.seen_by as usize]);
+            && self.latest(start.pid).is_some_and(|latest| {
+                let image = self.get(latest);
+                let is_recent = image.row.start_ts.abs_diff(start.ts) < SAME_EVENT;
+                !image.seen_by[start.seen_by as usize] && (previous.is_some() || is_recent)
+            });
         let (threads, pooled) = Default::default();
         self.images.push(Image {
             row,
@@ -359,6 +364,25 @@ mod tests {
             upids.map(u32::from),
             processes.running().iter().map(|upid| upid.0).collect(),
         )
+    }
+
+    #[test]
+    fn an_image_that_has_ended_is_known_to_a_late_source_and_its_pid_may_be_used_again() {
+        let mut processes = Processes::default();
+        let start = |seen_by, origin, ts| ImageStart {
+            pid: Pid(7),
+            parent_pid: Pid(0),
+            origin,
+            seen_by,
+            ts,
+        };
+        let program = processes.begin(start(Agent, Exec, 30));
+        processes.end(program, 50);
+        processes.begin(start(Kernel, Fork, 10));
+        assert_eq!(processes.begin(start(Kernel, Exec, 20)), program);
+        assert!(processes.running().is_empty());
+        let next = processes.begin(start(Kernel, Fork, 60));
+        assert!(processes.running().iter().eq([&next]));
     }
 
     #[test]

@@ -81,3 +81,12 @@ fn nodes_built_in_functions_lead_to_their_callers() {
         assert_near("buffers", kept, 20 << 20, 5.0);
     }
 }
+
+#[test]
+fn a_short_program_that_several_sources_see_is_one_image() {
+    let scratch = Scratch::new();
+    let script = "i=0; while [ $i -lt 200 ]; do /bin/true; i=$((i+1)); done";
+    record(&scratch, &["sh", "-c", script]);
+    let query = "SELECT count(*) FROM process WHERE name = 'true'";
+    assert_eq!(sql(&scratch, query), ["200"]);
+}
