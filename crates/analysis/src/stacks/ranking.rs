@@ -2,7 +2,7 @@
 
 use super::{Line, Reader, Stack};
 use ptally_ledger::SiteId;
-use ptally_store::{Amount, CallsiteId, Error, Filter, Metric};
+use ptally_store::{Amount, CallsiteId, Error, Filter, Metric, WaitReason};
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::cmp::Reverse;
 use std::collections::hash_map::Entry;
@@ -115,9 +115,15 @@ impl Ranking {
         for row in &self.rows {
             let lines = &row.stack.lines;
             let names = lines.iter().take(depth).map(|line| line.name.as_str());
+            // A runtime parks the threads that wait for one lock in several ways: of those at a
+            // Java monitor, one has a timeout.
+            let is_source_lock = matches!(row.stack.wait, Some((WaitReason::Lock, _)))
+                && lines.first().is_some_and(|line| line.language.is_some());
+            let via =
+                (row.stack.via.as_ref()).filter(|via| !is_source_lock || via.language.is_some());
             let key = (
                 lines.first().map(|line| &line.place),
-                row.stack.via.as_ref().map(|via| &via.name),
+                via.map(|via| &via.name),
                 row.stack.wait.as_ref().map(|&(reason, _)| reason),
                 names.collect::<Vec<_>>(),
             );
@@ -138,6 +144,8 @@ impl Ranking {
                     *kept = Rc::new(kept.without_number());
                 }
             }
+            let other_via = row.stack.via.as_ref().map(|via| &via.name);
+            same.stack.via.take_if(|via| Some(&via.name) != other_via);
             same.stack.has_more |= lines.len() > depth;
             same.amount += row.amount;
             same.sites.extend(&row.sites);

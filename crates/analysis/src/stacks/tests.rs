@@ -227,3 +227,29 @@ fn several_paths_are_blamed_on_what_they_have_in_common() {
         assert_eq!(causes(template, values), blamed);
     }
 }
+
+#[test]
+fn a_lock_of_one_source_line_is_one_wait_however_its_threads_are_parked() {
+    let merged = |reason: &str| {
+        let row = |(via, value): (&str, i64)| {
+            let stack =
+                format!("kernel!{reason}; kernel!futex; libc.so.6!{via}; client!hot@m.py:2");
+            StackRow {
+                stack: Stack::arranged(&lines(&stack), None),
+                amount: Amount {
+                    value,
+                    ..Amount::default()
+                },
+                sites: Vec::new(),
+            }
+        };
+        let rows = [("pthread_cond_wait", 3), ("pthread_cond_timedwait", 1)].map(row);
+        let rows = Ranking::of_rows(Metric::Wait, rows.into()).stacks(8);
+        Vec::from_iter(
+            rows.iter()
+                .map(|row| format!("{} {}", row.amount.value, row.stack)),
+        )
+    };
+    assert_eq!(merged("[lock]"), ["4 [lock] m.py:2 hot"]);
+    assert_eq!(merged("[condition]").len(), 2);
+}
