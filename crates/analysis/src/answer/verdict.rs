@@ -8,10 +8,10 @@ use crate::live::Group;
 use crate::moment::When;
 use crate::stacks::blame;
 use anyhow::Result;
-use ptally_base::units::{elapsed, size};
+use ptally_base::units::{count, elapsed, size};
 use ptally_formats::about_memory;
 use ptally_ledger::{Explanation, Incomplete};
-use ptally_store::{At, Metric, Process, key};
+use ptally_store::{At, EventKind, Metric, Process, key};
 use std::cmp::Ordering;
 
 fn percent(part: u64, whole: u64) -> String {
@@ -95,6 +95,29 @@ fn change(net: &NetChange) -> String {
     }
 }
 
+/// The verdict on CPU samples or system calls, whichever `activity` has first.
+fn of_activity(activity: &[Profile]) -> Option<String> {
+    let of = |metric| {
+        let mut rankings = activity.iter().map(|profile| &profile.ranking);
+        rankings.find(|ranking| ranking.metric == metric)
+    };
+    let ranking = of(Metric::Cpu).or_else(|| of(Metric::SyscallTime))?;
+    let total = ranking.total.value.unsigned_abs();
+    let top = ranking.functions().into_iter().next()?;
+    let (share, line) = (percent(top.own.value.unsigned_abs(), total), top.line);
+    Some(match ranking.metric {
+        Metric::Cpu => format!(
+            "{line} has the most CPU time: {share} of {} {}.",
+            count(total),
+            if total == 1 { "sample" } else { "samples" }
+        ),
+        _ => format!(
+            "System calls took {}, waits included; {line} has the most, {share}.",
+            elapsed(0, total)
+        ),
+    })
+}
+
 pub(super) fn of_recording(
     answer: &Answer,
     source: &Source,
@@ -118,6 +141,12 @@ pub(super) fn of_recording(
         format!("{who} peaked at {}{or_more}", size(peak.bytes))
     });
     let (Some(moment), Some(ledger)) = (&answer.moment, &answer.ledger) else {
+        // Nobody asked about memory.
+        if !recording.has_event(EventKind::Heap)?
+            && let Some(verdict) = of_activity(&answer.activity)
+        {
+            return Ok(verdict);
+        }
         let rest = "no ledger of its memory was taken";
         return Ok(peaked.map_or(
             "The program ended before its memory was read.".to_owned(),

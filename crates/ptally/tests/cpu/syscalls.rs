@@ -107,3 +107,18 @@ fn a_running_process_is_traced_and_let_go() {
     assert!(Folded::of(&scratch, "syscalls").sum("start_thread;chatter;syscall;getppid") > 0);
     assert!(program.child.try_wait().unwrap().is_none());
 }
+
+#[test]
+fn the_first_line_is_about_what_was_recorded() {
+    let scratch = Scratch::new();
+    let script = "i=0; while [ $i -lt 50000 ]; do i=$((i+1)); done";
+    for (events, words) in [
+        ("syscalls", "System calls took "),
+        ("cpu", " has the most CPU time: "),
+    ] {
+        let args = ["record", "-e", events, "sh", "-c", script];
+        let said = String::from_utf8(output(&mut scratch.ptally(&args)).stderr).unwrap();
+        let verdict = said.trim_start().lines().next().unwrap();
+        assert!(verdict.contains(words), "{said}");
+    }
+}
