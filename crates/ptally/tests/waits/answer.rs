@@ -149,3 +149,21 @@ fn postgres_waits_for_a_row_as_for_a_lock_and_for_its_client_on_a_socket() {
         "{report}"
     );
 }
+
+#[test]
+fn children_that_are_not_followed_are_named() {
+    let place = Place::new(&[]);
+    let script = "exec 3<&0; cat <&3 & echo $!; wait";
+    let mut parent = Running::start(&mut place.as_user("sh", &["-c", script]));
+    let child = parent.line();
+    let said = |pid: &str| {
+        let flags = ["--duration", "200ms", "-p", pid];
+        String::from_utf8(output(&mut place.recorder(Engine::Switches, &flags)).stderr).unwrap()
+    };
+    let (of_parent, of_child) = (said(&parent.pid()), said(&child));
+    assert!(
+        of_parent.contains(&format!("does the work: {child}\n")),
+        "{of_parent}"
+    );
+    assert!(!of_child.contains("children"), "{of_child}");
+}

@@ -23,7 +23,7 @@ use account::Times;
 use polling::Polling;
 use ptally_base::Diagnostic;
 use ptally_os::linux::waits::{Blocked, Counters};
-use ptally_os::linux::{perf, tasks};
+use ptally_os::linux::{injection, perf, tasks};
 use ptally_process::{Pid, Tid};
 use ptally_store::{CallsiteId, Metric, Upid, Utid, Value, WaitReason, key};
 use rustc_hash::FxHashMap;
@@ -57,11 +57,33 @@ pub struct Waits {
     inferred: u64,
 }
 
+/// Names the children that `pid` has already. In a server that forks workers, they do the waiting.
+fn left_out(pid: Pid) -> Option<String> {
+    const NAMED: usize = 8;
+    let mut children = injection::children(pid);
+    children.retain(|child| child.0 != std::process::id());
+    let named = children.iter().take(NAMED).map(Pid::to_string);
+    let named = named.collect::<Vec<_>>().join(", ");
+    let more = match children.len().saturating_sub(NAMED) {
+        0 => String::new(),
+        more => format!(" and {more} more"),
+    };
+    (!children.is_empty()).then(|| {
+        format!(
+            "the waits of its children from before the recording are not included; \
+             give -p the one that does the work: {named}{more}"
+        )
+    })
+}
+
 impl Waits {
     /// Follows `pid`, which is `running` already or else held before its exec.
     pub fn start(pid: Pid, running: bool, model: &mut Model) -> Result<Self, Diagnostic> {
         if running {
             Blocked::of(pid.main_thread()).map_err(|error| tasks::why_untraceable(pid, &error))?;
+            if let Some(text) = left_out(pid) {
+                model.note(ptally_os::now(), None, text);
+            }
         }
         let (name, engine): (_, Box<dyn Engine>) = match Switches::open(pid, running) {
             Ok(engine) => ("switches", Box::new(engine)),
