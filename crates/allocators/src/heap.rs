@@ -164,6 +164,11 @@ impl<'a, S: Sink> Heap<'a, S> {
         self.finding(Overhead::Releasable, bytes, text, remedy.saving(bytes));
     }
 
+    /// Says that only whole chunks go back, and that `bytes` are resident in the empty ones.
+    pub fn in_empty_chunks(&mut self, bytes: u64) {
+        self.report.in_empty_chunks = Some(bytes);
+    }
+
     pub fn without_huge_pages(&mut self, setting: Option<Remedy>) {
         self.report.without_huge_pages = setting;
     }

@@ -15,6 +15,8 @@ pub struct Report {
     pub counter: Option<Counter>,
     /// What a purge would take off RSS, if that is not simply the wholly free pages.
     pub predicted_release: Option<u64>,
+    /// If it gives back only whole chunks: the resident bytes of those with no block in use.
+    pub in_empty_chunks: Option<u64>,
     /// Its own setting that stops transparent huge pages, if one would.
     pub without_huge_pages: Option<Remedy>,
     /// What it keeps beside the blocks in use. Of two with the same bytes, the first gets them.

@@ -53,7 +53,8 @@ pub(crate) struct Claims {
     claims: Vec<(Range<Address>, Owner)>,
     pub(crate) carvings: Vec<Carving>,
     pub(crate) arenas: Vec<ptally_runtimes::Arena>,
-    pub(crate) censuses: Vec<Census>,
+    /// Each with the row whose bytes it counts.
+    pub(crate) censuses: Vec<(&'static str, Census)>,
     pub(crate) findings: Vec<Finding>,
     pub(crate) notes: Vec<String>,
     pub(crate) notes_if_unexplained: Vec<String>,
@@ -218,8 +219,8 @@ impl ptally_runtimes::Sink for Claims {
         self.arenas.push(arena);
     }
 
-    fn census(&mut self, census: Census) {
-        self.censuses.push(census);
+    fn census(&mut self, row: &'static str, census: Census) {
+        self.censuses.push((row, census));
     }
 
     fn finding(&mut self, kind: Overhead, bytes: u64, rows: &[&str], text: &str, remedy: Remedy) {

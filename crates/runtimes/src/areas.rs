@@ -28,7 +28,7 @@ impl Sink for Vec<Range<Address>> {
 
     fn carve(&mut self, _from: Owner, _path: &str, _bytes: u64, _how: How) {}
 
-    fn census(&mut self, _census: Census) {}
+    fn census(&mut self, _row: &'static str, _census: Census) {}
 
     fn finding(&mut self, _: Overhead, _: u64, _: &[&str], _: &str, _: Remedy) {}
 

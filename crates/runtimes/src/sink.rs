@@ -49,8 +49,8 @@ pub trait Sink {
     /// Takes an arena, to blame its free bytes on the objects in it. Arenas come in ascending order.
     fn arena(&mut self, _arena: Arena) {}
 
-    /// Takes a count of live objects, in any order.
-    fn census(&mut self, census: Census);
+    /// Takes a count of the live objects of the ledger's `row`, in any order.
+    fn census(&mut self, row: &'static str, census: Census);
 
     /// Takes a finding, however small: "`bytes` `text`. `remedy`". Its bytes lie in `rows`.
     fn finding(&mut self, kind: Overhead, bytes: u64, rows: &[&str], text: &str, remedy: Remedy);

@@ -1,6 +1,7 @@
 //! mimalloc, shared or built into the program. Release 2 is recognised by its segments' headers,
 //! and release 3 by its arenas'.
 
+mod advice;
 mod arena;
 mod page;
 mod record;
@@ -8,9 +9,10 @@ mod segment;
 
 use crate::slab::Marks;
 use crate::{Heap, Overhead, Sink, scan};
+use advice::Collect;
 use arena::{Arena, PageMap};
 use page::{Page, Pages, SLICE_SIZE};
-use ptally_process::{Address, AddressRange, Counter, Process, Remedy, Runs, Term};
+use ptally_process::{Address, AddressRange, Counter, Module, Process, Runs, Term};
 use rustc_hash::FxHashSet;
 use segment::{Layout, Run, SEGMENT_SIZE, Segment};
 
@@ -47,7 +49,7 @@ pub(super) fn walk(process: &Process, heap: &mut Heap<impl Sink>) {
                 return note_unknown(heap);
             };
             heap.identify("mimalloc 3");
-            walk_arenas(process, heap, arenas, &map);
+            walk_arenas(process, heap, arenas, &map, module);
         });
     }
     // CPython and others carry a mimalloc that they may never use.
@@ -75,13 +77,20 @@ fn walk_segments(process: &Process, heap: &mut Heap<impl Sink>, segments: &[Segm
         layout,
         pages: Pages::default(),
         collectable: 0,
+        main_heap: None,
     };
     walk.read_heaps(heap, segments);
     if process.wants_blocks() {
         for segment in segments {
             walk.segment(heap, segment);
         }
-        conclude(heap, &walk.pages, walk.collectable);
+        let module = walk.main_heap.and_then(|at| process.module_at(at));
+        conclude(
+            heap,
+            &walk.pages,
+            walk.collectable,
+            Collect::of(process, module),
+        );
     }
 }
 
@@ -112,7 +121,13 @@ fn find_segments(process: &Process) -> Vec<Segment> {
 }
 
 /// What no page of an arena covers is free, but for the slices that hold threads' own data.
-fn walk_arenas(process: &Process, heap: &mut Heap<impl Sink>, arenas: &[Arena], map: &PageMap) {
+fn walk_arenas(
+    process: &Process,
+    heap: &mut Heap<impl Sink>,
+    arenas: &[Arena],
+    map: &PageMap,
+    module: Option<&Module>,
+) {
     let in_arenas: Runs = arenas.iter().map(|arena| arena.range.clone()).collect();
     for (page, _) in map
         .pages
@@ -167,7 +182,8 @@ fn walk_arenas(process: &Process, heap: &mut Heap<impl Sink>, arenas: &[Arena], 
             }
         }
     }
-    conclude(heap, &pages, collectable);
+    heap.without_huge_pages(advice::without_huge_pages(process, module));
+    conclude(heap, &pages, collectable, Collect::of(process, module));
 }
 
 /// A walk of release 2's segments.
@@ -177,6 +193,8 @@ struct Walk<'p> {
     pages: Pages,
     /// The resident bytes that `mi_collect(true)` in the main thread returns.
     collectable: u64,
+    /// The main thread's heap, which lies in the module that has mimalloc in it.
+    main_heap: Option<Address>,
 }
 
 impl Walk<'_> {
@@ -231,7 +249,10 @@ impl Walk<'_> {
                 }
                 Run::Page(page) => {
                     // The main thread's heap is a static variable.
-                    is_main_threads |= process.module_at(page.heap).is_some();
+                    if process.module_at(page.heap).is_some() {
+                        is_main_threads = true;
+                        self.main_heap = Some(page.heap);
+                    }
                     let reread = || match segment.run_at(process, self.layout, page.slices.start)? {
                         Run::Page(now) => Some(now),
                         _ => None,
@@ -256,7 +277,7 @@ impl Walk<'_> {
     }
 }
 
-fn conclude(heap: &mut Heap<impl Sink>, pages: &Pages, collectable: u64) {
+fn conclude(heap: &mut Heap<impl Sink>, pages: &Pages, collectable: u64, collect: Collect) {
     let cached = heap.totals().cached;
     // Release builds keep no total. This is what `mi_heap_visit_blocks` adds up to.
     heap.counter(Counter {
@@ -269,13 +290,13 @@ fn conclude(heap: &mut Heap<impl Sink>, pages: &Pages, collectable: u64) {
     });
     // One call cures both, so the larger cause gets the finding.
     if cached <= collectable / 2 {
-        let collect = "call `mi_collect(true)` after a busy phase, in each thread that allocated";
-        heap.releasable(collectable, Remedy::new(collect));
+        let when = "after a busy phase, in each thread that allocated";
+        heap.releasable(collectable, collect.remedy(when));
     } else {
         heap.predict_release(collectable);
         let text = "was freed by other threads than its owner, and mimalloc reuses it only when \
                     the owner allocates";
-        let remedy = Remedy::new("call `mi_collect(true)` in threads that allocate and then idle");
+        let remedy = collect.remedy("in threads that allocate and then idle");
         let remedy = match collectable >= cached / 2 {
             true => remedy.saving(collectable),
             false => remedy.then("; the saving is known only for the main thread"),

@@ -49,6 +49,8 @@ struct Sums {
     collectable: u64,
     /// In the empty chunks that are kept for later requests.
     spare: u64,
+    /// In the other chunks with no block in use.
+    emptied: u64,
     skipped: u64,
 }
 
@@ -112,6 +114,7 @@ fn walk_heap(
             emptied.push(process.resident_bytes(chunk.range()));
         }
     }
+    sums.emptied += emptied.iter().sum::<u64>();
     // An emptied chunk is unmapped only while there are more than a request usually takes.
     let usual = books.map_or(f64::MAX, |books| books.usual_chunks);
     let kept = (usual + 0.1).ceil() as usize;
@@ -218,6 +221,7 @@ fn conclude(process: &Process, heap: &mut Heap<impl Sink>, sums: &Sums) {
         value: sums.counted,
         terms: Vec::new(),
     });
+    heap.in_empty_chunks(sums.spare + sums.emptied);
     let collect = "call `gc_mem_caches()` after a busy phase";
     heap.releasable(sums.collectable, Remedy::new(collect));
     if process.snapshot().name.starts_with("php-fpm") {

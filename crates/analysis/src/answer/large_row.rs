@@ -10,7 +10,7 @@ use std::time::Duration;
 
 /// The parts of a ledger, what their bytes are, and the metric that has their stacks. Free pages
 /// were filled by what was live at the heap's peak.
-const PARTS: [(&str, &str, Option<Metric>); 16] = [
+const PARTS: [(&str, &str, Option<Metric>); 22] = [
     (path::LIVE, "heap in use", Some(Metric::Resident)),
     (
         path::FRAGMENTED,
@@ -54,6 +54,12 @@ const PARTS: [(&str, &str, Option<Metric>); 16] = [
     ),
     ("runtime/jvm", "the JVM's own areas", None),
     ("runtime/v8", "V8's own areas", None),
+    ("runtime/oilpan", "Blink's C++ objects", None),
+    ("runtime/spidermonkey", "SpiderMonkey's own areas", None),
+    ("runtime/php", "the stacks of PHP's fibers", None),
+    ("runtime/ruby", "Ruby's own areas", None),
+    ("runtime/ruby/heap/used", "Ruby's objects", None),
+    ("runtime/ruby/heap/free", "free space in Ruby's heap", None),
     ("stacks", "thread stacks", None),
     ("mmap", "mapped outside the allocator", Some(Metric::Mapped)),
     ("shared", "shared memory", Some(Metric::Mapped)),
@@ -264,5 +270,21 @@ pub(super) fn stacks(
             &Filter::of_process(moment.process.upid),
         ),
         profile => Ok(profile),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_runtime_can_be_the_largest_part() {
+        let rows = ptally_ledger::glossary::rows().map(|help| help.pattern);
+        for row in rows.filter(|row| row.starts_with("runtime/") && !row.contains('*')) {
+            assert!(
+                PARTS.iter().any(|part| path::is_under(row, part.0)),
+                "{row}"
+            );
+        }
     }
 }

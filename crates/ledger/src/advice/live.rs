@@ -32,13 +32,8 @@ pub(super) fn advise(process: &Process, claims: &mut Claims, explanation: &Expla
         let bytes = entries().map(own).sum::<u64>().saturating_sub(copied);
         if bytes >= least {
             let rows: Vec<_> = entries().map(|entry| &*entry.path).collect();
-            // No census counts what a JavaScript engine holds.
-            let is_counted = !rows.iter().any(|row| engine_row(row).is_some());
-            let censuses = if is_counted {
-                &claims.censuses[..]
-            } else {
-                &[]
-            };
+            let censuses = claims.censuses.iter().filter(|(row, _)| is_its(row));
+            let censuses = censuses.map(|(_, census)| census);
             let text = format!("is {what}{}", largest_group(censuses, bytes));
             let found = Finding::new(FindingKind::Live, bytes, &rows, text, Remedy::new(next));
             claims.findings.push(found);
@@ -126,8 +121,8 @@ fn engine_row(row: &str) -> Option<&str> {
 const PYTHON_OBJECTS: &str = "runtime/python/arenas/used";
 
 /// Names the largest group of a census, if it is a fair part of `bytes`.
-fn largest_group(censuses: &[Census], bytes: u64) -> String {
-    let groups = censuses.iter().filter_map(|census| {
+fn largest_group<'a>(censuses: impl IntoIterator<Item = &'a Census>, bytes: u64) -> String {
+    let groups = censuses.into_iter().filter_map(|census| {
         let row = census.rows.iter().max_by_key(|row| row.bytes)?;
         (bytes / 10..=bytes * 2)
             .contains(&row.bytes)
@@ -182,7 +177,7 @@ mod tests {
                 bytes: mib << 20,
             }];
             let title = String::new();
-            let text = largest_group(&[Census { title, rows }], 203 << 20);
+            let text = largest_group([&Census { title, rows }], 203 << 20);
             assert!(text.contains(words), "{text}");
         }
     }

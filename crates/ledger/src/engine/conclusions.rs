@@ -19,8 +19,11 @@ pub(super) fn draw(mut claims: Claims, explanation: &mut Explanation) {
     if explanation.unexplained() >= findings::least(explanation.rss) {
         explanation.notes.extend(claims.notes_if_unexplained);
     }
-    claims.censuses.retain(|census| !census.rows.is_empty());
-    explanation.censuses = claims.censuses.into_iter().map(shortened).collect();
+    claims
+        .censuses
+        .retain(|(_, census)| !census.rows.is_empty());
+    let censuses = claims.censuses.into_iter();
+    explanation.censuses = censuses.map(|(_, census)| shortened(census)).collect();
 }
 
 fn way_to_counter(heaps: &[HeapSummary], live: u64) -> Option<Counter> {

@@ -161,7 +161,15 @@ impl Allocator {
 
     fn on_holes(&self, process: &Process, split: &Split, own: &[Finding]) -> Option<Finding> {
         let alignment = FindingKind::Allocator(Overhead::Alignment);
-        let bytes = split.fragmented();
+        // Where only whole chunks go back, a block in use pins the free pages of its chunk too.
+        let (bytes, unit, rows): (_, _, &[_]) = match self.report.in_empty_chunks {
+            Some(empty) => (
+                split.fragmented() + split.releasable.saturating_sub(empty),
+                "chunks",
+                &[path::FRAGMENTED, path::RELEASABLE],
+            ),
+            None => (split.fragmented(), "pages", &[path::FRAGMENTED]),
+        };
         if bytes < self.totals.live_resident / 100 * USUAL_HOLES_PERCENT
             || bytes < findings::least(0)
             || own.iter().any(|found| found.kind == alignment)
@@ -196,14 +204,14 @@ impl Allocator {
             }
         };
         let text = format!(
-            "is free in {} but shares its pages with blocks in use, so no purge returns it",
+            "is free in {} but shares its {unit} with blocks in use, so no purge returns it",
             self.report.name
         );
         let remedy = Remedy::new(remedy).saving(bytes);
         Some(Finding::new(
             FindingKind::Fragmentation,
             bytes,
-            &[path::FRAGMENTED],
+            rows,
             text,
             remedy,
         ))

@@ -177,9 +177,8 @@ impl PageTally<'_> {
                 .finished
                 .iter()
                 .map(|allocator| &allocator.totals.counts);
-            self.claims
-                .censuses
-                .extend(census::take(self.process, counts));
+            let censuses = census::take(self.process, counts).into_iter();
+            (self.claims.censuses).extend(censuses.map(|census| (crate::path::LIVE, census)));
             explanation.reconciliation = Some(self.reconcile(&comparison));
             if is_recorded {
                 let unseen = explanation.heaps.iter().map(|heap| heap.unseen);

@@ -153,3 +153,20 @@ fn pages_in_swap_cost_little_more_than_themselves() {
         );
     }
 }
+
+#[test]
+fn free_pages_in_chunks_that_values_pin_are_part_of_the_saving() {
+    let [scattered, packed] = ["$n % 50 == 0", "$n < 4000"].map(|stays| {
+        let script = format!(
+            "for ($n = 0; $n < 200000; $n++) $all[] = ['id' => $n, 's' => str_repeat('x', 100) . $n];
+             for ($n = 0; $n < 200000; $n++) if (!({stays})) unset($all[$n]);
+             gc_mem_caches(); echo '{{}}', PHP_EOL; fgets(STDIN);"
+        );
+        let mut php = std::process::Command::new("php");
+        Explained::start(php.args(["-d", "memory_limit=-1", "-r", &script])).typed()
+    });
+    let found = &scattered.findings[0];
+    assert_eq!(found.kind, ptally_ledger::FindingKind::Fragmentation);
+    let saved = scattered.anonymous - packed.anonymous;
+    assert_near("saved", saved, found.saves.unwrap(), 15.0);
+}

@@ -91,3 +91,51 @@ fn pyarrow_agrees_with_its_pool() {
     assert_near("used", pool.live, python.truth("used"), 1.0);
     assert!(pool.free > 0);
 }
+
+/// Runs `work`, and then each line of its input.
+fn after(command: &mut Command, work: &str) -> Explained {
+    let rest =
+        "print('{}', flush=True)\nfor line in sys.stdin: exec(line); print('{}', flush=True)";
+    Explained::start(command.args(["-S", "-c", &format!("import sys\n{work}\n{rest}")]))
+}
+
+fn with_columns<'a>(variables: impl IntoIterator<Item = (&'a String, &'a String)>) -> Explained {
+    let mut command = Command::new("/usr/bin/python3");
+    command.env("PYTHONPATH", crate::support::tool("pyarrow"));
+    let work = "import pyarrow\nmade = [pyarrow.repeat(n + 1, 100000) for n in range(200)]";
+    after(command.envs(variables), work)
+}
+
+#[test]
+fn pyarrow_gives_back_what_is_predicted_by_a_call_of_its_own() {
+    let mut python = with_columns([]);
+    python.tell("made = made[::10]");
+    python.apply_remedy("release_unused", "", 10.0);
+}
+
+#[test]
+fn the_huge_pages_that_pyarrow_asks_for_are_stopped_by_a_setting() {
+    let before = with_columns([]).typed();
+    let mut findings = before.findings.iter();
+    let found = findings.find(|found| found.kind == ptally_ledger::FindingKind::HugePages);
+    assert!(found.is_some() || before.huge == 0, "{before:?}");
+    let mode = std::fs::read_to_string("/sys/kernel/mm/transparent_hugepage/enabled");
+    let is_by_default = mode.is_ok_and(|mode| mode.contains("[always]"));
+    if let Some(found) = found.filter(|_| !is_by_default) {
+        let saved = before.anonymous - with_columns(&found.environment).typed().anonymous;
+        assert_near("saved", saved, found.saves.unwrap(), 25.0);
+    }
+}
+
+#[test]
+#[ignore = "scripts/test-conda runs it"]
+fn a_free_threaded_python_is_not_told_to_call_what_it_hides() {
+    let work = "import ctypes
+assert not hasattr(ctypes.pythonapi, 'mi_collect')
+made = [{'n': n, 's': str(n) * 5} for n in range(200000)]
+del made[2000:]";
+    let python = after(&mut Command::new(conda("pythons/3.14t/bin/python3")), work);
+    let found = &python.typed().findings[0];
+    assert!(found.text.contains("could go back"), "{found:?}");
+    assert!(found.remedy.contains("child process"), "{found:?}");
+}

@@ -78,3 +78,30 @@ fn pages_in_swap_cost_little_more_than_themselves() {
     assert_near("pages", heap, ruby.under(HEAP) / 31 * 30, 1.0);
     assert!(ledger.resident_under("runtime/ruby/heap/unsplit") < heap / 15);
 }
+
+#[test]
+fn a_leak_of_objects_is_the_verdict_and_is_not_named_by_mallocs_blocks() {
+    let mut ruby = Explained::start(&mut ruby("ruby", &[]));
+    ruby.tell("$small = Array.new(1_500_000) { Object.new }");
+    let mut explain = std::process::Command::new(crate::support::PTALLY);
+    let said = crate::support::stdout_of(explain.args(["explain", &ruby.running.pid()]));
+    assert!(said.contains("% is Ruby's objects."), "{said}");
+
+    ruby.tell("$large = Array.new(80_000) { 'x' * 1000 }");
+    let findings = ruby.typed().findings;
+    let group = |words| {
+        &findings
+            .iter()
+            .find(|it| it.text.contains(words))
+            .unwrap()
+            .text
+    };
+    assert!(
+        group("in Ruby objects").contains("instances of Ruby classes"),
+        "{findings:?}"
+    );
+    assert!(
+        group("in live blocks").contains("blocks of"),
+        "{findings:?}"
+    );
+}

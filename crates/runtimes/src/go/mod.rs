@@ -97,5 +97,5 @@ fn claim_runtime(process: &Process, sink: &mut dyn Sink, module: &Module) {
     let in_spans = usage.used + usage.free + usage.stacks + usage.work_buffers;
     let idle = resident.sum::<u64>().saturating_sub(in_spans);
     advice::advise(process, sink, idle, in_spans);
-    sink.census(usage.census);
+    sink.census("runtime/go/heap/used", usage.census);
 }

@@ -74,7 +74,7 @@ pub(crate) fn claim(process: &Process, sink: &mut dyn Sink) {
         let path = format!("runtime/python/arenas/{row}");
         sink.carve(owner, &path, bytes, How::Counted);
     }
-    sink.census(census.finish());
+    sink.census("runtime/python/arenas/used", census.finish());
     let free = usage.free_blocks + usage.free_pools;
     // Arenas that are mostly full are in ordinary use.
     if free > usage.used / 4 {

@@ -72,7 +72,7 @@ pub(crate) fn claim(process: &Process, sink: &mut dyn Sink) {
         sink.note(&format!("{fact}: {}", cause()));
     }
     advise(sink, version, &usage);
-    sink.census(usage.census());
+    sink.census("runtime/ruby/heap/used", usage.census());
 }
 
 /// The resident bytes of pages, by what they hold.

@@ -67,7 +67,7 @@ impl Sink for Listener<'_> {
         *self.told.rows.entry(path.to_owned()).or_default() += bytes;
     }
 
-    fn census(&mut self, census: Census) {
+    fn census(&mut self, _row: &'static str, census: Census) {
         let rows = census.rows.into_iter();
         (self.told.objects).extend(rows.map(|row| (row.name, row.count, row.bytes)));
     }

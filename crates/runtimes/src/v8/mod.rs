@@ -212,7 +212,7 @@ fn claim_heap(process: &Process, sink: &mut dyn Sink, pages: &[Page], names: &[&
         ),
     );
     if isolates.len() > 1 && process.wants_blocks() {
-        sink.census(census_of(isolates.into_values().collect()));
+        sink.census("runtime/v8", census_of(isolates.into_values().collect()));
     }
 }
 
