@@ -13,7 +13,7 @@ use ptally_process::{Address, Counter, Module, Process, Runs};
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-const NAME: &str = "mozjemalloc";
+pub(crate) const NAME: &str = "mozjemalloc";
 const CHUNK: u64 = 1 << 20;
 
 pub(super) fn walk(process: &Process, heap: &mut Heap<impl Sink>) {

@@ -14,7 +14,7 @@ use ptally_process::{Address, Counter, Process, Region, Runs, Term};
 use records::{Contents, SlotSpan, SuperPage};
 use std::collections::BTreeSet;
 
-const NAME: &str = "PartitionAlloc";
+pub(crate) const NAME: &str = "PartitionAlloc";
 const SUPER_PAGE: u64 = 2 << 20;
 const RETRIES: usize = 2;
 

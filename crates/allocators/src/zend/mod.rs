@@ -16,7 +16,7 @@ use ptally_process::{Address, AddressRange, Counter, Process, Remedy};
 use std::collections::BTreeSet;
 use std::ops::Range;
 
-const NAME: &str = "PHP's Zend MM";
+pub(crate) const NAME: &str = "PHP's Zend MM";
 
 pub(super) fn walk(process: &Process, heap: &mut Heap<impl Sink>) {
     if !Host::is_php(process) {

@@ -2,6 +2,7 @@
 
 use super::{Answer, LargeRow};
 use crate::Source;
+use ptally_allocators::UNHOOKED;
 use ptally_ledger::{Explanation, Finding, FindingKind};
 use ptally_store::Metric;
 
@@ -39,7 +40,9 @@ pub(super) fn after_ledger(
     is_running: bool,
 ) -> Vec<Step> {
     let pid = ledger.pid.to_string();
-    let metric = row.and_then(|row| row.metric);
+    let largest_heap = ledger.heaps.iter().max_by_key(|heap| heap.resident);
+    let is_unhooked = largest_heap.is_some_and(|heap| UNHOOKED.contains(&&*heap.allocator));
+    let metric = row.and_then(|row| row.metric).filter(|_| !is_unhooked);
     let is_live = (ledger.findings.first()).is_some_and(|first| first.kind == FindingKind::Live);
     // Who left memory free or pinned is known only from the start.
     let record = match cfg!(target_os = "linux") && (is_live || metric == Some(Metric::Resident)) {

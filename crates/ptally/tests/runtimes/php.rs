@@ -38,6 +38,15 @@ fn the_systems_php_agrees_with_its_counter_and_gives_back_what_is_predicted() {
 }
 
 #[test]
+fn no_recording_is_offered_of_a_heap_that_it_would_not_see() {
+    let php = Explained::start(&mut php(Path::new("php"), &[]));
+    let mut explain = std::process::Command::new(crate::support::PTALLY);
+    let text = crate::support::stdout_of(explain.args(["explain", &php.running.pid()]));
+    assert!(text.contains("ptally watch"), "{text}");
+    assert!(!text.contains("ptally record"), "{text}");
+}
+
+#[test]
 #[ignore = "scripts/test-conda runs it"]
 fn php_7_4_and_8_5_do_too() {
     check(&conda("phps/7.4/bin/php"));
