@@ -11,7 +11,7 @@ use anyhow::Result;
 use ptally_base::units::{count, elapsed, size};
 use ptally_formats::about_memory;
 use ptally_ledger::{Explanation, Incomplete};
-use ptally_store::{At, EventKind, Metric, Process, key};
+use ptally_store::{At, Metric, Process, key};
 use std::cmp::Ordering;
 
 fn percent(part: u64, whole: u64) -> String {
@@ -140,13 +140,12 @@ pub(super) fn of_recording(
         };
         format!("{who} peaked at {}{or_more}", size(peak.bytes))
     });
+    if recording.number(key::TIME_ONLY)?.is_some()
+        && let Some(verdict) = of_activity(&answer.activity)
+    {
+        return Ok(verdict);
+    }
     let (Some(moment), Some(ledger)) = (&answer.moment, &answer.ledger) else {
-        // Nobody asked about memory.
-        if !recording.has_event(EventKind::Heap)?
-            && let Some(verdict) = of_activity(&answer.activity)
-        {
-            return Ok(verdict);
-        }
         let rest = "no ledger of its memory was taken";
         return Ok(peaked.map_or(
             "The program ended before its memory was read.".to_owned(),

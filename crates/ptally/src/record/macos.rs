@@ -148,6 +148,8 @@ impl Args {
         let start = |cpu| {
             let mut session = Session::start(options, model, Waker::default())?;
             session.follow(pid, arguments, None);
+            let mark = (ptally_store::key::TIME_ONLY, ptally_store::Value::Number(1));
+            session.model().batch.metadata.push(mark);
             session.add_source(Box::new(cpu));
             Ok(session)
         };

@@ -191,10 +191,13 @@ impl<'a> Plan<'a> {
         let waker = link.map_or_else(Waker::default, Link::waker);
         let mut session = Session::start(self.options.clone(), model, waker).context(NO_THREADS)?;
         let is_running = self.args.pid.is_some();
+        let is_of_memory = self.records(Event::Heap) || self.records(Event::Faults);
+        if !is_of_memory && !self.args.events.is_empty() {
+            let mark = (ptally_store::key::TIME_ONLY, ptally_store::Value::Number(1));
+            session.model().batch.metadata.push(mark);
+        }
         let options = monitor::Options {
-            ledgers: (is_running && !self.records(Event::Wall))
-                || self.records(Event::Heap)
-                || self.records(Event::Faults),
+            ledgers: is_of_memory || (is_running && !self.records(Event::Wall)),
             every: self.options.every,
             exact: self.options.exact,
             is_attached: is_running,

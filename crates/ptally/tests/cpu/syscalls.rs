@@ -105,6 +105,8 @@ fn a_running_process_is_traced_and_let_go() {
         ],
     );
     assert!(Folded::of(&scratch, "syscalls").sum("start_thread;chatter;syscall;getppid") > 0);
+    let report = output(&mut scratch.ptally(&["report", "r.ptally"])).stdout;
+    assert!(report.starts_with(b"System calls took "));
     assert!(program.child.try_wait().unwrap().is_none());
 }
 
