@@ -10,6 +10,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/prctl.h>
 #include <sys/uio.h>
 #include <unistd.h>
 
@@ -163,6 +164,8 @@ int main(int argc, char **argv) {
     for (size_t i = 1; i < BLOCKS; i += 6)
         release(&blocks[2][i]); /* Another thread's blocks. */
     pass_through(&blocks[0][0]);
+    /* Its huge pages stay, but khugepaged makes no more between one ledger and the next. */
+    prctl(PR_SET_THP_DISABLE, 1, 0, 0, 0);
 
     size_t count = 0, requested = 0, usable = 0;
     for (int t = 0; t < THREADS; t++)
