@@ -281,7 +281,8 @@ impl Writer {
 
 #[inline(always)]
 fn can_share(session: Session) -> bool {
-    session.ring.header.has_clock.load(Relaxed) != 0
+    // The recorder speaks for its own processor, and an emulated program may have another.
+    cfg!(target_arch = "x86_64") && session.ring.header.has_clock.load(Relaxed) != 0
 }
 
 /// Whether other threads are likely to have lanes, which are taken from the first on.
