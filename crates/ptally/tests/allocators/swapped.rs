@@ -32,11 +32,10 @@ fn check(scratch: &Scratch, name: &str, library: &Path, most_lost: [u64; 3]) {
         pages.map(|at| at..at + page).collect()
     };
     let has_blocks = |at: Address| blocks.bytes_in(at..at + page) > 0;
-    let is_variables = |region: &Region, _: Address| {
-        let is_bss_of = |data: &Region| data.is_file() && data.end == region.start;
-        let is_heap = blocks.bytes_in(region.range()) > 0;
-        !is_heap && (region.is_file() || snapshot.regions.iter().any(is_bss_of))
-    };
+    // The kernel merges a bss with any mapping that chances to follow it.
+    let view = ptally_process::Process::new(&process, false);
+    let variables: Runs = view.modules().iter().flat_map(|m| m.data.clone()).collect();
+    let is_variables = |_: &Region, at: Address| variables.bytes_in(at..at + page) > 0;
     let choices = [
         (
             "one page of blocks in 16",
@@ -45,7 +44,10 @@ fn check(scratch: &Scratch, name: &str, library: &Path, most_lost: [u64; 3]) {
         ("all variables", pages_where(&is_variables)),
         (
             "the first page of each huge one",
-            pages_where(&|_, at| at.is_aligned(2 << 20)),
+            // The break and the variables start at random pages, which only chance would choose.
+            pages_where(&|region, at| {
+                at.is_aligned(2 << 20) && region.name != "[heap]" && !is_variables(region, at)
+            }),
         ),
     ];
     let mut report = String::new();
