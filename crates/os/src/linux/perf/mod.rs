@@ -433,12 +433,17 @@ fn attributes(trigger: Trigger, begin: Begin, kernel: bool, buffer: usize) -> sy
         (attr.sample_type, attr.sample_regs_user) = (record::ADDRESS_FIELDS, 0);
         attr.set_context_switch(1);
     }
+    report_changes(&mut attr);
+    attr
+}
+
+/// Has the event tell of mapped code, names, execs, and threads that start and end.
+fn report_changes(attr: &mut sys::perf_event_attr) {
     attr.set_mmap(1);
     attr.set_mmap2(1);
     attr.set_comm(1);
     attr.set_comm_exec(1);
     attr.set_task(1);
-    attr
 }
 
 fn open_event(mut attributes: sys::perf_event_attr, tid: Tid, cpu: i32) -> io::Result<File> {

@@ -195,11 +195,7 @@ impl CallEvents {
         attr.set_sample_id_all(1);
         if role == Role::Changes {
             attr.type_ = sys::PERF_TYPE_SOFTWARE;
-            attr.set_mmap(1);
-            attr.set_mmap2(1);
-            attr.set_comm(1);
-            attr.set_comm_exec(1);
-            attr.set_task(1);
+            super::report_changes(&mut attr);
         }
         attr
     }
