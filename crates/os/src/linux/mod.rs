@@ -3,6 +3,7 @@
 //! Android gets only what `explain` and `map` need.
 
 mod access;
+mod blocked;
 #[cfg(target_os = "linux")]
 pub mod channel;
 mod descriptors;

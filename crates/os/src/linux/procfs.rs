@@ -1,5 +1,6 @@
 //! The small text files under `/proc/PID`.
 
+use super::blocked::Blocked;
 use crate::ProcessEntry;
 use ptally_process::{Address, Pid, Region, Thread, Tid, smaps};
 use std::fmt::Display;
@@ -13,6 +14,13 @@ pub(super) fn text(path: impl AsRef<Path>) -> io::Result<String> {
     let mut bytes = Vec::with_capacity(4096);
     File::open(path)?.take(u64::MAX).read_to_end(&mut bytes)?;
     Ok(String::from_utf8_lossy(&bytes).into_owned())
+}
+
+/// Parses a file of one short line, in one read.
+pub(super) fn short_file<T>(tid: Tid, name: &str, parse: impl FnOnce(&str) -> T) -> io::Result<T> {
+    let mut line = [0; 256];
+    let length = File::open(format!("/proc/{tid}/{name}"))?.read(&mut line)?;
+    Ok(parse(&String::from_utf8_lossy(&line[..length])))
 }
 
 /// The value of `key` in the text of a `status` file.
@@ -133,17 +141,13 @@ pub(super) fn threads(pid: u32, in_pid_namespace: bool) -> Vec<Thread> {
                 .parse()
                 .ok()
         };
-        // It has a call's number and arguments if the thread is in one, and then the stack pointer
-        // and the program counter. Or it says "running".
-        let line = file("syscall").unwrap_or_default();
-        let number = |word: &str| u64::from_str_radix(word.strip_prefix("0x")?, 16).ok();
-        let mut registers: Vec<_> = line.split_ascii_whitespace().filter_map(number).collect();
-        let stack_pointer = registers.pop().and_then(|_| registers.pop());
+        let blocked = Blocked::of(Tid(id)).ok().flatten();
+        let call = blocked.and_then(|blocked| blocked.call);
         Some(Thread {
             id: Tid(in_pid_namespace.then(inner_id).flatten().unwrap_or(id)),
             name: file("comm")?.strip_suffix('\n')?.to_owned(),
-            stack_pointer: stack_pointer.filter(|&address| address != 0).map(Address),
-            registers,
+            stack_pointer: blocked.map(|blocked| Address(blocked.sp)),
+            registers: call.map_or(Vec::new(), |(_, args)| args.to_vec()),
             has_all_registers: false,
         })
     };

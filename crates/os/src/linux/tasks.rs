@@ -1,8 +1,8 @@
 //! What procfs tells the tracer and the samplers about threads and their code.
 
 use super::access::{Refusal, refusal};
+use super::blocked::Blocked;
 use super::procfs::{Stat, numbered, status_field, text};
-use super::waits::Blocked;
 use crate::CodeMapping;
 use ptally_base::Diagnostic;
 use ptally_process::{Pid, Tid};

@@ -1,18 +1,13 @@
 //! What procfs tells of a thread that is not running. Nothing here stops or wakes it.
 
-use super::procfs::{Stat, text};
+use super::procfs::{Stat, short_file, text};
 use super::ptrace::Tracee;
 use ptally_process::{Pid, Tid};
 use std::fs::{self, File};
-use std::io::{self, Read};
+use std::io::Read;
 use std::os::unix::ffi::OsStrExt;
 
-/// Parses a file of one short line, in one read.
-fn short_file<T>(tid: Tid, name: &str, parse: impl FnOnce(&str) -> T) -> io::Result<T> {
-    let mut line = [0; 256];
-    let length = File::open(format!("/proc/{tid}/{name}"))?.read(&mut line)?;
-    Ok(parse(&String::from_utf8_lossy(&line[..length])))
-}
+pub use super::blocked::Blocked;
 
 /// The scheduler's counts for a thread. Its present turn, or its wait for one, may be missing.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -37,34 +32,6 @@ impl Counters {
             })
         };
         short_file(tid, "schedstat", parse).ok()?
-    }
-}
-
-/// Where a thread is blocked.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Blocked {
-    /// Its system call's number and arguments. It has none in a page fault.
-    pub call: Option<(u64, [u64; 6])>,
-    /// Its stack pointer.
-    pub sp: u64,
-    /// Its program counter.
-    pub pc: u64,
-}
-
-impl Blocked {
-    /// `None` if the thread runs, could run, or has no stack any more. It takes the right to trace.
-    pub fn of(tid: Tid) -> io::Result<Option<Self>> {
-        short_file(tid, "syscall", Self::parse)
-    }
-
-    fn parse(line: &str) -> Option<Self> {
-        let mut words = line.split_ascii_whitespace();
-        let number = u64::try_from(words.next()?.parse::<i64>().ok()?).ok();
-        let hex = |word: &str| u64::from_str_radix(word.strip_prefix("0x")?, 16).ok();
-        let registers = words.map(hex).collect::<Option<Vec<_>>>()?;
-        let (args, &[sp, pc]) = registers.split_last_chunk()?;
-        let call = number.zip(args.try_into().ok());
-        (sp != 0).then_some(Self { call, sp, pc })
     }
 }
 
@@ -176,32 +143,4 @@ pub fn watched_by(tid: Tid, fd: i32) -> Vec<i32> {
         rest.trim_start().split_once(' ')?.0.parse().ok()
     };
     info.lines().filter_map(watched).collect()
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_thread_is_blocked_in_a_call_or_in_a_fault() {
-        let blocked = |call| {
-            Some(Blocked {
-                call,
-                sp: 16,
-                pc: 32,
-            })
-        };
-        for (line, expected) in [
-            (
-                "7 0x1 0x2 0x3 0x4 0x5 0x6 0x10 0x20\n",
-                blocked(Some((7, [1, 2, 3, 4, 5, 6]))),
-            ),
-            ("-1 0x10 0x20\n", blocked(None)),
-            ("-1 0x0 0x0\n", None),
-            ("running\n", None),
-            ("7 0x1", None),
-        ] {
-            assert_eq!(Blocked::parse(line), expected, "{line}");
-        }
-    }
 }

@@ -4,6 +4,7 @@
 //! fail with EINTR. So only a thread is asked that sleeps in a call which the kernel makes anew by
 //! itself, also if we die at any moment.
 
+use crate::linux::blocked::Blocked;
 use crate::linux::procfs::{Stat, status_field, text};
 use crate::linux::ptrace::{Follow, Resume, Stop, Tracee, wait_for};
 use crate::linux::tasks;
@@ -71,16 +72,14 @@ fn is_administrator() -> bool {
 /// How often `thread` has gone to sleep, if it now sleeps in a call that a stop does not disturb.
 /// One with a timeout would be resumed by `restart_syscall`, which the filter may forbid.
 fn harmless_sleep(thread: Tid) -> Option<u64> {
-    let line = text(format!("/proc/{thread}/syscall")).ok()?;
-    let words: Vec<_> = line.split_ascii_whitespace().collect();
-    let argument = |at: usize| u64::from_str_radix(words.get(at + 1)?.strip_prefix("0x")?, 16).ok();
-    let is_harmless = match words.first()?.parse().ok()? {
-        libc::SYS_futex => [0, 9].contains(&(argument(1)? & 0x7f)) && argument(3)? == 0,
+    let (number, args) = Blocked::of(thread).ok()??.call?;
+    let is_harmless = match number.cast_signed() {
+        libc::SYS_futex => [0, 9].contains(&(args[1] & 0x7f)) && args[3] == 0,
         libc::SYS_wait4 | libc::SYS_waitid | libc::SYS_rt_sigsuspend => true,
         libc::SYS_pselect6 | libc::SYS_ppoll => true,
         #[cfg(target_arch = "x86_64")]
         libc::SYS_pause | libc::SYS_select => true,
-        libc::SYS_read => std::fs::read_link(format!("/proc/{thread}/fd/{}", argument(0)?))
+        libc::SYS_read => std::fs::read_link(format!("/proc/{thread}/fd/{}", args[0]))
             .is_ok_and(|file| file.to_string_lossy().starts_with("pipe:")),
         _ => false,
     };
