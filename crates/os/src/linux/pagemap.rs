@@ -275,6 +275,15 @@ mod tests {
     use super::*;
     use std::hint::black_box;
 
+    fn own_map(memory: &File) -> PageMap<'_> {
+        PageMap {
+            file: File::open("/proc/self/pagemap").unwrap(),
+            memory,
+            page_size: super::super::procfs::page_size(),
+            unplaced: Cell::default(),
+        }
+    }
+
     #[test]
     fn entries_tell_written_pages_from_the_zero_page() {
         let page = super::super::procfs::page_size();
@@ -295,13 +304,8 @@ mod tests {
             resident: 2 * page,
             ..Region::default()
         };
-        let memory = &File::open("/proc/self/mem").unwrap();
-        let map = PageMap {
-            file: File::open("/proc/self/pagemap").unwrap(),
-            memory,
-            page_size: page,
-            unplaced: Cell::default(),
-        };
+        let memory = File::open("/proc/self/mem").unwrap();
+        let map = own_map(&memory);
         let mut by_entries = Pages::default();
         map.read_entries(&region, &mut by_entries).unwrap();
 
@@ -332,12 +336,8 @@ mod tests {
             }
             Address(start as u64)
         };
-        let map = PageMap {
-            file: File::open("/proc/self/pagemap").unwrap(),
-            memory: &File::open("/proc/self/mem").unwrap(),
-            page_size: page,
-            unplaced: Cell::default(),
-        };
+        let memory = File::open("/proc/self/mem").unwrap();
+        let map = own_map(&memory);
         let region = Region {
             start,
             end: start + SIZE,
@@ -373,12 +373,8 @@ mod tests {
             }
             let start = Address(black_box(&block)[skip..].as_ptr() as u64);
             let (hole, end) = (start + hole as u64, start + SIZE as u64);
-            let map = PageMap {
-                file: File::open("/proc/self/pagemap").unwrap(),
-                memory: &File::open("/proc/self/mem").unwrap(),
-                page_size: page,
-                unplaced: Cell::default(),
-            };
+            let memory = File::open("/proc/self/mem").unwrap();
+            let map = own_map(&memory);
             let region = Region {
                 start,
                 end,

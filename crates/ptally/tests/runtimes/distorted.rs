@@ -4,7 +4,8 @@ use crate::support::target_source;
 use crate::{Explained, go, jvm};
 use ptally_fuzz::{Distorted, garble};
 use ptally_ledger::Explanation;
-use ptally_process::{Address, AddressRange, Pid, Region, Snapshot, Target};
+use ptally_process::fake::Swapped;
+use ptally_process::{AddressRange, Pid, Region, Runs, Target};
 use std::path::Path;
 use std::process::Command;
 
@@ -13,46 +14,25 @@ pub fn ledger(of: &Explained, distort: impl Fn(u64, u64) -> u64) -> Explanation 
     Distorted { real, distort }.ledger()
 }
 
-/// A process with another snapshot.
-struct Restated<'a>(&'a dyn Target, Snapshot);
-
-impl Target for Restated<'_> {
-    fn snapshot(&self) -> &Snapshot {
-        &self.1
-    }
-
-    fn read_memory(&self, address: Address, buffer: &mut [u8]) -> bool {
-        self.0.read_memory(address, buffer)
-    }
-
-    fn read_file(&self, region: &Region, offset: u64, buffer: &mut [u8]) -> bool {
-        self.0.read_file(region, offset, buffer)
-    }
-}
-
 /// The ledger if the anonymous pages whose numbers are chosen were in swap, but for variables.
 pub fn with_pages_in_swap(of: &Explained, is_chosen: impl Fn(u64) -> bool) -> Explanation {
     let real = &ptally_os::open(Pid(of.running.child.id())).unwrap();
     let process = ptally_process::Process::new(real, false);
-    let mut snapshot = real.snapshot().clone();
-    let (size, pages) = (snapshot.page_size, snapshot.pages.as_mut().unwrap());
-    let present = std::mem::take(&mut pages.resident);
-    for region in &mut snapshot.regions {
-        let may_go = region.is_anonymous() && process.module_at(region.start).is_none();
-        for page in present
-            .within(region.range())
-            .flat_map(|run| run.every(size))
-        {
-            if may_go && region.anonymous > 0 && is_chosen(page / size) {
-                pages.swapped.push(page..page + size);
-                region.resident -= size;
-                region.swapped += size;
-            } else {
-                pages.resident.push(page..page + size);
-            }
-        }
-    }
-    ptally_ledger::explain(&Restated(real, snapshot), &Default::default())
+    let snapshot = real.snapshot();
+    let (size, present) = (
+        snapshot.page_size,
+        &snapshot.pages.as_ref().unwrap().resident,
+    );
+    let may_go = |region: &&Region| {
+        region.is_anonymous() && region.anonymous > 0 && process.module_at(region.start).is_none()
+    };
+    let pages: Runs = (snapshot.regions.iter().filter(may_go))
+        .flat_map(|region| present.within(region.range()))
+        .flat_map(|run| run.every(size))
+        .filter(|&page| is_chosen(page / size))
+        .map(|page| page..page + size)
+        .collect();
+    ptally_ledger::explain(&Swapped::new(real, &pages), &Default::default())
 }
 
 /// The debug build panics on any overflow, and a walk without a bound would never end.
