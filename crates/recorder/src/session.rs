@@ -22,7 +22,8 @@ pub struct Options {
     pub command: String,
     /// What is recorded, for the record.
     pub events: Vec<EventKind>,
-
+    /// Whether only time was asked about, so that the answer does not lead with memory.
+    pub is_time_only: bool,
     /// Whether detail matters more than cost.
     pub exact: bool,
     /// The time between snapshots. Without it they grow further apart, and old ones are merged.
@@ -59,6 +60,8 @@ impl Session {
     pub fn start(options: Options, mut model: Model, waker: Waker) -> io::Result<Self> {
         let start = ptally_os::now();
         model.declare_start(start, options.command.clone(), &options.events);
+        let time_only = (key::TIME_ONLY, Value::Number(1));
+        (model.batch.metadata).extend(options.is_time_only.then_some(time_only));
         let mut writer = SnapshotWriter::start(
             options.path.clone(),
             options.every.is_none(),

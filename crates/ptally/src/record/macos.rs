@@ -141,6 +141,7 @@ impl Args {
                 words.join(" ")
             },
             events: vec![EventKind::Cpu],
+            is_time_only: true,
             duration: self.duration,
             max_size: self.max_size,
             ..Options::default()
@@ -148,8 +149,6 @@ impl Args {
         let start = |cpu| {
             let mut session = Session::start(options, model, Waker::default())?;
             session.follow(pid, arguments, None);
-            let mark = (ptally_store::key::TIME_ONLY, ptally_store::Value::Number(1));
-            session.model().batch.metadata.push(mark);
             session.add_source(Box::new(cpu));
             Ok(session)
         };

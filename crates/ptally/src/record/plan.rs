@@ -105,6 +105,8 @@ impl<'a> Plan<'a> {
             path: output.reservation.path().to_owned(),
             command,
             events: events.iter().map(|event| event.kind()).collect(),
+            is_time_only: !args.events.is_empty()
+                && !(events.iter()).any(|event| matches!(event, Event::Heap | Event::Faults)),
             exact: args.exact,
             every: args.every.or(config.every),
             first_after: config.first_after.filter(|_| args.every.is_none()),
@@ -192,10 +194,6 @@ impl<'a> Plan<'a> {
         let mut session = Session::start(self.options.clone(), model, waker).context(NO_THREADS)?;
         let is_running = self.args.pid.is_some();
         let is_of_memory = self.records(Event::Heap) || self.records(Event::Faults);
-        if !is_of_memory && !self.args.events.is_empty() {
-            let mark = (ptally_store::key::TIME_ONLY, ptally_store::Value::Number(1));
-            session.model().batch.metadata.push(mark);
-        }
         let options = monitor::Options {
             ledgers: is_of_memory || (is_running && !self.records(Event::Wall)),
             every: self.options.every,
