@@ -88,6 +88,11 @@ impl<'a, S: Sink> Heap<'a, S> {
         self.report.name = name.to_owned();
     }
 
+    /// Says that no recording can see its blocks.
+    pub fn eludes_hooks(&mut self) {
+        self.report.eludes_hooks = true;
+    }
+
     /// Names a function of the allocator's own, for [`EntryPoint::Beside`].
     pub fn entry_point(&mut self, name: &'static str) {
         self.report.entry_point = EntryPoint::Beside(name);

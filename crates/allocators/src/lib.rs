@@ -31,9 +31,6 @@ pub use sink::{BlockState, PackedBlock, Sink, Totals};
 use heap::Heap;
 use ptally_process::Process;
 
-/// The names of the allocators whose blocks a recording's hooks never see.
-pub const UNHOOKED: [&str; 3] = [zend::NAME, partition_alloc::NAME, mozjemalloc::NAME];
-
 /// Gives `sink` the heap of every allocator in `process`, which may use several.
 pub fn walk<S: Sink>(process: &Process, sink: S) -> S {
     let mut heap = Heap::new(process, sink);

@@ -9,6 +9,8 @@ pub struct Report {
     pub name: String,
     /// How the program calls it.
     pub entry_point: EntryPoint,
+    /// Whether a recording's hooks never see its blocks.
+    pub eludes_hooks: bool,
     /// Whether the walk had to leave out some of its blocks.
     pub has_gaps: bool,
     /// Its own figure for "allocated".

@@ -132,6 +132,7 @@ mirror! {
         predicted_release: u64,
         counter: Option<Counter>,
         unseen: u64,
+        ..(eludes_hooks)
     }
 
     #[serde(default)]

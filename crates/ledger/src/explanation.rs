@@ -241,6 +241,8 @@ pub struct HeapSummary {
     pub counter: Option<Counter>,
     /// Its part of [`HookCoverage::unseen`].
     pub unseen: u64,
+    /// Whether a recording's hooks never see its blocks. Known only of a running process or a core.
+    pub eludes_hooks: bool,
 }
 
 /// How a recording's live blocks compare with the allocators' own books, in bytes. A difference

@@ -13,7 +13,7 @@ use ptally_process::{Address, Counter, Module, Process, Runs};
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-pub(crate) const NAME: &str = "mozjemalloc";
+const NAME: &str = "mozjemalloc";
 const CHUNK: u64 = 1 << 20;
 
 pub(super) fn walk(process: &Process, heap: &mut Heap<impl Sink>) {
@@ -25,6 +25,7 @@ pub(super) fn walk(process: &Process, heap: &mut Heap<impl Sink>) {
         return;
     };
     heap.identify(NAME);
+    heap.eludes_hooks();
     let chunks: Vec<Chunk> = resident_boundaries(process, CHUNK)
         .filter_map(|start| Chunk::read(process, start))
         .collect();

@@ -14,7 +14,7 @@ use ptally_process::{Address, Counter, Process, Region, Runs, Term};
 use records::{Contents, SlotSpan, SuperPage};
 use std::collections::BTreeSet;
 
-pub(crate) const NAME: &str = "PartitionAlloc";
+const NAME: &str = "PartitionAlloc";
 const SUPER_PAGE: u64 = 2 << 20;
 const RETRIES: usize = 2;
 
@@ -40,6 +40,7 @@ pub(super) fn walk(process: &Process, heap: &mut Heap<impl Sink>) {
         return;
     }
     heap.identify(NAME);
+    heap.eludes_hooks();
     let spans: Runs = pages.iter().map(|page| page.range.clone()).collect();
     spans.iter().for_each(|span| heap.span(span, NAME));
     let records = |page: &SuperPage| page.records..page.records + process.page_size();

@@ -16,13 +16,14 @@ use ptally_process::{Address, AddressRange, Counter, Process, Remedy};
 use std::collections::BTreeSet;
 use std::ops::Range;
 
-pub(crate) const NAME: &str = "PHP's Zend MM";
+const NAME: &str = "PHP's Zend MM";
 
 pub(super) fn walk(process: &Process, heap: &mut Heap<impl Sink>) {
     if !Host::is_php(process) {
         return;
     }
     heap.identify(NAME);
+    heap.eludes_hooks();
     heap.lives_in(None);
     let heaps = books::find_chunks(process);
     if heaps.is_empty() {

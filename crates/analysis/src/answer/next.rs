@@ -2,7 +2,6 @@
 
 use super::{Answer, LargeRow};
 use crate::Source;
-use ptally_allocators::UNHOOKED;
 use ptally_ledger::{Explanation, Finding, FindingKind};
 use ptally_store::Metric;
 
@@ -41,7 +40,7 @@ pub(super) fn after_ledger(
 ) -> Vec<Step> {
     let pid = ledger.pid.to_string();
     let largest_heap = ledger.heaps.iter().max_by_key(|heap| heap.resident);
-    let is_unhooked = largest_heap.is_some_and(|heap| UNHOOKED.contains(&&*heap.allocator));
+    let is_unhooked = largest_heap.is_some_and(|heap| heap.eludes_hooks);
     let metric = row.and_then(|row| row.metric).filter(|_| !is_unhooked);
     let is_live = (ledger.findings.first()).is_some_and(|first| first.kind == FindingKind::Live);
     // Who left memory free or pinned is known only from the start.

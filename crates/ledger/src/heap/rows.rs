@@ -283,6 +283,7 @@ impl Allocator {
             predicted_release: self.report.predicted_release.unwrap_or(split.releasable),
             counter: self.report.counter.clone(),
             unseen: 0,
+            eludes_hooks: self.report.eludes_hooks,
         }
     }
 
