@@ -76,6 +76,8 @@ pub struct Walk {
     /// The makers of mappings whose pages a runtime has claimed, each with that runtime's row.
     runtimes: BTreeMap<String, String>,
     holdings: Holdings,
+    /// What the walk of a running process found in use beyond `holdings`, which were copied before it.
+    ahead: [(&'static str, u64); 3],
 }
 
 /// A moment without a walk.
@@ -220,6 +222,21 @@ fn runtimes_makers(walked: &Explanation, holdings: &Holdings) -> Vec<(String, St
         .collect()
 }
 
+/// The bytes of each row that blocks may have which were allocated while `walked` was taken.
+fn ahead_of_events(walked: &Explanation) -> [(&'static str, u64); 3] {
+    let hooks = walked.hooks.unwrap_or_default();
+    let beyond = |path, known| walked.resident_under(path).saturating_sub(known);
+    let with_stacks = sum(walked.stacks.iter().map(|one| one.resident));
+    let unrecorded = beyond(path::UNRECORDED, hooks.unseen).min(hooks.unsettled);
+    let unsampled = beyond(path::REQUESTED, with_stacks).min(hooks.unsettled - unrecorded);
+    let torn = beyond(path::UNSPLIT, hooks.unseen) * u64::from(hooks.unsettled > 0);
+    [
+        (path::UNRECORDED, unrecorded),
+        (path::REQUESTED, unsampled),
+        (path::UNSPLIT, torn),
+    ]
+}
+
 impl Walk {
     /// Its RSS.
     pub fn rss(&self) -> u64 {
@@ -246,6 +263,7 @@ impl Walk {
             header: (walked.resident_under(path::METADATA) / blocks.max(1)).min(LARGEST_HEADER),
             runtimes,
             holdings,
+            ahead: ahead_of_events(walked),
         }
     }
 
@@ -399,6 +417,10 @@ impl Walk {
         ]
         .map(|(path, bytes)| (path.to_owned(), bytes));
         let wanted = sum(gained.iter().chain(&mapped).map(|want| want.1));
+        let mut unplaced = total(&SiteChange::gained).min(wanted.saturating_sub(rows.room()));
+        for (path, bytes) in self.ahead {
+            unplaced -= rows.take(&[path], bytes.min(unplaced));
+        }
         let small = total(&|change| change.gained() * u64::from(change.reuses_free_pages()));
         let reused = small.min(wanted.saturating_sub(rows.room()));
         rows.take(&[path::CACHED, path::RELEASABLE, path::FRAGMENTED], reused);
@@ -544,6 +566,58 @@ mod tests {
             "files 4, fragmented 30, requested 150",
             &[30, 120],
         );
+    }
+
+    #[test]
+    fn blocks_that_were_allocated_during_the_walk_are_not_counted_against_themselves() {
+        // The live set had 4 MiB when it was copied, 11 when it was walked, and has 19 now.
+        let exact = [
+            (path::REQUESTED, 4),
+            (path::UNRECORDED, 5),
+            (path::UNSPLIT, 2),
+        ];
+        let sampled = [
+            (path::REQUESTED, 9),
+            (path::UNRECORDED, 0),
+            (path::UNSPLIT, 2),
+        ];
+        for (rows, unsettled, unseen, expected) in
+            [(exact, 5, 0, 19), (sampled, 5, 0, 19), (exact, 0, 5, 12)]
+        {
+            let entry = |(path, mib): (&str, u64)| Entry {
+                path: path.to_owned(),
+                resident: mib * MIB,
+                ..Entry::default()
+            };
+            let walked = Explanation {
+                rss: 11 * MIB,
+                anonymous: 11 * MIB,
+                entries: rows.map(entry).into(),
+                stacks: vec![StackBytes {
+                    resident: 4 * MIB,
+                    ..StackBytes::default()
+                }],
+                hooks: Some(crate::HookCoverage {
+                    unsettled: unsettled * MIB,
+                    unseen: unseen * MIB,
+                    ..Default::default()
+                }),
+                ..Explanation::default()
+            };
+            let walk = Walk::new(&walked, holdings(&[(4, 4096)], 0), &Walk::default());
+            let now = Moment {
+                rss: 19 * MIB,
+                file_rss: 0,
+                shared_rss: 0,
+                holdings: holdings(&[(19, 19 * 1024)], 0),
+            };
+            let ledger = walk.carry_to(&now).unwrap();
+            let figures = [
+                ledger.stacks[0].resident,
+                ledger.resident_under(path::REQUESTED),
+            ];
+            assert_eq!(figures.map(|bytes| bytes.div_ceil(MIB)), [expected; 2]);
+        }
     }
 
     #[test]

@@ -4,7 +4,8 @@ use super::if_present;
 use crate::Source;
 use crate::moment::{Moment, is_of_walked_heap};
 use crate::stacks::{Ranking, Reader};
-use ptally_ledger::{Explanation, path};
+use ptally_ledger::{Entry, Explanation, path};
+use ptally_process::How;
 use ptally_store::{Amount, At, Error, EventKind, Filter, Metric, Reason, Recording, Sample, key};
 use std::time::Duration;
 
@@ -103,6 +104,8 @@ pub struct Profile {
     pub title: &'static str,
     /// Whether they are estimated from samples of the heap.
     pub is_sampled: bool,
+    /// Whether they are from a ledger whose live rows are estimated, as when the heap was changing.
+    pub is_estimated: bool,
     /// Whether they lack much of the heap, which the hooks did not see.
     pub is_partial: bool,
     /// Whether any are estimated from page faults.
@@ -148,6 +151,21 @@ impl Profile {
         Self::titled(source, reader.recording, title, ranking)
     }
 
+    /// Says how the figures are known, to follow their heading. It is empty if they are whole and counted.
+    pub fn how(&self) -> String {
+        let extent = match self.is_partial && !self.is_from_faults {
+            true => ", as far as the hooks saw",
+            false => "",
+        };
+        let basis = match () {
+            () if self.is_from_faults => " (estimated from page faults)",
+            () if self.is_sampled => " (estimated from samples)",
+            () if self.is_estimated => " (estimated)",
+            () => "",
+        };
+        format!("{extent}{basis}")
+    }
+
     /// Whether any stack leads with a function of Python, Java, JavaScript or Go.
     pub fn has_source_frames(&self) -> bool {
         let mut firsts = (self.ranking.rows.iter()).filter_map(|row| row.stack.lines.first());
@@ -169,6 +187,7 @@ impl Profile {
             is_from_faults,
             title,
             is_sampled,
+            is_estimated: false,
             is_partial: is_of_blocks(ranking.metric)
                 && source.coverage.major_heap_gaps().next().is_some(),
             ranking,
@@ -228,6 +247,12 @@ pub(super) fn held(
     Ok(Some(ranking).filter(|ranking| ranking.total != Amount::default()))
 }
 
+/// Whether the live blocks of `ledger` were not walked as they were at its moment.
+fn is_unsettled(ledger: &Explanation) -> bool {
+    let is_estimate = |row: &Entry| row.path == path::REQUESTED && row.how != How::Counted;
+    ledger.carried_from.is_some() || ledger.entries.iter().any(is_estimate)
+}
+
 /// The stacks of the large row of `ledger`, unless they have only a small part of it.
 pub(super) fn stacks(
     source: &Source,
@@ -269,7 +294,10 @@ pub(super) fn stacks(
             Metric::Peak,
             &Filter::of_process(moment.process.upid),
         ),
-        profile => Ok(profile),
+        Some(profile) => Ok(Some(Profile {
+            is_estimated: profile.ranking.metric != Metric::Mapped && is_unsettled(ledger),
+            ..profile
+        })),
     }
 }
 

@@ -78,6 +78,7 @@ impl Touched {
         Profile {
             title: "First touch of resident pages that no hook explains",
             is_sampled: true,
+            is_estimated: true,
             is_partial: false,
             is_from_faults: true,
             ranking: self.ranking,

@@ -33,13 +33,7 @@ fn remarks(amount: Amount, more: Option<String>) -> String {
 }
 
 fn write_title(out: &mut dyn Write, profile: &Profile, by: &str) -> io::Result<()> {
-    let how = match (profile.is_partial, profile.is_sampled) {
-        _ if profile.is_from_faults => " (estimated from page faults)",
-        (true, _) => ", as far as the hooks saw",
-        (_, true) => " (estimated from samples)",
-        _ => "",
-    };
-    writeln!(out, "\n{}, by {by}{how}", profile.title)
+    writeln!(out, "\n{}, by {by}{}", profile.title, profile.how())
 }
 
 fn write_rest(

@@ -146,3 +146,26 @@ fn pythons_own_frames_are_a_switch_away_and_its_library_is_another_owner() {
         support::assert_near(path, row["bytes"].as_u64().unwrap(), bytes, 15.0);
     }
 }
+
+#[test]
+fn stacks_say_that_they_are_estimated_if_the_ledger_is() {
+    let scratch = Scratch::new();
+    scratch.compile("fills_and_ends.c", "app", &[]);
+    let table = |flags| {
+        record(&scratch, &format!("--exact -e heap {flags} ./app"));
+        let text = run(&scratch, "explain run.ptally --at end");
+        let table = text
+            .lines()
+            .skip_while(|line| !line.starts_with("Memory in use"));
+        let table: Vec<_> = table.take(2).map(str::to_owned).collect();
+        assert_eq!(table.len(), 2, "{text}");
+        table
+    };
+    let walked = table("--max-wait 10s");
+    assert_eq!(walked[0], "Memory in use, by function");
+    assert!(walked[1].contains(" 19.0 MiB "), "{walked:?}");
+    let carried = table("--max-wait 1ms");
+    assert_eq!(carried[0], "Memory in use, by function (estimated)");
+    let mib = carried[1].split_whitespace().next().unwrap();
+    assert!(mib.parse::<f64>().unwrap() > 18.0, "{carried:?}");
+}
