@@ -62,7 +62,7 @@ impl Host {
 
     /// The server whose program has this `name`, where the process is no longer there to be read.
     pub fn of_server(name: &str) -> Option<Self> {
-        match name.split('-').next()? {
+        match name.split(['-', ':', ' ']).next()? {
             "redis" | "valkey" => Some(Self::Redis),
             "nginx" => Some(Self::Nginx),
             "postgres" | "postmaster" => Some(Self::Postgres),

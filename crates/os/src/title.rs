@@ -4,20 +4,46 @@ use crate::secrets::Masker;
 use ptally_process::Pid;
 use std::path::Path;
 
-/// The title of `pid` without its secrets and its program's folder, if the system tells it.
-pub fn of(pid: Pid, masker: &mut Masker) -> Option<String> {
+/// Linux keeps so much of the name of a thread.
+pub const SHORT_NAME_BYTES: usize = 15;
+
+/// The arguments of `pid` without their secrets, with a NUL between each two.
+fn arguments_of(pid: Pid, masker: &mut Masker) -> Option<String> {
     let arguments = std::fs::read(format!("/proc/{pid}/cmdline")).ok()?;
     let arguments = String::from_utf8_lossy(&arguments);
     masker.learn_environment_of(pid);
-    let masked = masker.mask(arguments.trim_end_matches(['\0', ' ']));
+    Some(masker.mask(arguments.trim_end_matches(['\0', ' '])))
+}
+
+/// The title of `pid` without its secrets and its program's folder, if the system tells it.
+pub fn of(pid: Pid, masker: &mut Masker) -> Option<String> {
+    let masked = arguments_of(pid, masker)?;
     let words: Vec<_> = masked.split('\0').filter(|word| !word.is_empty()).collect();
     let (first, rest) = words.split_first()?;
     Some([&[without_folder(first)], rest].concat().join(" "))
 }
 
+/// The name in `arguments`, which have a NUL between each two. Some programs rewrite them into one.
+pub fn name_in(arguments: &str) -> &str {
+    let first = arguments.split('\0').next().unwrap_or_default();
+    without_folder(first.split(" -").next().unwrap_or_default())
+}
+
+/// The name of `pid`, if that begins with the kernel's `short` one.
+pub fn whole_name(pid: Pid, short: &str, masker: &mut Masker) -> Option<String> {
+    let arguments = arguments_of(pid, masker)?;
+    let name = name_in(&arguments).trim_end();
+    (!name.is_empty() && name.starts_with(short.trim_end())).then(|| name.to_owned())
+}
+
+/// The program in a name, such as `nginx` in `nginx: worker process`.
+pub fn program_in(name: &str) -> &str {
+    name.split([':', ' ']).next().unwrap_or_default()
+}
+
 /// A first argument without its program's folder. It may be a title with paths of its own, such as
 /// `/usr/bin/redis-server unixsocket:/run/r.sock`.
-pub fn without_folder(first: &str) -> &str {
+fn without_folder(first: &str) -> &str {
     let program = match first.split_once(' ') {
         Some((word, _)) if !Path::new(first).is_file() => word,
         _ => first,

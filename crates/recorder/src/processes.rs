@@ -253,13 +253,8 @@ impl Processes {
         let pid = whole.contains(['\0', ' ']).then(|| self.get(upid).row.pid);
         let environment = pid.and_then(|pid| self.masker.learn_environment_of(pid));
         let masked = self.masker.mask(whole);
-        // Some programs rewrite their arguments into one.
-        let program = masked
-            .split('\0')
-            .next()
-            .and_then(|first| first.split(" -").next());
-        let name = program.map(ptally_os::title::without_folder);
-        if let Some(name) = name.filter(|name| !name.is_empty()) {
+        let name = ptally_os::title::name_in(&masked);
+        if !name.is_empty() {
             let row = self.row_mut(upid);
             (row.name, row.cmdline) = (name.to_owned(), masked.replace('\0', " "));
         }

@@ -231,11 +231,12 @@ impl Recording {
         let is_named = |process: &&Process| {
             [
                 &process.name,
+                // The program in a title, such as `nginx: worker process`.
+                process.name.split([':', ' ']).next().unwrap_or_default(),
                 &process.pid.to_string(),
                 &format!("upid:{}", process.upid),
             ]
-            .iter()
-            .any(|name| *name == selector)
+            .contains(&selector)
         };
         let selected: Vec<_> = all.iter().filter(is_named).cloned().collect();
         if selected.is_empty() {

@@ -15,6 +15,7 @@ use ptally_analysis::{Content, Expected, Source, open_cgroup, open_under};
 use ptally_base::{Diagnostic, Mirror};
 use ptally_formats::{json, json_line};
 use ptally_ledger::Explanation;
+use ptally_os::title;
 use ptally_store::At;
 use serde::Serialize;
 use std::io::Write;
@@ -209,6 +210,10 @@ impl Args {
         selection.relate_to_cgroup(&mut ledger);
         if let Some(group) = &mut group {
             group.exchange_findings(&mut ledger);
+        }
+        if ledger.name.len() >= title::SHORT_NAME_BYTES && !self.json {
+            let whole = title::whole_name(ledger.pid, &ledger.name, &mut Default::default());
+            ledger.name = whole.unwrap_or(ledger.name);
         }
         Ok(Explained {
             answer: Answer::of_ledger(ledger, "", true),

@@ -85,7 +85,9 @@ impl<'a> Plan<'a> {
         let (program, name, command) = match args.pid {
             Some(pid) => {
                 let name = super::attach::name_of(pid)?;
-                (PathBuf::new(), name.clone(), format!("{name} (pid {pid})"))
+                let whole = ptally_os::title::whole_name(pid, &name, &mut masker);
+                let command = format!("{} (pid {pid})", whole.as_ref().unwrap_or(&name));
+                (PathBuf::new(), name, command)
             }
             None => {
                 let program = crate::program::find(&args.command[0])?;
