@@ -169,7 +169,7 @@ impl Recording {
         });
         found.ok_or_else(|| {
             let whose = selector.map_or(String::new(), |selector| format!(" of `{selector}`"));
-            Error::Absent(Diagnostic::new(format!("the recording has no ledger{whose}")).help("a process gets one as it grows and when it exits, unless it is a child under 16 MiB or is killed at once"))
+            Error::Absent(Diagnostic::new(format!("the recording has no ledger{whose}")).help("a process gets one as it grows and when it exits, unless it is a child under 16 MiB or is killed at once; a brief fork whose memory is mostly its parent's needs `record --max-wait 1s`"))
         })
     }
 
