@@ -9,6 +9,8 @@ pub enum WaitReason {
     Condition,
     /// A socket, or a set of descriptors that has one.
     Socket,
+    /// A socket that listens for connections, or a set of descriptors that has one.
+    Listening,
     /// A pipe.
     Pipe,
     /// A file, or a page of one.
@@ -29,10 +31,11 @@ pub enum WaitReason {
 
 impl WaitReason {
     /// Every reason, each at the index of its number.
-    pub const ALL: [Self; 11] = [
+    pub const ALL: [Self; 12] = [
         Self::Lock,
         Self::Condition,
         Self::Socket,
+        Self::Listening,
         Self::Pipe,
         Self::Disk,
         Self::Sleep,
@@ -49,6 +52,7 @@ impl WaitReason {
             Self::Lock => "[lock]",
             Self::Condition => "[condition]",
             Self::Socket => "[socket]",
+            Self::Listening => "[listening]",
             Self::Pipe => "[pipe]",
             Self::Disk => "[disk]",
             Self::Sleep => "[sleep]",

@@ -1,6 +1,7 @@
 //! Where threads spent their time: which were busy, which idle, and the wait that matters most.
 
 mod idle;
+mod shortage;
 mod verdict;
 
 pub use verdict::Verdict;
@@ -93,7 +94,8 @@ struct Candidate<'a> {
 pub struct Waiting {
     /// The threads that are not idle, those that tell the most first.
     pub busy: Vec<Times>,
-    /// The others, by the stack at which they wait, which is their label. The most are first.
+    /// The others, by the stack at which they wait, which is their label. Those that listen are first,
+    /// and then the most.
     pub idle: Vec<Times>,
     /// The waits of the busy threads.
     pub ranking: Ranking,
@@ -177,11 +179,14 @@ impl Waiting {
             value > 0
         });
         let ranking = Ranking::of_rows(Metric::Wait, rows);
+        let is_queued = |site| reasons.get(&site) == Some(&WaitReason::Cpu);
+        let is_busy = |site| thread_of(site).is_some();
+        let shortage = shortage::of(recording, &busy, is_busy, is_queued)?;
         let inferred = recording
             .number(key::WAIT_INFERRED)?
             .filter(|_| process.is_none());
         Ok(Some(Self {
-            verdict: Verdict::of(&ranking, &busy, &idle, thread_of),
+            verdict: Verdict::of(&ranking, &busy, &idle, shortage, length, thread_of),
             notes: notes(&all, &ranking, inferred.unwrap_or(0)),
             busy,
             idle,
@@ -220,6 +225,10 @@ impl Waiting {
         rows.sort_by_key(|row| {
             Reverse(verdict::weight(&row.stack, row.amount.value.unsigned_abs()))
         });
+        let lead = (rows.iter()).position(|row| Some(row.stack.reason()) == self.verdict.reason);
+        if let Some(lead) = lead {
+            rows[..=lead].rotate_right(1);
+        }
         let least = rows.first().map_or(0, |row| row.amount.value / 100);
         rows.retain(|row| row.amount.value >= least.max(1_000_000));
         rows.truncate(most);
@@ -238,14 +247,14 @@ impl Candidate<'_> {
             ..
         } = self.thread;
         (self.times.threads, self.times.count) = (vec![*utid], 1);
-        // The kernel keeps 15 bytes of a name.
-        let is_cut = name.len() == 15 && process.starts_with(name);
+        // The kernel keeps only the start of a name, and knows no titles.
+        let is_part = process.starts_with(name.trim_end());
         self.times.label = match tid.0 {
             0 => {
                 self.times.count = self.times.total().div_ceil(length.max(1));
                 format!("{name} (later threads of {process})")
             }
-            _ if *is_main_thread && (name.is_empty() || is_cut) => {
+            _ if *is_main_thread && is_part => {
                 format!("{process} (pid {tid})")
             }
             _ if *is_main_thread => format!("{name} (pid {tid})"),

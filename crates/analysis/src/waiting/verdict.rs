@@ -1,7 +1,7 @@
 //! The wait that matters most, in one sentence.
 
 use super::{DEPTH, Times, idle, sum, time};
-use crate::stacks::{Ranking, Stack};
+use crate::stacks::{Ranking, Stack, StackRow};
 use ptally_base::units::count;
 use ptally_ledger::SiteId;
 use ptally_store::WaitReason::{self, *};
@@ -14,18 +14,52 @@ pub struct Verdict {
     pub remedy: Option<&'static str>,
     /// Whether the busy threads ran for longer than that.
     pub is_mostly_running: bool,
+    /// The reason of that wait.
+    pub(super) reason: Option<WaitReason>,
 }
 
 /// How much a wait of `nanos` at `stack` is likely to matter. A server waits far longer for its
 /// next request than for any lock, and a parent's wait says only what its child's does.
 pub(super) fn weight(stack: &Stack, nanos: u64) -> u64 {
+    /// Those grow with the recording, and must not bury a hold-up of a second.
+    const MOST_OF_ROUTINE: u64 = 500_000_000;
+    let routine = |parts: u64| (nanos / parts).min(MOST_OF_ROUTINE + nanos / parts / 1024);
     match stack.reason() {
         Lock | Disk | Throttled => nanos,
-        _ if idle::is_for_work(stack) => nanos / 32,
-        Child | Unknown => nanos / 16,
-        Sleep => nanos / 4,
+        Listening => routine(128),
+        _ if idle::is_for_work(stack) => routine(32),
+        Child => routine(16),
+        Unknown => nanos / 16,
+        Sleep | Cpu => nanos / 4,
         _ => nanos / 2,
     }
+}
+
+/// The shortage of CPUs that tells more than a wait of `nanos` at `stack`. On a busy machine every
+/// thread queues a little, whatever else holds it up.
+fn outweighing_shortage(stack: &Stack, nanos: u64) -> u64 {
+    match stack.reason() {
+        Lock | Disk | Throttled => nanos.saturating_mul(2),
+        Listening => nanos / 10,
+        Child | Unknown => nanos / 3,
+        _ if idle::is_for_work(stack) => nanos / 2,
+        _ => nanos,
+    }
+}
+
+fn nanos_of(row: &StackRow) -> u64 {
+    row.amount.value.unsigned_abs()
+}
+
+/// The one of `rows` that matters most. They have at most one of waits for a CPU.
+fn lead(rows: &[StackRow], shortage: u64, length: u64) -> Option<&StackRow> {
+    let is_queued = |row: &&StackRow| row.stack.reason() == Cpu;
+    let others = rows.iter().filter(|row| !is_queued(row));
+    let is_less =
+        |row: &StackRow| shortage > outweighing_shortage(&row.stack, nanos_of(row).min(length));
+    (rows.iter().find(is_queued))
+        .filter(|_| others.clone().all(is_less))
+        .or_else(|| others.max_by_key(|row| weight(&row.stack, nanos_of(row))))
 }
 
 fn phrase(reason: WaitReason) -> &'static str {
@@ -33,6 +67,7 @@ fn phrase(reason: WaitReason) -> &'static str {
         Lock => " for a lock",
         Condition => " on a condition or a queue",
         Socket => " on a socket",
+        Listening => " for requests",
         Pipe => " on a pipe",
         Disk => " for the disk",
         Sleep => " in a sleep",
@@ -60,10 +95,13 @@ fn remedy(reason: WaitReason) -> Option<&'static str> {
 
 impl Verdict {
     /// `ranking` has the waits of the `busy` threads, and `thread_of` gives that of a site.
+    /// They were short of CPUs for `shortage`, in a recording of `length`.
     pub(super) fn of<'a>(
         ranking: &Ranking,
         busy: &[Times],
         idle: &[Times],
+        shortage: u64,
+        length: u64,
         thread_of: impl Fn(SiteId) -> Option<&'a Times>,
     ) -> Self {
         // Where a thread was when it lost its CPU says nothing of why.
@@ -81,8 +119,7 @@ impl Verdict {
                 None => rows.push(row),
             }
         }
-        let lead =
-            (rows.iter()).max_by_key(|row| weight(&row.stack, row.amount.value.unsigned_abs()));
+        let lead = lead(&rows, shortage, length);
         let running = sum(busy.iter().map(|times| times.running));
         let Some(lead) = lead.filter(|row| row.amount.value >= 1_000_000) else {
             let text = match (busy, idle) {
@@ -93,6 +130,7 @@ impl Verdict {
                 text,
                 remedy: None,
                 is_mostly_running: running > 0,
+                reason: None,
             };
         };
         let (reason, nanos) = (lead.stack.reason(), lead.amount.value.unsigned_abs());
@@ -115,7 +153,9 @@ impl Verdict {
             _ => format!(", in {}", lead.stack.without_reason()),
         };
         let is_mostly_running = running > nanos;
+        let is_brief = sum(busy.iter().map(Times::total)) < length / 50;
         let ran = match is_mostly_running {
+            _ if is_brief && !idle.is_empty() => "The threads were nearly all idle; ".to_owned(),
             true => format!("The busy threads ran for {}; ", time(running)),
             false => String::new(),
         };
@@ -124,6 +164,7 @@ impl Verdict {
             text: format!("{ran}{who}{}{place}{stop}", phrase(reason)),
             remedy: remedy(reason).filter(|_| nanos > running / 10),
             is_mostly_running,
+            reason: Some(reason),
         }
     }
 }

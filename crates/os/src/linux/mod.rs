@@ -11,6 +11,8 @@ mod descriptors;
 pub mod injection;
 #[cfg(target_os = "linux")]
 pub mod job;
+#[cfg(target_os = "linux")]
+pub mod listeners;
 mod live_process;
 mod pagemap;
 #[cfg(target_os = "linux")]

@@ -26,7 +26,8 @@ pub(super) fn of(pid: u32, sockets: &BTreeMap<u64, String>) -> Vec<u64> {
     queues
 }
 
-fn table_of(link: &str) -> Option<&'static str> {
+/// The file under `net` that lists the socket at `link`.
+pub(super) fn table_of(link: &str) -> Option<&'static str> {
     let (link, mut name) = (CString::new(link).ok()?, [0_u8; 32]);
     let key = c"system.sockprotoname";
     // SAFETY: both strings end with a NUL, and the length is the buffer's.

@@ -106,8 +106,8 @@ pub fn cpu_count() -> u64 {
 /// What a descriptor refers to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Descriptor {
-    /// A socket.
-    Socket,
+    /// A socket, with its inode.
+    Socket(u64),
     /// A pipe without a name.
     Pipe,
     /// A file, or a pipe with a name.
@@ -123,7 +123,11 @@ impl Descriptor {
     pub fn of(tid: Tid, fd: i32) -> Self {
         let target = fs::read_link(format!("/proc/{tid}/fd/{fd}")).unwrap_or_default();
         match target.as_os_str().as_bytes() {
-            name if name.starts_with(b"socket:") => Self::Socket,
+            name if name.starts_with(b"socket:") => {
+                let inode = String::from_utf8_lossy(name);
+                let inode = inode.trim_matches(|c: char| !c.is_ascii_digit());
+                Self::Socket(inode.parse().unwrap_or(0))
+            }
             name if name.starts_with(b"pipe:") => Self::Pipe,
             name if name.starts_with(b"/dev/") && !name.starts_with(b"/dev/shm/") => Self::Device,
             name if name.starts_with(b"/") => Self::Path,

@@ -100,7 +100,7 @@ impl Plan<'_> {
             Some(CpuEngine::Ptrace) => {
                 Cpu::with_ptrace(pid, period).map_err(|error| tasks::why_untraceable(pid, &error))
             }
-            engine => match (start_perf(pid, period, subject), engine, no_timers) {
+            engine => match (start_perf(session, pid, period, subject), engine, no_timers) {
                 (Ok(cpu), ..) => Ok(cpu),
                 (Err(why), Some(_), _) => Err(why.context("perf events are not available")),
                 (Err(why), None, None) => {
@@ -157,9 +157,19 @@ impl Plan<'_> {
     }
 }
 
-fn start_perf(pid: Pid, period: Duration, subject: Subject) -> Result<Cpu, Diagnostic> {
+fn start_perf(
+    session: &mut Session,
+    pid: Pid,
+    period: Duration,
+    subject: Subject,
+) -> Result<Cpu, Diagnostic> {
     let started = match subject {
-        Subject::Running => Cpu::attach_with_perf(pid, period),
+        Subject::Running => {
+            // The source of waits has found the descendants.
+            let known = session.model().processes.rows().map(|row| row.pid);
+            let others: Vec<_> = known.filter(|&other| other != pid).collect();
+            Cpu::attach_with_perf(pid, &others, period)
+        }
         _ => Sampler::open(pid.main_thread(), period, Begin::AtExec)
             .and_then(|sampler| Cpu::with_perf(sampler, period)),
     };

@@ -22,7 +22,10 @@ pub fn add(screen: &mut Screen, answer: &Answer, room: &Room) -> Result<()> {
         Ok(remedy.try_for_each(|remedy| writeln!(out, "remedy: {remedy}"))?)
     })?;
     screen.add(1, "the threads", |out| {
-        writeln!(out, "\n   running    waiting  thread")?;
+        writeln!(out)?;
+        if !waiting.busy.is_empty() {
+            writeln!(out, "   running    waiting  thread")?;
+        }
         for row in waiting.rows(if room.is_all() { usize::MAX } else { most }) {
             let (running, waited) = (time(row.running), time(row.waiting()));
             let line = format!(

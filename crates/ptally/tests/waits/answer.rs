@@ -106,14 +106,13 @@ fn postgres_waits_for_a_row_as_for_a_lock_and_for_its_client_on_a_socket() {
     send(&mut waiter, "SELECT pg_backend_pid();");
     let backend = waiter.line();
 
-    let recorder = ["-c", "exec \"$@\" 2>&1", "sh", "./ptally"];
-    let mut recorder = Running::start(
-        place
-            .as_user("sh", &recorder)
-            .args(crate::RECORD)
-            .args(["-p", &backend]),
-    );
-    assert!(recorder.line().starts_with("Recording pid"));
+    let mut recorders =
+        [("r.ptally", backend.clone()), ("all.ptally", server.pid())].map(|(file, pid)| {
+            let script = format!("exec ./ptally record -e wall -o {file} -p {pid} 2>&1");
+            let mut recorder = Running::start(&mut place.as_user("sh", &["-c", &script]));
+            assert!(recorder.line().starts_with("Recording pid"));
+            recorder
+        });
     send(
         &mut waiter,
         "SELECT 1; UPDATE t SET n = 3 RETURNING extract(epoch FROM clock_timestamp() - now());",
@@ -123,12 +122,13 @@ fn postgres_waits_for_a_row_as_for_a_lock_and_for_its_client_on_a_socket() {
     let seconds: f64 = waiter.line().parse().unwrap();
     std::thread::sleep(std::time::Duration::from_secs(3));
     drop((holder, waiter));
-    assert!(recorder.finish().success());
+    assert!(recorders[0].finish().success());
     stdout_of(&mut postgres(
         "pg_ctl",
         &["stop", "-D", "data", "-m", "immediate", "--no-wait"],
     ));
     server.finish();
+    assert!(recorders[1].finish().success());
 
     let recorded = place.read(String::new());
     assert_near(
@@ -142,28 +142,29 @@ fn postgres_waits_for_a_row_as_for_a_lock_and_for_its_client_on_a_socket() {
         "{}",
         recorded.folded
     );
-    let report = place.ptally(&["report", "r.ptally"]);
-    let verdict = report.lines().next().unwrap();
-    assert!(
-        verdict.contains(" s for a lock, in ") && verdict.contains("XactLockTableWait"),
-        "{report}"
-    );
+    for file in ["r.ptally", "all.ptally"] {
+        let report = place.ptally(&["report", file]);
+        let verdict = report.lines().next().unwrap();
+        let who =
+            format!("postgres: tester postgres [local] UPDATE waiting (pid {backend}) waited ");
+        for part in [&who, " s for a lock, in ", "XactLockTableWait"] {
+            assert!(verdict.contains(part), "{report}");
+        }
+    }
+    let folded = place.ptally(&["export", "all.ptally", "--format", "folded"]);
+    let waited = crate::sum_of(&folded, &["LockAcquire"]);
+    assert_near(&folded, waited, (seconds * 1e9) as u64, 5.0);
 }
 
 #[test]
-fn children_that_are_not_followed_are_named() {
+fn a_wait_for_a_cpu_leads_only_if_no_longer_wait_holds_the_program_up() {
     let place = Place::new(&[]);
-    let script = "exec 3<&0; cat <&3 & echo $!; wait";
-    let mut parent = Running::start(&mut place.as_user("sh", &["-c", script]));
-    let child = parent.line();
-    let said = |pid: &str| {
-        let flags = ["--duration", "200ms", "-p", pid];
-        String::from_utf8(output(&mut place.recorder(Engine::Switches, &flags)).stderr).unwrap()
-    };
-    let (of_parent, of_child) = (said(&parent.pid()), said(&child));
-    assert!(
-        of_parent.contains(&format!("does the work: {child}\n")),
-        "{of_parent}"
-    );
-    assert!(!of_child.contains("children"), "{of_child}");
+    for (mode, words) in [
+        ("crowd", " for a CPU."),
+        ("crowd-and-nap", " in a sleep, in waits.c:"),
+    ] {
+        place.record(Engine::Switches, &["./waits", mode]);
+        let report = place.ptally(&["report", "r.ptally"]);
+        assert!(report.lines().next().unwrap().contains(words), "{report}");
+    }
 }

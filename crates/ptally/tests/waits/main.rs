@@ -3,6 +3,7 @@
 
 mod answer;
 mod figures;
+mod servers;
 #[path = "../support/mod.rs"]
 mod support;
 

@@ -29,9 +29,14 @@ impl Cpu {
         })
     }
 
-    /// Samples the running process `pid` with perf events.
-    pub fn attach_with_perf(pid: Pid, period: Duration) -> io::Result<Self> {
-        let (sampler, present) = attach(pid, period.into())?;
+    /// Samples the running process `pid` with perf events, and those of `others` that still exist.
+    pub fn attach_with_perf(pid: Pid, others: &[Pid], period: Duration) -> io::Result<Self> {
+        let (mut sampler, mut present) = attach(pid, period.into())?;
+        for &other in others {
+            let time = ptally_os::now();
+            let threads = for_every_thread(other, |tid| sampler.add(tid))?;
+            present.extend(records_of(other, &threads, time).unwrap_or_default());
+        }
         let early = Arc::<EarlyReaders>::default();
         present.iter().for_each(|record| early.follow(record));
         let mut cpu = Self::with_perf_and(sampler, period, early)?;
@@ -53,7 +58,13 @@ impl Cpu {
 pub(super) fn attach(pid: Pid, trigger: Trigger) -> io::Result<(Sampler, Vec<Record>)> {
     let time = ptally_os::now();
     let (sampler, threads) = open_for_every_thread(pid, trigger)?;
-    // Read only now, so that every later change is among the events' records.
+    let present = records_of(pid, &threads, time).ok_or(io::ErrorKind::PermissionDenied)?;
+    Ok((sampler, present))
+}
+
+/// Tells of the names and the code of `threads`. They must have their events, so that every later
+/// change is among the records of those.
+fn records_of(pid: Pid, threads: &FxHashSet<Tid>, time: u64) -> Option<Vec<Record>> {
     let code = threads.iter().find_map(|&tid| {
         let mappings = tasks::code_mappings(tid)
             .ok()
@@ -64,14 +75,13 @@ pub(super) fn attach(pid: Pid, trigger: Trigger) -> io::Result<(Sampler, Vec<Rec
     let names = threads
         .iter()
         .filter_map(|&tid| Some((tid, Kind::Named(tasks::name(tid)?))));
-    let code = code.ok_or(io::ErrorKind::PermissionDenied)?;
-    let present = names.chain(code).map(|(tid, kind)| Record {
+    let present = names.chain(code?).map(|(tid, kind)| Record {
         time,
         pid,
         tid,
         kind,
     });
-    Ok((sampler, present.collect()))
+    Some(present.collect())
 }
 
 /// Opens events for a running process, and gives its threads.
@@ -79,27 +89,34 @@ pub(crate) fn open_for_every_thread(
     pid: Pid,
     trigger: Trigger,
 ) -> io::Result<(Sampler, FxHashSet<Tid>)> {
+    let mut sampler = None::<Sampler>;
+    let threads = for_every_thread(pid, |tid| match &mut sampler {
+        Some(sampler) => sampler.add(tid),
+        None => Sampler::open(tid, trigger, Begin::Now).map(|first| sampler = Some(first)),
+    })?;
+    let sampler = sampler.ok_or(io::Error::from_raw_os_error(libc::ESRCH))?;
+    Ok((sampler, threads))
+}
+
+/// Calls `open` for each thread of `pid`, and gives those that had not ended.
+pub(crate) fn for_every_thread(
+    pid: Pid,
+    mut open: impl FnMut(Tid) -> io::Result<()>,
+) -> io::Result<FxHashSet<Tid>> {
     /// A thread is missed only if it starts from one that has no events yet, so few remain after
     /// one more scan. A process that starts threads without pause must not keep us here.
     const SCANS: usize = 3;
-    let (mut sampler, mut threads) = (None::<Sampler>, FxHashSet::default());
+    let mut threads = FxHashSet::default();
     for _ in 0..SCANS {
-        for tid in tasks::threads(pid)
-            .into_iter()
-            .filter(|&tid| threads.insert(tid))
-        {
-            let opened = match &mut sampler {
-                Some(sampler) => sampler.add(tid),
-                None => Sampler::open(tid, trigger, Begin::Now).map(|first| sampler = Some(first)),
-            };
-            match opened {
-                Err(error) if error.raw_os_error() != Some(libc::ESRCH) => return Err(error),
-                _ => {}
+        for tid in tasks::threads(pid) {
+            if !threads.contains(&tid) {
+                match open(tid) {
+                    Ok(()) => _ = threads.insert(tid),
+                    Err(error) if error.raw_os_error() == Some(libc::ESRCH) => {}
+                    Err(error) => return Err(error),
+                }
             }
         }
     }
-    Ok((
-        sampler.ok_or(io::Error::from_raw_os_error(libc::ESRCH))?,
-        threads,
-    ))
+    Ok(threads)
 }

@@ -5,30 +5,35 @@
 //! program is stopped or woken for that.
 
 mod account;
+mod family;
 mod pace;
 mod polling;
 mod reason;
 mod sampler;
+mod sockets;
 mod stacks;
 mod switches;
 mod throttling;
+mod titles;
 
 use crate::model::{Model, Place};
 use crate::modules::{ModuleFile, ModuleId};
-use crate::processes::ImageStart;
+use crate::processes::{ImageStart, Origin, SeenBy};
 use crate::resolver::StackResolver;
 use crate::source::Source;
 use crate::stacks::Frame;
 use account::Times;
+use family::Family;
 use polling::Polling;
 use ptally_base::Diagnostic;
 use ptally_os::linux::waits::{Blocked, Counters};
-use ptally_os::linux::{injection, perf, tasks};
+use ptally_os::linux::{perf, tasks};
 use ptally_process::{Pid, Tid};
 use ptally_store::{CallsiteId, Metric, Upid, Utid, Value, WaitReason, key};
 use rustc_hash::FxHashMap;
 use sampler::{Engine, Sampler};
 use switches::Switches;
+use titles::Titles;
 
 /// A pool's threads are counted one by one, up to this many.
 const THREADS_TOLD_APART: usize = 4096;
@@ -54,39 +59,25 @@ pub struct Waits {
     upids: FxHashMap<Pid, Upid>,
     /// The last CPU sample of each thread.
     ran_at: FxHashMap<Utid, CallsiteId>,
+    titles: Titles,
     inferred: u64,
 }
 
-/// Names the children that `pid` has already. In a server that forks workers, they do the waiting.
-fn left_out(pid: Pid) -> Option<String> {
-    const NAMED: usize = 8;
-    let mut children = injection::children(pid);
-    children.retain(|child| child.0 != std::process::id());
-    let named = children.iter().take(NAMED).map(Pid::to_string);
-    let named = named.collect::<Vec<_>>().join(", ");
-    let more = match children.len().saturating_sub(NAMED) {
-        0 => String::new(),
-        more => format!(" and {more} more"),
-    };
-    (!children.is_empty()).then(|| {
-        format!(
-            "the waits of its children from before the recording are not included; \
-             give -p the one that does the work: {named}{more}"
-        )
-    })
-}
-
 impl Waits {
-    /// Follows `pid`, which is `running` already or else held before its exec.
+    /// Follows `pid` and its descendants. It is `running` already or else held before its exec.
     pub fn start(pid: Pid, running: bool, model: &mut Model) -> Result<Self, Diagnostic> {
         if running {
             Blocked::of(pid.main_thread()).map_err(|error| tasks::why_untraceable(pid, &error))?;
-            if let Some(text) = left_out(pid) {
-                model.note(ptally_os::now(), None, text);
+            if let Some(upid) = model.processes.latest(pid) {
+                model.processes.mark_seen(upid, SeenBy::Waits);
             }
         }
-        let (name, engine): (_, Box<dyn Engine>) = match Switches::open(pid, running) {
-            Ok(engine) => ("switches", Box::new(engine)),
+        let switches = match running {
+            true => Switches::attach(pid),
+            false => Switches::at_exec(pid).map(|engine| (engine, Family::default())),
+        };
+        let (name, engine, family): (_, Box<dyn Engine>, _) = match switches {
+            Ok((engine, family)) => ("switches", Box::new(engine), family),
             Err(error) => {
                 let why = perf::why_unavailable(&error).context("perf events are not available");
                 if Counters::of(pid.main_thread()).is_none() {
@@ -97,9 +88,14 @@ impl Waits {
                     why.one_line()
                 );
                 model.note(ptally_os::now(), None, text);
-                ("procfs", Box::new(Polling::new(pid, running)))
+                let (engine, family) = match running {
+                    true => Polling::attach(pid).map_err(|error| Diagnostic::from(&error))?,
+                    false => (Polling::at_exec(pid), Family::default()),
+                };
+                ("procfs", Box::new(engine), family)
             }
         };
+        family.introduce(model);
         let name = Value::Text(name.to_owned());
         model.batch.metadata.push((key::WAIT_ENGINE, name));
         Ok(Self {
@@ -108,6 +104,7 @@ impl Waits {
             stacks: FxHashMap::default(),
             upids: FxHashMap::default(),
             ran_at: FxHashMap::default(),
+            titles: Titles::default(),
             inferred: 0,
         })
     }
@@ -137,10 +134,17 @@ impl Waits {
             Report::Started(start, name) => {
                 let upid = model.processes.begin_named(start, &name);
                 self.upids.insert(start.pid, upid);
+                self.titles.forget(start.pid);
+                // A worker is not what its parent's title says.
+                let row = model.processes.row_mut(upid);
+                if start.origin == Origin::Fork && row.name.contains(": ") {
+                    row.name = ptally_os::title::program_in(&row.name).to_owned();
+                }
             }
             Report::Ended(pid, ts) => {
                 let upid = self.upid(pid, model)?;
                 self.upids.remove(&pid);
+                self.titles.forget(pid);
                 model.processes.end(upid, ts);
             }
             Report::Note(pid, text) => {
@@ -152,6 +156,9 @@ impl Waits {
                 let utid =
                     (model.processes).thread_among(THREADS_TOLD_APART, upid, tid, &name, now);
                 self.count(upid, utid, &times, model);
+                if tid == pid.main_thread() {
+                    self.titles.update(upid, &name, &times, model);
+                }
             }
         }
         Some(())

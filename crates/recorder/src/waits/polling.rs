@@ -5,12 +5,14 @@
 
 use super::Report;
 use super::account::{Cause, Times};
+use super::family::Family;
 use super::sampler::{Engine, MILLISECOND, Round, Turn, started};
 use super::stacks::{BlockedStacks, Look};
 use ptally_os::linux::tasks;
 use ptally_os::linux::waits::{self, Counters, Status};
 use ptally_process::{Pid, Tid};
 use rustc_hash::{FxHashMap, FxHashSet};
+use std::io;
 
 /// A thread that has run this lately is visited in every round.
 const LATELY: u64 = 1000 * MILLISECOND;
@@ -217,27 +219,38 @@ impl Process {
     }
 }
 
+fn image_of(pid: Pid) -> Option<[u64; 2]> {
+    (tasks::threads(pid).into_iter()).find_map(|tid| Status::of(tid)?.image)
+}
+
+#[derive(Default)]
 pub(super) struct Polling {
     processes: FxHashMap<Pid, Process>,
     /// The command's process and its image, while that is still a copy of ours.
     held: Option<(Pid, Option<[u64; 2]>)>,
-    /// Children from before the recording, and those that have ended and are not yet collected.
+    /// Children that the family leaves out, and those that have ended and are not yet collected.
     ignored: FxHashSet<Pid>,
 }
 
 impl Polling {
-    pub fn new(pid: Pid, running: bool) -> Self {
-        let threads = tasks::threads(pid);
-        let image = threads.iter().find_map(|&tid| Status::of(tid)?.image);
-        let mut engine = Self {
-            processes: FxHashMap::default(),
-            held: (!running).then_some((pid, image)),
-            ignored: threads.into_iter().flat_map(waits::children).collect(),
-        };
-        if running {
-            engine.add(pid, image, true);
+    /// Follows `pid`, which is held before its exec.
+    pub fn at_exec(pid: Pid) -> Self {
+        Self {
+            held: Some((pid, image_of(pid))),
+            ..Self::default()
         }
-        engine
+    }
+
+    /// Follows the running process `root` and its descendants.
+    pub fn attach(root: Pid) -> io::Result<(Self, Family)> {
+        let mut engine = Self::default();
+        engine.add(root, image_of(root), true);
+        let family = Family::of(root, |pid| {
+            engine.add(pid, image_of(pid), true);
+            Ok(true)
+        })?;
+        engine.ignored = family.left_out().collect();
+        Ok((engine, family))
     }
 
     fn add(&mut self, pid: Pid, image: Option<[u64; 2]>, is_old: bool) {

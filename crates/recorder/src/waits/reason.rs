@@ -5,6 +5,7 @@
 //! functions decide.
 
 use super::sampler::MILLISECOND;
+use super::sockets::Sockets;
 use crate::modules::Modules;
 use crate::stacks::Frame;
 use crate::syscalls::Call;
@@ -12,7 +13,9 @@ use ptally_base::{Language, Origin};
 use ptally_binary::Detail;
 use ptally_os::linux::waits::{self, Descriptor, Status};
 use ptally_process::Tid;
-use ptally_store::WaitReason::{self, Child, Condition, Disk, Lock, Other, Pipe, Sleep, Socket};
+use ptally_store::WaitReason::{
+    self, Child, Condition, Disk, Listening, Lock, Other, Pipe, Sleep, Socket,
+};
 use rustc_hash::FxHashMap;
 use std::cell::OnceCell;
 
@@ -139,6 +142,7 @@ fn by_source_names(frames: &[Frame]) -> Option<WaitReason> {
 pub(super) struct Clues {
     /// By thread, descriptor and stack pointer, each with the time until which it is trusted.
     epolls: FxHashMap<(Tid, i32, u64), (Option<Clue>, u64)>,
+    sockets: Sockets,
 }
 
 impl Clues {
@@ -155,13 +159,14 @@ impl Clues {
             "wait4" | "waitid" | "waitpid" | "vfork" | "clone" | "clone3" => Child,
             "flock" => Lock,
             "fcntl" if matches!(args[1] as i32, libc::F_SETLKW | libc::F_OFD_SETLKW) => Lock,
-            "accept" | "accept4" | "connect" | "recvfrom" | "recvmsg" | "recvmmsg" | "sendto"
-            | "sendmsg" | "sendmmsg" | "socketcall" => Socket,
+            "accept" | "accept4" => Listening,
+            "connect" | "recvfrom" | "recvmsg" | "recvmmsg" | "sendto" | "sendmsg" | "sendmmsg"
+            | "socketcall" => Socket,
             "fsync" | "fdatasync" | "sync" | "syncfs" | "msync" | "sync_file_range" | "pread64"
             | "pwrite64" | "preadv" | "pwritev" | "io_getevents" | "io_pgetevents" => Disk,
             "read" | "readv" | "write" | "writev" | "preadv2" | "pwritev2" | "sendfile" => {
                 match Descriptor::of(tid, fd) {
-                    Descriptor::Socket => Socket,
+                    Descriptor::Socket(_) => Socket,
                     Descriptor::Pipe => Pipe,
                     Descriptor::Path if waits::kernel_function(tid).contains("pipe") => Pipe,
                     Descriptor::Path => Disk,
@@ -173,10 +178,20 @@ impl Clues {
                 return self.epoll(tid, fd, sp).unwrap_or(timed(is_set(args[3])));
             }
             "epoll_pwait2" => return self.epoll(tid, fd, sp).unwrap_or(timed(args[3] != 0)),
-            "poll" => return by_set(tid, polled(tid, args)).unwrap_or(timed(is_set(args[2]))),
-            "ppoll" => return by_set(tid, polled(tid, args)).unwrap_or(timed(args[2] != 0)),
+            "poll" => {
+                return self
+                    .by_set(tid, polled(tid, args))
+                    .unwrap_or(timed(is_set(args[2])));
+            }
+            "ppoll" => {
+                return self
+                    .by_set(tid, polled(tid, args))
+                    .unwrap_or(timed(args[2] != 0));
+            }
             "select" | "pselect6" => {
-                return by_set(tid, selected(tid, args)).unwrap_or(timed(args[4] != 0));
+                return self
+                    .by_set(tid, selected(tid, args))
+                    .unwrap_or(timed(args[4] != 0));
             }
             // The kernel's lock on the address space.
             "mmap" | "munmap" | "mprotect" | "mremap" | "madvise" | "brk" => Other,
@@ -195,10 +210,38 @@ impl Clues {
         if self.epolls.len() >= MOST_REMEMBERED {
             self.epolls.clear();
         }
-        let clue = by_set(tid, waits::watched_by(tid, fd));
+        let clue = self.by_set(tid, waits::watched_by(tid, fd));
         let trusted = ((ptally_os::now() - now) * TRUSTED_PER_WORK).min(5000 * MILLISECOND);
         self.epolls.insert(key, (clue, now + trusted));
         clue
+    }
+
+    /// `None` if it has none of the descriptors that carry data.
+    fn by_set(&mut self, tid: Tid, mut descriptors: Vec<i32>) -> Option<Clue> {
+        /// A server opens its listening sockets early, so they have low numbers.
+        const MOST_SOCKETS: usize = 16;
+        descriptors.retain(|&fd| fd >= 0);
+        descriptors.sort_unstable();
+        let mut kinds = Vec::new();
+        let socket = |fd| match Descriptor::of(tid, fd) {
+            Descriptor::Socket(inode) => Some((fd, inode)),
+            kind => {
+                kinds.push(kind);
+                None
+            }
+        };
+        let descriptors = descriptors.into_iter().take(MOST_DESCRIPTORS);
+        let mut sockets = descriptors.filter_map(socket).take(MOST_SOCKETS).peekable();
+        if sockets.peek().is_some() {
+            let listens = self.sockets.any_listens(tid, sockets);
+            return Some(Clue::Certain(if listens { Listening } else { Socket }));
+        }
+        match () {
+            () if kinds.contains(&Descriptor::Device) => Some(Clue::Certain(Other)),
+            // Event loops keep a pipe to wake themselves with, beside their eventfd or signalfd.
+            () if kinds.is_empty() || kinds.contains(&Descriptor::Notifier) => None,
+            () => Some(Clue::WakeUp(Pipe)),
+        }
     }
 }
 
@@ -230,27 +273,6 @@ fn by_state(tid: Tid) -> Clue {
         () if Status::of(tid).is_some_and(|status| status.state == 'D') => Disk,
         () => Other,
     })
-}
-
-/// `None` if it has none of the descriptors that carry data.
-fn by_set(tid: Tid, descriptors: Vec<i32>) -> Option<Clue> {
-    let mut kinds = Vec::new();
-    for fd in descriptors
-        .into_iter()
-        .filter(|&fd| fd >= 0)
-        .take(MOST_DESCRIPTORS)
-    {
-        match Descriptor::of(tid, fd) {
-            Descriptor::Socket => return Some(Clue::Certain(Socket)),
-            kind => kinds.push(kind),
-        }
-    }
-    match () {
-        () if kinds.contains(&Descriptor::Device) => Some(Clue::Certain(Other)),
-        // Event loops keep a pipe to wake themselves with, beside their eventfd or signalfd.
-        () if kinds.is_empty() || kinds.contains(&Descriptor::Notifier) => None,
-        () => Some(Clue::WakeUp(Pipe)),
-    }
 }
 
 fn read(tid: Tid, address: u64, length: usize) -> Vec<u8> {

@@ -5,8 +5,10 @@
 
 use super::Report;
 use super::account::{Account, Cause};
+use super::family::Family;
 use super::sampler::{Engine, MILLISECOND, Round, Turn, started};
 use super::stacks::{BlockedStacks, Look, Sighting};
+use crate::cpu::{for_every_thread, open_for_every_thread};
 use ptally_os::linux::perf::{Begin, Sampler, SwitchBell, Trigger};
 use ptally_os::linux::tasks;
 use ptally_os::linux::waits::Counters;
@@ -187,29 +189,51 @@ pub(super) struct Switches {
 }
 
 impl Switches {
-    pub fn open(pid: Pid, running: bool) -> io::Result<Self> {
-        let (events, threads) = match running {
-            true => crate::cpu::open_for_every_thread(pid, Trigger::Switches)?,
-            false => {
-                let events = Sampler::open(pid.main_thread(), Trigger::Switches, Begin::AtExec)?;
-                (events, FxHashSet::default())
+    /// Follows `pid`, which is held before its exec.
+    pub fn at_exec(pid: Pid) -> io::Result<Self> {
+        let events = Sampler::open(pid.main_thread(), Trigger::Switches, Begin::AtExec)?;
+        Ok(Self::new(events, [pid.main_thread()]))
+    }
+
+    /// Follows the running process `root` and its descendants.
+    pub fn attach(root: Pid) -> io::Result<(Self, Family)> {
+        let (mut events, own) = open_for_every_thread(root, Trigger::Switches)?;
+        let mut threads: Vec<_> = own.into_iter().map(|tid| (root, tid)).collect();
+        let (mut early, mut heirs) = (Vec::new(), FxHashSet::default());
+        let family = Family::of(root, |pid| {
+            // One that was forked just now has inherited its parent's events.
+            events.drain(&mut |record| {
+                if matches!(record.kind, Kind::Started { parent_pid, .. } if parent_pid != record.pid) {
+                    heirs.insert(record.pid);
+                }
+                early.push(record);
+            });
+            if heirs.contains(&pid) {
+                return Ok(false);
             }
-        };
-        let first = (!running).then(|| pid.main_thread());
-        let mut engine = Self {
+            let own = for_every_thread(pid, |tid| events.add(tid))?;
+            threads.extend(own.iter().map(|&tid| (pid, tid)));
+            Ok(!own.is_empty())
+        })?;
+        let mut engine = Self::new(events, threads.iter().map(|&(_, tid)| tid));
+        engine.early = early;
+        for (pid, tid) in threads {
+            engine.add(tid, Thread::found(pid, tid, State::Unknown, engine.settled));
+        }
+        Ok((engine, family))
+    }
+
+    fn new(events: Sampler, threads: impl IntoIterator<Item = Tid>) -> Self {
+        Self {
             events,
-            bell: SwitchBell::open(threads.iter().copied().chain(first)).ok(),
+            bell: SwitchBell::open(threads).ok(),
             threads: FxHashMap::default(),
             processes: FxHashMap::default(),
             listed: VecDeque::new(),
             settled: ptally_os::now(),
             early: Vec::new(),
             lost: 0,
-        };
-        for tid in threads {
-            engine.add(tid, Thread::found(pid, tid, State::Unknown, engine.settled));
         }
-        Ok(engine)
     }
 
     fn add(&mut self, tid: Tid, thread: Thread) {

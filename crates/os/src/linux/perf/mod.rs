@@ -177,11 +177,14 @@ impl Sampler {
 
     /// Samples one more thread, into the same buffers.
     pub fn add(&mut self, tid: Tid) -> io::Result<()> {
-        for (index, buffer) in self.buffers.iter().enumerate() {
+        // It has an event for every buffer or for none, since they are found by their places.
+        let mut added = Vec::new();
+        for (buffer, owner) in self.buffers.iter().zip(&self.events) {
             let event = open_event(self.attributes, tid, buffer.cpu)?;
-            redirect(&event, &self.events[index])?;
-            self.events.push(Arc::new(event));
+            redirect(&event, owner)?;
+            added.push(Arc::new(event));
         }
+        self.events.extend(added);
         Ok(())
     }
 

@@ -11,6 +11,7 @@ const STATE_COLOURS = new Map([
   ["lock", "unexplained"],
   ["condition", "files"],
   ["socket", "live"],
+  ["listening", "files"],
   ["pipe", "mmap"],
   ["disk", "runtime"],
   ["sleep", "overhead"],

@@ -14,7 +14,7 @@
 #include <time.h>
 #include <unistd.h>
 
-enum { LONG_MICROS = 800000, SHORT_ROUNDS = 1000, POOL = 1000 };
+enum { LONG_MICROS = 800000, SHORT_ROUNDS = 1000, POOL = 1000, CROWD = 8 };
 
 static pthread_mutex_t held = PTHREAD_MUTEX_INITIALIZER, guard = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t changed = PTHREAD_COND_INITIALIZER;
@@ -175,11 +175,29 @@ static void each_kind(void) {
         pthread_join(threads[i], NULL);
 }
 
-static void rivals(void) {
+static void keep_to_one_cpu(void) {
     cpu_set_t one;
     CPU_ZERO(&one);
     CPU_SET(sched_getcpu(), &one);
     require(!sched_setaffinity(0, sizeof one, &one));
+}
+
+TIMED(in_crowd, spin(30000000))
+
+/* Threads queue for one CPU, together for much longer than it takes. Returns how long that was. */
+static long crowd(void) {
+    pthread_t threads[CROWD];
+    long began = nanos(CLOCK_MONOTONIC);
+    keep_to_one_cpu();
+    for (int i = 0; i < CROWD; i++)
+        threads[i] = start(in_crowd);
+    for (int i = 0; i < CROWD; i++)
+        pthread_join(threads[i], NULL);
+    return nanos(CLOCK_MONOTONIC) - began;
+}
+
+static void rivals(void) {
+    keep_to_one_cpu();
     pthread_t other = start(in_rival_a);
     in_rival_b(NULL);
     pthread_join(other, NULL);
@@ -205,6 +223,10 @@ int main(int argc, char **argv) {
         many_short();
     else if (!strcmp(argv[1], "rivals"))
         rivals();
+    else if (!strcmp(argv[1], "crowd"))
+        crowd();
+    else if (!strcmp(argv[1], "crowd-and-nap"))
+        usleep((useconds_t)(2 * crowd() / 1000));
     else
         stuck();
     return 0;
