@@ -178,20 +178,18 @@ impl Module {
 
     /// Whether the file itself defines `name`, exported or not.
     pub fn defines(&self, name: &str) -> bool {
-        self.exports(name) || self.lists(Table::Full, name)
+        self.exports(name) || self.file.definition(Table::Full, name).is_some()
     }
 
     /// Whether the file defines `name` for other modules.
     pub fn exports(&self, name: &str) -> bool {
-        self.lists(Table::Dynamic, name)
+        self.file.definition(Table::Dynamic, name).is_some()
     }
 
     /// Whether the file expects `name` of another module.
     pub fn imports(&self, name: &str) -> bool {
-        let is_it = |symbol: &Symbol, own: &str| symbol.home == Home::Undefined && own == name;
-        self.file.may_name(Table::Dynamic, &[name])
-            && (self.file.symbols(Table::Dynamic))
-                .is_ok_and(|table| !table.select(name.len(), is_it).is_empty())
+        let named = self.file.symbols_named(Table::Dynamic, name);
+        named.iter().any(|symbol| symbol.home == Home::Undefined)
     }
 
     /// False if [`Self::functions_named`] would find no name that has any of `parts`.
@@ -224,17 +222,11 @@ impl Module {
             .collect()
     }
 
-    fn lists(&self, table: Table, name: &str) -> bool {
-        self.file.may_name(table, &[name])
-            && (self.file.symbols(table)).is_ok_and(|table| table.find(name).is_some())
-    }
-
     /// The definition of `name`, from the file or its debug file.
     pub fn symbol(&self, name: &str) -> Option<Symbol> {
-        let find = |file: &ObjectFile, table| file.symbols(table).ok()?.find(name).copied();
-        find(&self.file, Table::Dynamic)
-            .or_else(|| find(&self.file, Table::Full))
-            .or_else(|| find(&self.debug_file()?.file, Table::Full))
+        (self.file.definition(Table::Dynamic, name))
+            .or_else(|| self.file.definition(Table::Full, name))
+            .or_else(|| self.debug_file()?.file.definition(Table::Full, name))
     }
 
     /// Reads the section `name`. A `.debug_` section may come from the debug file.

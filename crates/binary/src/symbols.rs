@@ -1,7 +1,7 @@
 //! Symbol tables, and finding the symbols at an address.
 
-use crate::file::{Architecture, Contents, Format, ObjectFile};
-use crate::intervals::Intervals;
+use crate::file::{Architecture, Contents, Format, ObjectFile, Section};
+use std::ops::Range;
 
 /// Which of a file's symbol tables.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -92,18 +92,16 @@ impl SymbolTable {
         self.names.string(symbol.name.into()).unwrap_or_default()
     }
 
-    /// The first defined symbol of this name, in any version.
-    pub fn find(&self, name: &str) -> Option<&Symbol> {
-        let mut defined = self
-            .symbols
-            .iter()
-            .filter(|symbol| symbol.home != Home::Undefined);
-        self.names.parse_all(|names| {
-            defined.find(|symbol| {
+    /// The symbols of this name, in any version.
+    pub(crate) fn named(&self, name: &str) -> Vec<Symbol> {
+        let found = self.names.parse_all(|names| {
+            let is_it = |symbol: &&Symbol| {
                 let rest = names.get(symbol.name as usize..).unwrap_or_default();
                 matches!(rest.strip_prefix(name.as_bytes()), Some([0 | b'@', ..]))
-            })
-        })
+            };
+            Some(self.symbols.iter().filter(is_it).copied().collect())
+        });
+        found.unwrap_or_default()
     }
 
     /// The symbols that `is_wanted` by their entry and their name, if that has at most `longest` bytes.
@@ -149,18 +147,25 @@ pub struct NamedSymbol {
 /// A table, sorted for look-up by address.
 pub(crate) struct SymbolIndex {
     table: SymbolTable,
-    ranges: Intervals<u32>,
+    /// The address and the number of each symbol that has a place, by address.
+    placed: Vec<(u64, u32)>,
+    /// For each [`GROUP`] of those, the highest end up to there, where a backward search stops.
+    reaches: Vec<u64>,
+    /// The addresses of each section, if a symbol without a size reaches to the next.
+    sections: Option<Vec<Range<u64>>>,
     /// The numbers of the symbols that name source files.
     files: Vec<u32>,
     /// What the format puts before every name.
     prefix: &'static str,
 }
 
+const GROUP: usize = 8;
+
 impl SymbolIndex {
     /// In a `complete` table, a symbol without a size reaches to the next.
     pub fn new(file: &ObjectFile, which: Table, complete: bool) -> Option<Self> {
         let table = file.symbols(which).ok()?;
-        let mut placed = Vec::new();
+        let mut placed = Vec::with_capacity(table.symbols.len());
         let mut files = Vec::new();
         for (index, symbol) in (0u32..).zip(&table.symbols) {
             match (symbol.kind, symbol.home) {
@@ -175,32 +180,23 @@ impl SymbolIndex {
         if placed.is_empty() {
             return None;
         }
-        placed.sort_unstable();
-
-        let mut ranges = Vec::with_capacity(placed.len());
-        let mut next_start = u64::MAX;
-        for aliases in placed.chunk_by(|a, b| a.0 == b.0).rev() {
-            let start = aliases[0].0;
-            let symbols = aliases
-                .iter()
-                .map(|&(_, index)| (index, &table.symbols[index as usize]));
-            let any_sized = symbols.clone().any(|(_, symbol)| symbol.size > 0);
-            for (index, symbol) in symbols {
-                let end = match (symbol.size, complete) {
-                    (0, _) if any_sized => continue,
-
-                    (0, false) => start.saturating_add(1),
-                    (0, true) => next_start.min(section_end(file, symbol)),
-                    (size, _) => start.saturating_add(size),
-                };
-                ranges.push((start..end, index));
-            }
-            next_start = start;
-        }
-        drop(placed);
+        placed.sort_unstable_by_key(|&(address, _)| address);
+        let end = |&(address, index): &(u64, u32)| {
+            address.saturating_add(table.symbols[index as usize].size)
+        };
+        let reaches = placed.chunks(GROUP).scan(0, |reach, group| {
+            *reach = group.iter().map(end).fold(*reach, u64::max);
+            Some(*reach)
+        });
+        let addresses = |section: &Section| match section.allocated {
+            true => section.address..section.address.saturating_add(section.size),
+            false => 0..0,
+        };
         Some(Self {
+            reaches: reaches.collect(),
+            sections: complete.then(|| file.sections.iter().map(addresses).collect()),
             table,
-            ranges: Intervals::new(ranges),
+            placed,
             files,
             prefix: if file.format == Format::MachO {
                 "_"
@@ -213,26 +209,37 @@ impl SymbolIndex {
     /// The names of the innermost function or variable at `address`, in the table's order.
     /// A label without a size counts only outside of every symbol that has one.
     pub fn aliases(&self, address: u64) -> Vec<NamedSymbol> {
-        let holding = || {
-            self.ranges
-                .holding(address)
-                .map(|&i| (i, self.table.symbols[i as usize]))
+        let before = &self.placed[..self.placed.partition_point(|it| it.0 <= address)];
+        let symbol = |&(_, index): &(u64, u32)| &self.table.symbols[index as usize];
+        let covers = |entry: &(u64, u32)| address - entry.0 < symbol(entry).size;
+        let mut reaching = (0..before.len())
+            .rev()
+            .take_while(|at| self.reaches[at / GROUP] > address);
+        let sized = reaching.find(|&at| covers(&before[at]));
+        let up_to = sized.map_or(before, |last| &before[..=last]);
+        let aliases = (up_to.chunk_by(|a, b| a.0 == b.0).next_back()).unwrap_or_default();
+        let are_labels = aliases.iter().all(|entry| symbol(entry).size == 0);
+        let holds = |entry: &&(u64, u32)| match are_labels {
+            true => self.label_reaches(symbol(entry), address),
+            false => covers(entry),
         };
-        let chosen = holding()
-            .find(|(_, symbol)| symbol.size > 0)
-            .or_else(|| holding().next());
-        let Some((_, chosen)) = chosen else {
-            return Vec::new();
-        };
-        holding()
-            .filter(|(_, symbol)| symbol.address == chosen.address)
-            .map(|(index, symbol)| NamedSymbol {
-                name: self.name(&symbol),
-                symbol,
-                index,
-            })
-            .filter(|named| !named.name.is_empty())
-            .collect()
+        let named = aliases.iter().filter(holds).map(|entry| NamedSymbol {
+            name: self.name(symbol(entry)),
+            symbol: *symbol(entry),
+            index: entry.1,
+        });
+        let mut named: Vec<_> = named.filter(|named| !named.name.is_empty()).collect();
+        named.sort_unstable_by_key(|named| named.index);
+        named
+    }
+
+    /// Whether `label`, which is the last symbol up to `address`, stands for it.
+    fn label_reaches(&self, label: &Symbol, address: u64) -> bool {
+        match (&self.sections, label.home) {
+            (Some(sections), Home::Section(number)) => (sections.get(number as usize))
+                .is_some_and(|it| it.contains(&label.address) && it.contains(&address)),
+            _ => address == label.address,
+        }
     }
 
     fn name(&self, symbol: &Symbol) -> String {
@@ -251,11 +258,4 @@ impl SymbolIndex {
             .name(&self.table.symbols[*before.last()? as usize]);
         (named.symbol.binding == Binding::Local && !name.is_empty()).then_some(name)
     }
-}
-
-fn section_end(file: &ObjectFile, symbol: &Symbol) -> u64 {
-    let section = file
-        .home_section(symbol.home)
-        .filter(|section| section.holds(symbol.address));
-    section.map_or(0, |section| section.address.saturating_add(section.size))
 }

@@ -8,7 +8,9 @@ use std::sync::Mutex;
 use zlib_rs::{Inflate, InflateFlush};
 
 /// Plain sections are read in blocks of this size.
-const BLOCK: usize = 16 << 10;
+const BLOCK: usize = 4 << 10;
+/// A block is kept at this read. A page to keep it in costs as much as a few of those.
+const LOADED: u8 = 3;
 /// Compressed sections are inflated in steps of this size.
 const STEP: usize = 128 << 10;
 /// The first guess at the size of something whose end only parsing can find.
@@ -32,7 +34,8 @@ enum State {
     Plain {
         source: Source,
         bytes: Vec<u8>,
-        loaded: Vec<bool>,
+        /// By block: how often it was read in part, or [`LOADED`].
+        reads: Vec<u8>,
     },
     Compressed {
         decoder: Option<Box<dyn Read + Send>>,
@@ -46,7 +49,7 @@ impl Contents {
         let state = State::Plain {
             source,
             bytes: Vec::new(),
-            loaded: Vec::new(),
+            reads: Vec::new(),
         };
         Self {
             len,
@@ -56,7 +59,7 @@ impl Contents {
     }
 
     pub fn compressed(source: &Source, how: Compression, len: u64, big_endian: bool) -> Self {
-        let input = BufReader::with_capacity(2 * BLOCK, source.stream());
+        let input = BufReader::with_capacity(STEP / 4, source.stream());
         let decoder: Box<dyn Read + Send> = match how {
             Compression::Zlib => Box::new(Zlib {
                 input,
@@ -116,10 +119,14 @@ impl Contents {
     pub fn parse<T>(&self, offset: u64, mut parse: impl FnMut(Cursor) -> Option<T>) -> Option<T> {
         let available = self.len.checked_sub(offset)?;
         let mut state = self.state.lock().ok()?;
-        let mut window = FIRST_WINDOW;
+        let (mut window, mut few) = (FIRST_WINDOW, [0; FIRST_WINDOW as usize]);
         loop {
             let end = offset + window.min(available);
-            let bytes = state.load(offset as usize, end as usize, self.len as usize)?;
+            let few = few.get_mut(..(end - offset) as usize);
+            let bytes = match few.and_then(|few| state.read_seldom(offset as usize, few)) {
+                Some(bytes) => bytes,
+                None => state.load(offset as usize, end as usize, self.len as usize)?,
+            };
             let parsed = parse(Cursor::new(bytes, self.big_endian));
             if parsed.is_some() || window >= available {
                 return parsed;
@@ -156,26 +163,42 @@ pub(crate) fn text_of(bytes: &[u8]) -> String {
 }
 
 impl State {
+    /// Fills `buffer` from the file, unless the block at `start` is worth keeping.
+    fn read_seldom<'a>(&mut self, start: usize, buffer: &'a mut [u8]) -> Option<&'a [u8]> {
+        let Self::Plain { source, reads, .. } = self else {
+            return None;
+        };
+        reads.resize(
+            source.len().min(LARGEST_PART).div_ceil(BLOCK as u64) as usize,
+            0,
+        );
+        *reads
+            .get_mut(start / BLOCK)
+            .filter(|it| **it < LOADED - 1)? += 1;
+        source.read_into(start as u64, buffer).ok()?;
+        Some(buffer)
+    }
+
     fn load(&mut self, start: usize, end: usize, len: usize) -> Option<&[u8]> {
         match self {
             Self::Plain {
                 source,
                 bytes,
-                loaded,
+                reads,
             } => {
                 if bytes.is_empty() {
                     *bytes = zeroed(len as u64).ok()?;
-                    *loaded = vec![false; len.div_ceil(BLOCK)];
+                    reads.resize(len.div_ceil(BLOCK), 0);
                 }
-                let blocks = loaded.iter_mut().enumerate();
-                for (block, loaded) in blocks.take(end.div_ceil(BLOCK)).skip(start / BLOCK) {
-                    if !*loaded {
-                        let at = block * BLOCK;
-                        source
-                            .read_into(at as u64, &mut bytes[at..len.min(at + BLOCK)])
-                            .ok()?;
-                        *loaded = true;
+                let mut at = start / BLOCK * BLOCK;
+                let blocks = &mut reads[start / BLOCK..end.div_ceil(BLOCK)];
+                for run in blocks.chunk_by_mut(|&a, &b| (a == LOADED) == (b == LOADED)) {
+                    let next = len.min(at + run.len() * BLOCK);
+                    if run[0] != LOADED {
+                        source.read_into(at as u64, &mut bytes[at..next]).ok()?;
+                        run.fill(LOADED);
                     }
+                    at = next;
                 }
                 Some(&bytes[start..end])
             }

@@ -8,6 +8,7 @@ use crate::cursor::Cursor;
 use crate::symbols::{Binding, Home, Symbol, SymbolKind, SymbolTable, Table};
 use object::read::elf::{FileHeader, ProgramHeader, SectionHeader, Sym};
 use object::{Endianness, ReadCache, elf};
+use rustc_hash::FxHashSet;
 
 const CLASS_OFFSET: u64 = 4;
 const CLASS_64: u8 = 2;
@@ -175,10 +176,7 @@ pub(super) fn symbols(file: &ObjectFile, table: Table) -> Result<SymbolTable, Er
     };
     let names = file.sections.get(section.link as usize);
     let names = names.ok_or_else(|| Error::corrupt("the symbol table has no names"))?;
-    let mut symbols = match file.is_64 {
-        true => read_symbols::<elf::Sym64<Endianness>>(file, section)?,
-        false => read_symbols::<elf::Sym32<Endianness>>(file, section)?,
-    };
+    let mut symbols = read_symbols(file, section, None)?;
     read_long_section_numbers(file, section, &mut symbols)?;
     for symbol in symbols.iter_mut().filter(|_| file.relocatable) {
         let shift = file
@@ -187,6 +185,32 @@ pub(super) fn symbols(file: &ObjectFile, table: Table) -> Result<SymbolTable, Er
         symbol.address = symbol.address.wrapping_add(shift);
     }
     Ok(SymbolTable::new(symbols, file.contents(names)?))
+}
+
+/// The symbols of this name in a linked file, found without holding its table, which may have
+/// millions. `None` if the table must be read whole.
+pub(super) fn search(file: &ObjectFile, table: Table, name: &str) -> Option<Vec<Symbol>> {
+    let section = symbol_section(file, table).filter(|_| !file.relocatable)?;
+    let names = (file.sections.get(section.link as usize)).filter(|it| !it.compressed)?;
+    // A linker lets a name share the end of a longer one.
+    let (finder, mut starts) = (memchr::memmem::Finder::new(name), FxHashSet::default());
+    file.any_piece(names, u32::MAX.into(), name.len(), |offset, piece| {
+        let is_whole = |at: &usize| matches!(piece.get(at + name.len()), Some(0 | b'@'));
+        let mut from = 0;
+        while let Some(at) = piece.get(from..).and_then(|rest| finder.find(rest)) {
+            starts.extend(
+                Some(from + at)
+                    .filter(is_whole)
+                    .map(|at| offset + at as u64),
+            );
+            from += at + 1;
+        }
+        false
+    });
+    match starts.is_empty() {
+        true => Some(Vec::new()),
+        false => read_symbols(file, section, Some(&starts)).ok(),
+    }
 }
 
 /// A file with 65,280 sections or more has a second table for the numbers that do not fit.
@@ -215,9 +239,22 @@ fn read_long_section_numbers(
     Ok(())
 }
 
-fn read_symbols<S: Sym<Endian = Endianness>>(
+/// All symbols of `section`, or those whose names begin at one of `starts`.
+fn read_symbols(
     file: &ObjectFile,
     section: &Section,
+    starts: Option<&FxHashSet<u64>>,
+) -> Result<Vec<Symbol>, Error> {
+    match file.is_64 {
+        true => read_entries::<elf::Sym64<Endianness>>(file, section, starts),
+        false => read_entries::<elf::Sym32<Endianness>>(file, section, starts),
+    }
+}
+
+fn read_entries<S: Sym<Endian = Endianness>>(
+    file: &ObjectFile,
+    section: &Section,
+    starts: Option<&FxHashSet<u64>>,
 ) -> Result<Vec<Symbol>, Error> {
     /// Reading in batches through one buffer spares the page faults of a second whole copy.
     const BATCH: u64 = 2048;
@@ -228,7 +265,7 @@ fn read_symbols<S: Sym<Endian = Endianness>>(
     };
     let size = size_of::<S>() as u64;
     let count = section.size / size;
-    let mut symbols = Vec::with_capacity(count as usize);
+    let mut symbols = Vec::with_capacity(starts.map_or(count as usize, |_| 0));
     for first in (0..count).step_by(BATCH as usize) {
         let bytes = file.source.read(
             section.offset + first * size,
@@ -236,7 +273,9 @@ fn read_symbols<S: Sym<Endian = Endianness>>(
         )?;
         let batch = object::pod::slice_from_all_bytes::<S>(&bytes);
         let batch = batch.map_err(|()| Error::corrupt("the symbol table is misaligned"))?;
-        symbols.extend(batch.iter().map(|raw| symbol(raw, endian)));
+        let is_wanted = |raw: &&S| starts.is_none_or(|it| it.contains(&raw.st_name(endian).into()));
+        let wanted = batch.iter().filter(is_wanted);
+        symbols.extend(wanted.map(|raw| symbol(raw, endian)));
     }
     Ok(symbols)
 }

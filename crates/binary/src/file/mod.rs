@@ -14,7 +14,7 @@ pub use linking::{Stub, Version};
 pub(crate) use source::Source;
 
 use crate::Error;
-use crate::symbols::{Home, SymbolTable, Table};
+use crate::symbols::{Home, Symbol, SymbolTable, Table};
 use contents::Compression;
 
 use std::path::Path;
@@ -238,15 +238,49 @@ impl ObjectFile {
         })
     }
 
-    /// Whether one of `texts` is in the first `most` bytes of `section`. Little is held at a time.
+    /// Whether one of `texts` is in the first `most` bytes of `section`.
     pub fn has_text(&self, section: &Section, most: u64, texts: &[&str]) -> bool {
-        const PIECE: u64 = 64 << 10;
-        let overlap = texts.iter().map(|text| text.len()).max().unwrap_or(0) as u64;
+        let overlap = texts.iter().map(|text| text.len()).max().unwrap_or(0);
         let finders: Vec<_> = texts.iter().map(memchr::memmem::Finder::new).collect();
-        let read = |at| self.part_of(section, at, (PIECE + overlap).min(section.size - at));
-        let pieces = (0..section.size.min(most)).step_by(PIECE as usize);
-        (pieces.map_while(|at| read(at).ok()))
-            .any(|piece| finders.iter().any(|finder| finder.find(&piece).is_some()))
+        self.any_piece(section, most, overlap, |_, piece| {
+            finders.iter().any(|finder| finder.find(piece).is_some())
+        })
+    }
+
+    /// Shows `is_it` the first `most` bytes of `section`, a little at a time and with their offset,
+    /// until it returns true. Each piece begins `overlap` bytes before the last one's end.
+    fn any_piece(
+        &self,
+        section: &Section,
+        most: u64,
+        overlap: usize,
+        mut is_it: impl FnMut(u64, &[u8]) -> bool,
+    ) -> bool {
+        const PIECE: usize = 64 << 10;
+        let Ok(source) = self.source.part(section.offset, section.size) else {
+            return false;
+        };
+        let mut buffer = vec![0; section.size.min((PIECE + overlap) as u64) as usize];
+        let mut look = |at: u64| {
+            let length = (section.size - at).min(buffer.len() as u64);
+            let piece = &mut buffer[..length as usize];
+            source.read_into(at, piece).ok()?;
+            Some(is_it(at, piece))
+        };
+        let starts = (0..section.size.min(most)).step_by(PIECE);
+        starts.map_while(&mut look).any(|is_found| is_found)
+    }
+
+    /// The symbols in `table` of this name, in any version.
+    pub(crate) fn symbols_named(&self, table: Table, name: &str) -> Vec<Symbol> {
+        let searched = (self.format == Format::Elf).then(|| elf::search(self, table, name));
+        let in_whole = || Some(self.symbols(table).ok()?.named(name));
+        searched.flatten().or_else(in_whole).unwrap_or_default()
+    }
+
+    /// The first of them that the file defines.
+    pub(crate) fn definition(&self, table: Table, name: &str) -> Option<Symbol> {
+        (self.symbols_named(table, name).into_iter()).find(|symbol| symbol.home != Home::Undefined)
     }
 
     /// False if no name in `table` has any of `parts`, which is far quicker to tell than to read it.

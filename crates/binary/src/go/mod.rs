@@ -376,14 +376,7 @@ impl GoTable {
 
 /// Where Go's code starts. The system's linker puts other code before it in the section.
 fn text_start(file: &ObjectFile) -> Option<u64> {
-    let by_symbol = || {
-        Some(
-            file.symbols(Table::Full)
-                .ok()?
-                .find("runtime.text")?
-                .address,
-        )
-    };
+    let by_symbol = || Some(file.definition(Table::Full, "runtime.text")?.address);
     by_symbol().or_else(|| Some(file.section(".text")?.address))
 }
 
