@@ -3,7 +3,9 @@
 use crate::modules::{ModuleFile, ModuleId};
 use crate::stacks::{Callsite, Frame};
 use ptally_binary::{Detail, FrameFunction, Module, NamedFrame, is_allocator_entry};
+use ptally_runtimes::frames::RUNTIMES;
 use ptally_store::{self as store, Batch, CallsiteId, FrameId, FrameKind, MappingId, Symbol};
+use std::path::Path;
 
 /// What the model has gained since the last snapshot.
 #[derive(Default)]
@@ -15,9 +17,9 @@ pub(crate) struct Additions {
 
 #[derive(Default)]
 pub(crate) struct Symbolizer {
-    /// Whether the frames of libc and its loader get files and lines. They tell little, and inflating
-    /// those debug files takes longer than all the rest of a short recording.
-    lines_in_libc: bool,
+    /// Whether the [platform's](is_platform) frames get files and lines. They tell little, and reading
+    /// that debug information takes longer than all the rest of a short recording.
+    lines_in_platform: bool,
     modules: Vec<ModuleFile>,
     /// By frame.
     is_entry_point: Vec<bool>,
@@ -26,9 +28,9 @@ pub(crate) struct Symbolizer {
 }
 
 impl Symbolizer {
-    pub fn new(lines_in_libc: bool) -> Self {
+    pub fn new(lines_in_platform: bool) -> Self {
         Self {
-            lines_in_libc,
+            lines_in_platform,
             ..Self::default()
         }
     }
@@ -87,14 +89,8 @@ impl Symbolizer {
             Frame::Profiler => (FrameKind::Native, None, 0),
             Frame::Truncated => (FrameKind::Truncated, None, 0),
         };
-        let is_libc = |id| {
-            let name = self.modules[id as usize]
-                .path
-                .file_name()
-                .unwrap_or_default();
-            name == "libc.so.6" || name.as_encoded_bytes().starts_with(b"ld-linux")
-        };
-        let detail = match !self.lines_in_libc && mapping.is_some_and(is_libc) {
+        let in_platform = mapping.is_some_and(|id| is_platform(&self.modules[id as usize].path));
+        let detail = match !self.lines_in_platform && in_platform {
             true => Detail::SymbolTables,
             false => Detail::DebugInfo,
         };
@@ -107,6 +103,15 @@ impl Symbolizer {
             ..named_row(named)
         }
     }
+}
+
+/// Whether `path` is libc, its loader, or a runtime that holds no code of the program's.
+fn is_platform(path: &Path) -> bool {
+    let name = path.file_name().unwrap_or_default().to_string_lossy();
+    let libraries = RUNTIMES.iter().flat_map(|runtime| runtime.libraries);
+    let unversioned = name.trim_end_matches(|c: char| c.is_ascii_digit() || c == '.');
+    ["libc.so", "python", "node"].contains(&unversioned)
+        || (libraries.chain(&["ld-linux"])).any(|start| name.starts_with(start))
 }
 
 fn mapping_row(id: u32, module: &ModuleFile) -> store::Mapping {
