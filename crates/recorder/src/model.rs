@@ -124,8 +124,8 @@ impl Model {
         self.last_snapshot
     }
 
-    /// Takes all that is to be written, with the counts as of the last snapshot opened.
-    pub(crate) fn take_batch(&mut self) -> Batch {
+    /// Gives the counts so far to the last snapshot opened.
+    pub(crate) fn close_snapshot(&mut self) {
         let ts = self.last_snapshot;
         let changes = self.changes.drain().filter(|&(_, value)| value != 0);
         self.batch
@@ -136,6 +136,10 @@ impl Model {
                 metric,
                 value,
             }));
+    }
+
+    /// Takes all that is to be written.
+    pub(crate) fn take_batch(&mut self) -> Batch {
         self.processes.flush(&mut self.batch);
         std::mem::take(&mut self.batch)
     }

@@ -4,7 +4,7 @@ use crate::model::Model;
 use crate::processes::{ImageStart, Origin, SeenBy};
 use crate::source::Source;
 use crate::symbolizer::Symbolizer;
-use crate::writer::SnapshotWriter;
+use crate::writer::{Haste, SnapshotWriter};
 use crate::{Waker, cpu};
 use ptally_os::Backoff;
 use ptally_process::Pid;
@@ -48,7 +48,11 @@ pub struct Session {
     backoff: Backoff,
     next_tick: u64,
     next_snapshot: u64,
+    last_write: u64,
 }
+
+/// With the time to name and write it, the file is to be less than a second behind.
+const LONGEST_PERIOD: u64 = 800_000_000;
 
 pub(crate) fn nanos(time: Duration) -> u64 {
     time.as_nanos() as u64
@@ -67,7 +71,7 @@ impl Session {
             options.every.is_none(),
             Symbolizer::new(options.exact),
         )?;
-        writer.send(&mut model);
+        writer.send(&mut model, Haste::None);
         let backoff = Backoff::since(start);
         let mut session = Self {
             options,
@@ -79,6 +83,7 @@ impl Session {
             backoff,
             next_tick: start + nanos(backoff.wait(start)),
             next_snapshot: 0,
+            last_write: start,
         };
         let first_after = session.options.first_after;
         session.next_snapshot = start + first_after.map_or(session.period(start), nanos);
@@ -137,6 +142,7 @@ impl Session {
                 self.next_snapshot = (self.next_snapshot + self.period(now)).max(now);
             }
             self.snapshot(now);
+            self.write_if_due(now, is_wanted);
         }
         if let Some(why) = self.limit_reached(now) {
             self.model.note(now, None, why);
@@ -184,12 +190,11 @@ impl Session {
     }
 
     fn period(&self, now: u64) -> u64 {
-        // With the time to write it, the file is to be less than a second behind.
-        const USUAL: std::ops::RangeInclusive<u64> = 250_000_000..=800_000_000;
-        // Below that, writing is to take about a hundredth of the time.
+        const SHORTEST: u64 = 250_000_000;
+        // Writing is to take at most about a hundredth of the time.
         let growing = ((now - self.start) / 32)
             .max(self.writer.last_write_nanos() * 100)
-            .clamp(*USUAL.start(), *USUAL.end());
+            .clamp(SHORTEST, LONGEST_PERIOD);
         self.options.every.map_or(growing, nanos)
     }
 
@@ -223,11 +228,26 @@ impl Session {
             .batch
             .metadata
             .push((key::END, Value::Number(ts)));
-        // Names may follow their figures, when waiting for them would leave the file behind.
-        let is_late = self.options.every.is_none() && self.period(now) > 500_000_000;
+        self.model.close_snapshot();
+    }
+
+    /// Much of a commit's cost is fixed, so snapshots that are close together share one.
+    fn write_if_due(&mut self, now: u64, is_wanted: bool) {
         let is_urgent = self.sources.iter().any(|source| source.is_urgent());
-        self.writer.set_urgent(is_late || is_urgent);
-        self.writer.send(&mut self.model);
+        let Options {
+            every, max_size, ..
+        } = self.options;
+        let may_wait = self.next_snapshot.saturating_sub(self.last_write) <= LONGEST_PERIOD
+            && !(is_wanted || is_urgent || every.is_some() || max_size.is_some());
+        if !may_wait {
+            self.last_write = now;
+            let haste = match every {
+                _ if is_urgent => Haste::Urgent,
+                None => Haste::Usual,
+                Some(_) => Haste::None,
+            };
+            self.writer.send(&mut self.model, haste);
+        }
     }
 
     /// Stops the sources, writes the rest and completes the file. `outcome` says how the command
@@ -244,6 +264,7 @@ impl Session {
         let outcome = outcome.map(|outcome| (key::OUTCOME, Value::Text(outcome)));
         self.model.batch.metadata.extend(outcome);
         self.snapshot(ptally_os::now());
+        self.writer.send(&mut self.model, Haste::None);
         self.writer.finish()
     }
 }

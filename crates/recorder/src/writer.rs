@@ -6,23 +6,39 @@ use crate::symbolizer::{Additions, Symbolizer};
 use ptally_store::{Batch, Error, Writer};
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-/// How long a snapshot waits for its names: usually, and when the recorder may be killed soon.
-const TIMEOUT: Duration = Duration::from_millis(400);
-const TIMEOUT_IF_URGENT: Duration = Duration::from_millis(10);
 /// How often late names are polled for.
 const POLL_INTERVAL: Duration = Duration::from_millis(20);
+
+/// How soon figures must be in the file. Names that are not ready by then follow them.
+#[derive(Clone, Copy)]
+pub(crate) enum Haste {
+    None,
+    /// The file is nearly a second behind.
+    Usual,
+    /// The recorder may be killed at any moment, as near a cgroup's limit.
+    Urgent,
+}
+
+impl Haste {
+    fn wait_for_names(self) -> Duration {
+        Duration::from_millis(match self {
+            Self::None => 400,
+            Self::Usual => 60,
+            Self::Urgent => 10,
+        })
+    }
+}
 
 #[derive(Default)]
 struct Progress {
     unwritten: AtomicUsize,
     file_bytes: AtomicU64,
     last_write_nanos: AtomicU64,
-    is_urgent: AtomicBool,
 }
 
 /// Joins its thread when dropped, so that no file is written after its recording is given up.
@@ -43,7 +59,7 @@ impl Drop for Joined {
 
 pub(crate) struct SnapshotWriter {
     /// Dropped first, which ends the thread.
-    work: Sender<(Batch, Additions)>,
+    work: Sender<(Batch, Additions, Haste)>,
     thread: Joined,
     progress: Arc<Progress>,
     /// How many modules, frames and call sites have been sent.
@@ -69,13 +85,8 @@ impl SnapshotWriter {
         })
     }
 
-    /// Says whether the recorder may be killed at any moment, as near a cgroup's limit.
-    pub fn set_urgent(&self, is_urgent: bool) {
-        self.progress.is_urgent.store(is_urgent, Relaxed);
-    }
-
     /// Hands over all that `model` has gained.
-    pub fn send(&mut self, model: &mut Model) {
+    pub fn send(&mut self, model: &mut Model, haste: Haste) {
         let (modules, frames, callsites) = (
             model.modules.all(),
             model.stacks.frames(),
@@ -92,7 +103,7 @@ impl SnapshotWriter {
         };
         self.progress.unwritten.fetch_add(1, Relaxed);
         // If the thread has failed, `has_failed` shows it and `finish` says why.
-        let _ = self.work.send((model.take_batch(), additions));
+        let _ = self.work.send((model.take_batch(), additions, haste));
     }
 
     /// Whether an earlier snapshot is still being written.
@@ -122,7 +133,7 @@ impl SnapshotWriter {
 
 fn write_all(
     mut writer: Writer,
-    queue: &Receiver<(Batch, Additions)>,
+    queue: &Receiver<(Batch, Additions, Haste)>,
     progress: &Progress,
     merge: bool,
     mut naming: Naming,
@@ -134,14 +145,8 @@ fn write_all(
             false => queue.recv().map_err(RecvTimeoutError::from),
         };
         let is_end = matches!(next, Err(RecvTimeoutError::Disconnected));
-        if let Ok((mut batch, additions)) = next {
-            let is_urgent = progress.is_urgent.load(Relaxed);
-            let timeout = if is_urgent {
-                TIMEOUT_IF_URGENT
-            } else {
-                TIMEOUT
-            };
-            naming.complete(additions, &mut batch, timeout);
+        if let Ok((mut batch, additions, haste)) = next {
+            naming.complete(additions, &mut batch, haste.wait_for_names());
             let start = Instant::now();
             writer.write(&batch)?;
             (progress.last_write_nanos).store(start.elapsed().as_nanos() as u64, Relaxed);

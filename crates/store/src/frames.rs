@@ -15,9 +15,8 @@ pub(crate) struct FrameWriter {
 }
 
 fn next_id(db: &Connection, sql: &str) -> Result<u32, Error> {
-    Ok(db
-        .query_row(sql, [], |row| row.get::<_, Option<u32>>(0))?
-        .unwrap_or(0))
+    let next: Option<u32> = db.prepare_cached(sql)?.query_row([], |row| row.get(0))?;
+    Ok(next.unwrap_or(0))
 }
 
 impl FrameWriter {
