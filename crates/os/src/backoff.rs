@@ -5,10 +5,9 @@
 
 use std::time::Duration;
 
-const SHORTEST: Duration = Duration::from_millis(20);
 const LONGEST: Duration = Duration::from_millis(100);
 /// The end of an idle time is noticed within this part of its length.
-const POLLS_PER_IDLE_TIME: u32 = 32;
+const POLLS_PER_IDLE_TIME: u32 = 4;
 
 /// A polling interval that grows with the time for which nothing of note has happened.
 #[derive(Clone, Copy, Debug)]
@@ -17,6 +16,9 @@ pub struct Backoff {
 }
 
 impl Backoff {
+    /// The wait while things happen.
+    pub const SHORTEST: Duration = Duration::from_millis(20);
+
     /// For something that has been idle since `since`.
     pub fn since(since: u64) -> Self {
         Self { since }
@@ -25,7 +27,7 @@ impl Backoff {
     /// How long after `now` to poll again.
     pub fn wait(self, now: u64) -> Duration {
         let length = Duration::from_nanos(now.saturating_sub(self.since));
-        (length / POLLS_PER_IDLE_TIME).clamp(SHORTEST, LONGEST)
+        (length / POLLS_PER_IDLE_TIME).clamp(Self::SHORTEST, LONGEST)
     }
 }
 
@@ -36,7 +38,7 @@ mod tests {
     #[test]
     fn waits_lengthen_while_idle_and_have_bounds() {
         let backoff = Backoff::since(5_000_000_000);
-        let waits = [0, 5000, 5600, 6600, 86_400_000]
+        let waits = [0, 5000, 5080, 5200, 86_400_000]
             .map(|millis: u64| backoff.wait(millis * 1_000_000).as_millis());
         assert_eq!(waits, [20, 20, 20, 50, 100]);
     }

@@ -18,6 +18,7 @@ use last_ledger::Waiting;
 use ledgers::Ledgers;
 use polling::Watched;
 use pressure::Pressure;
+use ptally_os::Backoff;
 use ptally_os::linux::vitals;
 use ptally_process::Pid;
 use ptally_store::{Reason, Upid};
@@ -68,8 +69,10 @@ pub struct Monitor {
     last_polled: Upid,
     /// Ended images and when they ended.
     ended: VecDeque<(Upid, u64)>,
-    /// At the last tick a process came, went, changed its size or was near its limit.
-    is_active: bool,
+    /// The nanoseconds until a process that was polled at the last tick may have changed much.
+    time_to_change: u64,
+    /// A process has ended since the last snapshot.
+    has_seen_end: bool,
     command_has_ended: bool,
 }
 
@@ -89,7 +92,8 @@ impl Monitor {
                 .then(vitals::peak_of_children),
             last_polled: Upid(0),
             ended: VecDeque::new(),
-            is_active: false,
+            time_to_change: 0,
+            has_seen_end: false,
             command_has_ended: false,
         })
     }
@@ -128,17 +132,18 @@ impl Source for Monitor {
     }
 
     fn tick(&mut self, model: &mut Model, now: u64) {
-        self.is_active = false;
+        self.time_to_change = u64::MAX;
         self.poll_processes(model, now);
         self.handle_pauses(model);
     }
 
     fn can_wait(&self) -> bool {
-        !self.is_active
+        self.time_to_change > nanos(Backoff::SHORTEST)
     }
 
     fn longest_tick(&self) -> Duration {
-        Duration::from_nanos(self.pressure.longest_wait())
+        let to_change = self.time_to_change.max(nanos(Backoff::SHORTEST));
+        Duration::from_nanos(self.pressure.longest_wait().min(to_change))
     }
 
     fn longest_sleep(&mut self, now: u64) -> Duration {
@@ -165,7 +170,8 @@ impl Source for Monitor {
     }
 
     fn snapshot(&mut self, model: &mut Model, _: u64) {
-        model.batch.metadata.extend(self.pressure.save());
+        let has_seen_end = std::mem::take(&mut self.has_seen_end);
+        (model.batch.metadata).extend(self.pressure.save(has_seen_end));
     }
 
     fn wind_down(&mut self, model: &mut Model, command_has_ended: bool) {
@@ -185,6 +191,7 @@ impl Source for Monitor {
     fn finish(&mut self, model: &mut Model) {
         self.first_touch.catch_up(&self.heap, model);
         self.first_touch.stop();
+        self.has_seen_end = true;
         let now = ptally_os::now();
         for upid in model.processes.running().clone() {
             self.poll_process(model, upid, now);

@@ -22,6 +22,8 @@ pub(super) const SMALL_BYTES: u64 = 16 << 20;
 const LATE_EVENT_WINDOW: u64 = 1_000_000_000;
 /// A forked child younger than this is likely to exec, and a walk would hold that up.
 const YOUNG: u64 = 250_000_000;
+/// Most of a script's children end before this age, and are never polled.
+const FIRST_POLL: u64 = 10_000_000;
 
 pub(super) struct Watched {
     vitals: Vitals,
@@ -64,6 +66,10 @@ impl Monitor {
                 break;
             }
             self.last_polled = upid;
+            let age = now.saturating_sub(model.processes.get(upid).row.start_ts);
+            if age < FIRST_POLL && !is_first(model, upid) {
+                continue;
+            }
             if let Some(sizes) = self.poll_process(model, upid, now) {
                 self.first_touch.consider(upid, sizes, &self.heap, model);
                 self.schedule_ledgers(model, upid, sizes, now);
@@ -75,13 +81,14 @@ impl Monitor {
         // Otherwise the same process would be first each time, and take the whole budget.
         self.last_polled = walked.filter(|_| polls_all).unwrap_or(self.last_polled);
         let mut unpolled = model.processes.take_ended();
+        self.has_seen_end |= !unpolled.is_empty();
         unpolled.retain(|upid| !self.watched.contains_key(upid));
         (self.ended).extend(unpolled.into_iter().map(|upid| (upid, now)));
         let running = model.processes.running();
         let mut ended: Vec<_> = self.watched.keys().copied().collect();
         ended.retain(|upid| !running.contains(upid));
-        if !ended.is_empty() || !self.ended.is_empty() || running.len() > POLLS_PER_TICK {
-            self.is_active = true;
+        if !ended.is_empty() || running.len() > POLLS_PER_TICK {
+            self.time_to_change = 0;
         }
         if !ended.is_empty() {
             // Their last events may be newer than those read so far.
@@ -113,9 +120,8 @@ impl Monitor {
         let Some(watched) = self.watched.get_mut(&upid) else {
             return;
         };
-        if watched.history.has_resized(sizes.rss) || near_limit {
-            self.is_active = true;
-        }
+        let time = watched.history.time_to_resize(sizes.rss, now);
+        self.time_to_change = self.time_to_change.min(if near_limit { 0 } else { time });
         if is_worth_it
             && !watched.refused
             && let Some(reason) =

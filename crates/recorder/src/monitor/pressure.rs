@@ -84,9 +84,13 @@ impl Pressure {
         self.gauge.map_or(u64::MAX, Gauge::longest_wait)
     }
 
-    /// The metadata for a snapshot that is being taken.
-    pub fn save(&mut self) -> impl Iterator<Item = (&'static str, Value)> + use<> {
-        let kills = (self.monitor.iter().flatten())
+    /// The metadata for a snapshot that is being taken. Kills are counted anew if there
+    /// `may_be_kills`.
+    pub fn save(
+        &mut self,
+        may_be_kills: bool,
+    ) -> impl Iterator<Item = (&'static str, Value)> + use<> {
+        let kills = (self.monitor.iter().flatten().filter(|_| may_be_kills))
             .find_map(|(monitor, before)| monitor.oom_kills()?.checked_sub((*before)?));
         let figures = [
             (key::MEMORY_LIMIT, self.gauge.map(|gauge| gauge.limit)),

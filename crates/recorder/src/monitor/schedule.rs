@@ -12,13 +12,16 @@ use std::ops::RangeInclusive;
 
 const MILLISECOND: u64 = 1_000_000;
 const MIB: u64 = 1 << 20;
-/// Less growth than this does not call for a ledger, however small the process.
-const LEAST_GROWTH: u64 = 4 * MIB;
 /// From this size on, a process that has doubled may be on its way to being killed.
 const LARGE: u64 = 256 * MIB;
 /// Routine ledgers grow further apart with the recording's age, since old ones are thinned anyway.
 const USUAL_PERIOD: RangeInclusive<u64> = 1000 * MILLISECOND..=10_000 * MILLISECOND;
 const PERIODS_PER_AGE: u64 = 64;
+
+/// The growth beyond `rss` that calls for a ledger.
+fn growth_step(rss: u64) -> u64 {
+    (rss / 20).max(4 * MIB)
+}
 
 /// Lets work take one part in `share` of a core.
 struct Budget {
@@ -64,18 +67,19 @@ pub(super) struct History {
     last_poll: (u64, u64),
     /// The RSS at its last walk, and the CPU time of that.
     last_walk: (u64, u64),
-    /// Its size when it last changed by a hundredth.
-    resized_to: u64,
+    /// When its size was last seen, and that size.
+    last_size: Option<(u64, u64)>,
 }
 
 impl History {
-    /// Whether a process that now has `rss` is new, or has changed by a hundredth.
-    pub fn has_resized(&mut self, rss: u64) -> bool {
-        let changed = rss.abs_diff(self.resized_to) > self.resized_to / 100;
-        if changed {
-            self.resized_to = rss;
-        }
-        changed
+    /// Takes in the process's size. Returns the time in which, at its recent pace, that will change
+    /// by half of what calls for a ledger; 0 for a new process.
+    pub fn time_to_resize(&mut self, rss: u64, now: u64) -> u64 {
+        self.last_size.replace((now, rss)).map_or(0, |(then, was)| {
+            let time = u128::from(now - then) * u128::from(growth_step(was) / 2);
+            let time = time.checked_div(rss.abs_diff(was).into());
+            time.and_then(|it| it.try_into().ok()).unwrap_or(u64::MAX)
+        })
     }
 
     /// Notes that a walk of `rss` bytes took `cost` nanoseconds.
@@ -111,8 +115,8 @@ impl Schedule {
             period,
             first_from: now + 60 * MILLISECOND,
             pressing,
-            growth: budget(100, now),
-            periodic: budget(200, now),
+            growth: budget(200, now),
+            periodic: budget(400, now),
             last_round: now,
             used: 0,
             is_wanting: false,
@@ -137,7 +141,7 @@ impl Schedule {
         let step = if near_limit {
             highest / 200
         } else {
-            (highest / 20).max(LEAST_GROWTH)
+            growth_step(highest)
         };
         let usual = (now.saturating_sub(self.first_from) / PERIODS_PER_AGE)
             .clamp(*USUAL_PERIOD.start(), *USUAL_PERIOD.end());
@@ -214,10 +218,18 @@ mod tests {
     }
 
     #[test]
-    fn a_process_stirs_when_it_is_new_or_creeps() {
+    fn a_process_is_polled_as_often_as_its_size_changes() {
         let mut history = History::default();
-        let has_resized =
-            [1000, 1000, 1006, 1012, 1012, 900].map(|mib| history.has_resized(mib * MIB));
-        assert_eq!(has_resized, [true, false, false, true, false, true]);
+        let polls = [
+            (0, 20),
+            (20, 22),
+            (120, 23),
+            (220, 23),
+            (320, 1000),
+            (420, 950),
+        ];
+        let waits = polls.map(|(at, mib)| history.time_to_resize(mib * MIB, at * MILLISECOND));
+        let never = u64::MAX / MILLISECOND;
+        assert_eq!(waits.map(|it| it / MILLISECOND), [0, 20, 200, never, 0, 50]);
     }
 }

@@ -89,8 +89,8 @@ pub struct Sampler {
     /// mappings wake no one.
     backoff: Backoff,
     pace: Pace,
-    /// The last wait was ended by records.
-    was_woken: bool,
+    /// The last drain found records, so that more are likely.
+    had_records: bool,
 }
 
 /// How soon records are read.
@@ -165,7 +165,7 @@ impl Sampler {
                         events: events.into_iter().map(Arc::new).collect(),
                         backoff: Backoff::since(crate::now()),
                         pace: Pace::Batches(batch_time(trigger, &attributes, buffer_bytes)),
-                        was_woken: false,
+                        had_records: false,
                     });
                 }
                 Err(_) if buffer_bytes > SMALL_BUFFER_BYTES => buffer_bytes /= 2,
@@ -275,10 +275,14 @@ impl Engine for Sampler {
             }
         };
         if let Pace::Batches(time) = self.pace {
-            if self.was_woken && !time.is_zero() {
-                poll(&mut [readable(stop.as_raw_fd())], time);
+            let longest = self.backoff.wait(crate::now());
+            if self.had_records && !time.is_zero() {
+                poll(&mut [readable(stop.as_raw_fd())], time.min(longest));
             }
-            self.was_woken = poll(&mut polled, self.backoff.wait(crate::now())) > 0;
+            // After a long rest, there are surely enough.
+            if !self.had_records || time < Backoff::SHORTEST {
+                poll(&mut polled, longest);
+            }
         } else {
             poll(&mut polled, Duration::from_secs(1));
         }
@@ -292,8 +296,10 @@ impl Engine for Sampler {
     }
 
     fn drain(&mut self, each: &mut dyn FnMut(Record)) {
+        self.had_records = false;
         for Buffer { cpu, ring, .. } in &self.buffers {
             drain(ring, *cpu, &mut |record| {
+                self.had_records = true;
                 if matches!(record.kind, Kind::Mapped(_)) {
                     self.backoff = Backoff::since(record.time);
                 }
@@ -316,22 +322,20 @@ impl Engine for Sampler {
                 events: events.cloned().collect(),
                 backoff: self.backoff,
                 pace: Pace::Prompt,
-                was_woken: false,
+                had_records: false,
             })
         };
         self.buffers.iter().map(reader).collect()
     }
 }
 
-/// How long records may gather: at most until samples have filled a quarter of the buffer.
+/// How long records may gather: at most until samples have filled a third of the buffer.
 fn batch_time(trigger: Trigger, attributes: &sys::perf_event_attr, buffer: usize) -> Duration {
-    const LONGEST: Duration = Duration::from_millis(20);
+    const LONGEST: Duration = Duration::from_millis(50);
     match trigger {
         Trigger::CpuTime(period) => {
-            let samples = buffer as u32 / attributes.sample_stack_user / 4;
-            period
-                .saturating_mul(samples.saturating_sub(1))
-                .min(LONGEST)
+            let samples = buffer as u32 / attributes.sample_stack_user / 3;
+            period.saturating_mul(samples).min(LONGEST)
         }
         Trigger::Touches(_) | Trigger::FaultAddresses => Duration::from_millis(1),
         Trigger::Faults(_) | Trigger::Switches => Duration::ZERO,

@@ -4,7 +4,7 @@ use crate::model::Model;
 use crate::modules::ModuleId;
 
 use ptally_binary::Module;
-use ptally_runtimes::frames::RUNTIMES;
+use ptally_runtimes::frames::{RUNTIMES, Runtime};
 use ptally_runtimes::python;
 use ptally_store::Upid;
 use std::fs::File;
@@ -23,23 +23,29 @@ pub(super) fn has_own_allocator(module: ModuleId, model: &Model) -> bool {
     let Some(constants) = file.section(".rodata") else {
         return false;
     };
-    !object.exports("malloc") && file.has_text(constants, MOST_BYTES, &MESSAGES)
+    !has_collector(object)
+        && !object.exports("malloc")
+        && file.has_text(constants, MOST_BYTES, &MESSAGES)
 }
 
-/// Whether the image runs Go, Java or JavaScript. A collector moves objects or reuses their pages,
-/// so the first touch says nothing of them.
+/// A collector moves objects or reuses their pages, so the first touch says nothing of them.
+fn collected_runtimes() -> impl Iterator<Item = &'static Runtime> {
+    (RUNTIMES.iter()).filter(|runtime| runtime.symbol != python::RUNTIME.symbol)
+}
+
+fn has_collector(module: &Module) -> bool {
+    module.is_go() || collected_runtimes().any(|runtime| module.exports(runtime.symbol))
+}
+
+/// Whether the image runs Go, Java or JavaScript.
 pub(super) fn has_collected_heap(upid: Upid, executable: &Path, model: &Model) -> bool {
-    let runtimes = (RUNTIMES.iter()).filter(|runtime| runtime.symbol != python::RUNTIME.symbol);
     // Libraries go by their names, since reading all their symbols would keep events waiting.
     let is_library = |id| {
         let name = model.modules.get(id).path.file_name().unwrap_or_default();
-        let mut libraries = runtimes.clone().flat_map(|runtime| runtime.libraries);
+        let mut libraries = collected_runtimes().flat_map(|runtime| runtime.libraries);
         libraries.any(|start| name.as_encoded_bytes().starts_with(start.as_bytes()))
-    };
-    let is_built_in = |module: Module| {
-        module.is_go() || (runtimes.clone()).any(|runtime| module.exports(runtime.symbol))
     };
     model.processes.get(upid).space.modules().any(is_library)
         || File::open(executable)
-            .is_ok_and(|file| Module::open(file, executable).is_ok_and(is_built_in))
+            .is_ok_and(|file| Module::open(file, executable).is_ok_and(|it| has_collector(&it)))
 }
