@@ -68,8 +68,9 @@ pub struct Modules {
     /// Those that are the agent, which every frame of every stack is tested for.
     agents: Vec<ModuleId>,
     ids: FxHashMap<Key, ModuleId>,
-    /// By the device and inode that the kernel gives for a mapping.
-    mapped: FxHashMap<(u64, u64), ModuleId>,
+    /// By the device and inode that the kernel gives for a mapping, with the time at which its
+    /// file was last seen unchanged.
+    mapped: FxHashMap<(u64, u64), (ModuleId, u64)>,
 }
 
 impl Modules {
@@ -108,17 +109,26 @@ impl Modules {
     }
 
     /// The module that an earlier mapping of `file` was, if `path` still leads to it unchanged.
-    /// That takes one look at the file, where finding it in a process's own view takes several.
-    pub(crate) fn mapped_before(&self, file: (u64, u64), path: &Path) -> Option<ModuleId> {
-        let id = *self.mapped.get(&file)?;
-        let at_path = || self.ids.get(&Key::of(&fs::metadata(path).ok()?));
-        (names_agent(path) || at_path() == Some(&id)).then_some(id)
+    /// One look at the file serves all mappings up to that moment; this one was made at `time`.
+    pub(crate) fn mapped_before(
+        &mut self,
+        file: (u64, u64),
+        path: &Path,
+        time: u64,
+    ) -> Option<ModuleId> {
+        let (id, seen) = self.mapped.get_mut(&file)?;
+        if time >= *seen && !names_agent(path) {
+            let now = ptally_os::now();
+            (self.ids.get(&Key::of(&fs::metadata(path).ok()?))).filter(|&found| found == id)?;
+            *seen = now;
+        }
+        Some(*id)
     }
 
     /// Notes that a mapping of `file`, a device and an inode, was the module `id`.
     pub(crate) fn note_mapped(&mut self, file: (u64, u64), id: ModuleId) {
         if self.get(id).object.is_some() {
-            self.mapped.insert(file, id);
+            self.mapped.insert(file, (id, 0));
         }
     }
 

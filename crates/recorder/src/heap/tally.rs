@@ -58,7 +58,7 @@ pub(super) fn weigh(address: u64, size: u64, interval: u64) -> Blocks {
     // down at random, yet alike when the block is allocated and freed.
     let dither = (address.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 40) as f64 / f64::from(1 << 24);
     Blocks {
-        size: bytes.round() as i64,
+        size: (bytes + 0.5) as i64,
         count: (stands_for + dither) as i64,
         variance: bytes * bytes * (1.0 - 1.0 / stands_for),
     }
@@ -66,7 +66,12 @@ pub(super) fn weigh(address: u64, size: u64, interval: u64) -> Blocks {
 
 /// One over the chance that a block of `size` bytes is sampled.
 pub(super) fn weight(size: u64, interval: u64) -> f64 {
-    -1.0 / (-(size.max(1) as f64) / interval as f64).exp_m1()
+    let (size, interval) = (size.max(1) as f64, interval as f64);
+    match size / interval {
+        // The start of its series, which for most blocks is as exact and far quicker.
+        part @ ..0.0625 => interval / size + 0.5 + part * (1.0 / 12.0 - part * part / 720.0),
+        part => -1.0 / (-part).exp_m1(),
+    }
 }
 
 #[inline(always)]
@@ -445,6 +450,14 @@ mod tests {
     fn exact(size: u64) -> Weighed {
         let (site, added) = (0, 9);
         Weighed::block(0, Block { size, site, added }, 0)
+    }
+
+    #[test]
+    fn a_weight_is_one_over_the_chance_of_a_sample() {
+        for size in [1, 24, 2047, 2048, 40_000, 1 << 30] {
+            let chance = -(-(size as f64) / 32768.0).exp_m1();
+            assert!((weight(size, 32768) * chance - 1.0).abs() < 1e-11, "{size}");
+        }
     }
 
     #[test]

@@ -69,7 +69,7 @@ pub(crate) fn function_entries(module: &Module) -> Vec<(u64, u64)> {
 impl CallFrames {
     pub fn eh_frame(module: &Module) -> Option<Self> {
         /// A run needs few entries of a section that is larger.
-        const MOST_READ_WHOLE: u64 = 512 << 10;
+        const MOST_READ_WHOLE: u64 = 64 << 10;
         let (file, is_debug_frame) = (module.file(), false);
         let section = (file.section(".eh_frame")).or_else(|| file.section("__eh_frame"))?;
         let mut bases = BaseAddresses::default().set_eh_frame(section.address);
@@ -110,8 +110,8 @@ impl CallFrames {
         })
     }
 
-    /// The rule at `address`, unless no entry covers it.
-    pub fn rule(&self, module: &Module, address: u64) -> Option<Rule> {
+    /// The rule at `address` and the end of its function, unless no entry covers it.
+    pub fn rule(&self, module: &Module, address: u64) -> Option<(Rule, u64)> {
         let Entry {
             bytes,
             bases,
@@ -233,10 +233,11 @@ fn read_rule<'a, S: UnwindSection<Bytes<'a>>>(
     bases: &BaseAddresses,
     offset: usize,
     address: u64,
-) -> Option<Rule> {
+) -> Option<(Rule, u64)> {
     let function = section
         .fde_from_offset(bases, offset.into(), S::cie_from_offset)
         .ok()?;
+    let end = function.end_address();
     let mut context = Box::new(UnwindContext::<usize>::new());
     let row = function
         .unwind_info_for_address(section, bases, &mut context, address)
@@ -257,7 +258,7 @@ fn read_rule<'a, S: UnwindSection<Bytes<'a>>>(
             register.0
         };
         let place = match rule {
-            RegisterRule::Undefined if is_return_address => return Some(Rule::Root),
+            RegisterRule::Undefined if is_return_address => return Some((Rule::Root, end)),
             _ if usize::from(number) >= Registers::COUNT => continue,
             RegisterRule::Offset(offset) => Saved::AtOffset(*offset),
             RegisterRule::ValOffset(offset) => Saved::IsOffset(*offset),
@@ -268,9 +269,10 @@ fn read_rule<'a, S: UnwindSection<Bytes<'a>>>(
         };
         saved.push((number, place));
     }
-    Some(Rule::Row(Row {
+    let row = Row {
         cfa,
         saved,
         is_signal_frame: function.is_signal_trampoline(),
-    }))
+    };
+    Some((Rule::Row(row), end))
 }

@@ -20,7 +20,7 @@ pub fn note_mapping(
     time: u64,
 ) {
     let range = mapping.range.clone();
-    match module_of(modules, tid, mapping, link) {
+    match module_of(modules, tid, mapping, link, time) {
         Some(module) => {
             let bias = bias(modules.get(module).object.as_deref(), mapping);
             space.map(
@@ -42,6 +42,7 @@ fn module_of(
     tid: Tid,
     mapping: &CodeMapping,
     link: Option<PathBuf>,
+    time: u64,
 ) -> Option<ModuleId> {
     let name = mapping.path.as_os_str().as_bytes();
     #[cfg(target_os = "linux")]
@@ -57,7 +58,7 @@ fn module_of(
         name.strip_suffix(b" (deleted)").unwrap_or(name),
     ));
     let file = (mapping.device, mapping.inode);
-    if let Some(known) = modules.mapped_before(file, path) {
+    if let Some(known) = modules.mapped_before(file, path, time) {
         return Some(known);
     }
     // The name may lead to another file by now. An overlay reports other numbers to `stat` than

@@ -10,6 +10,8 @@ use std::cell::OnceCell;
 
 /// How far the code at an entry point reaches, when no table describes it.
 const ENTRY_CODE_BYTES: u64 = 64;
+/// How far from its function's end the code that ends a signal handler may be.
+const LAST_CODE_BYTES: u64 = 32;
 /// How far a function without a symbol is taken to reach, either way.
 const USUAL_FUNCTION_BYTES: u64 = 1024;
 
@@ -82,20 +84,21 @@ impl Tables {
     }
 
     fn described(&self, module: &Module, address: u64) -> Option<Rule> {
-        // The tables for this code are missing on aarch64 and in musl, and wrong in Go.
-        if returns_from_signal(module, address) {
+        let eh_frame = self.eh_frame.get_or_init(|| CallFrames::eh_frame(module));
+        let found = (eh_frame.as_ref()).and_then(|table| table.rule(module, address));
+        // The tables for this code are missing on aarch64 and in musl, and wrong in Go. Since it
+        // never returns, it is not in the midst of a function.
+        let is_within = |&(_, end): &(Rule, u64)| end.saturating_sub(address) > LAST_CODE_BYTES;
+        if !found.as_ref().is_some_and(is_within) && returns_from_signal(module, address) {
             return Some(Rule::SignalReturn);
         }
-        let eh_frame = self.eh_frame.get_or_init(|| CallFrames::eh_frame(module));
         let debug_frame = || {
             self.debug_frame
                 .get_or_init(|| CallFrames::debug_frame(module))
         };
-        (eh_frame
-            .as_ref()
-            .and_then(|table| table.rule(module, address)))
-        .or_else(|| go::rule(module, address))
-        .or_else(|| debug_frame().as_ref()?.rule(module, address))
+        (found.map(|(rule, _)| rule))
+            .or_else(|| go::rule(module, address))
+            .or_else(|| Some(debug_frame().as_ref()?.rule(module, address)?.0))
     }
 
     fn undescribed(&self, module: &Module, address: u64, is_over: bool) -> Rule {
