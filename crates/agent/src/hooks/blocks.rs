@@ -2,6 +2,7 @@
 
 use super::{AGENT, ALLOCATOR, LOADER, rounding};
 use crate::arch::Registers;
+use crate::runtimes::python;
 use crate::session::{self, Mode, Session};
 use crate::thread::Local;
 use crate::{lifecycle, loader_list, own_stack, placed, purge, sampled};
@@ -65,14 +66,44 @@ fn is_routine(local: &Local) -> bool {
 /// than anywhere else in the agent, so all that is rare is left to tail calls. Returns `block`.
 #[inline(never)]
 fn record_routine(block: usize, size: usize, added: u32, pc: usize, sp: usize, fp: usize) -> usize {
-    let local = Local::get();
-    let Some((session, (thread, handle))) = session::exact()
-        .and_then(|session| Some((session, local.recognise(session, Registers { pc, sp, fp })?)))
-    else {
-        return record_here(Kind::Allocate, block, size, pc, sp, fp);
-    };
+    let caller = Registers { pc, sp, fp };
+    let known = |session| Some((session, Local::get().recognise(session, caller)?));
+    match session::exact().and_then(known) {
+        Some((session, known)) => send_routine(session, known, block, size, added),
+        None if python::is_present() => record_in_python(block, size, added, pc, sp, fp),
+        None => record_here(Kind::Allocate, block, size, pc, sp, fp),
+    }
+}
+
+/// As [`record_routine`], for a stack that has Python's frames.
+#[inline(never)]
+fn record_in_python(
+    block: usize,
+    size: usize,
+    added: u32,
+    pc: usize,
+    sp: usize,
+    fp: usize,
+) -> usize {
+    let caller = Registers { pc, sp, fp };
+    let known = |session| Some((session, Local::get().recognise_merged(session, caller)?));
+    match session::exact().and_then(known) {
+        Some((session, known)) => send_routine(session, known, block, size, added),
+        None => record_here(Kind::Allocate, block, size, pc, sp, fp),
+    }
+}
+
+/// Returns `block`.
+#[inline(always)]
+fn send_routine(
+    session: Session,
+    (thread, handle): (u32, u32),
+    block: usize,
+    size: usize,
+    added: u32,
+) -> usize {
     let entry = Entry::Block(allocation(Kind::Allocate, block, size, handle, added)).encode();
-    if entry.is_some_and(|entry| local.blocks.try_lane(session, entry)) {
+    if entry.is_some_and(|entry| Local::get().blocks.try_lane(session, entry)) {
         return block;
     }
     send_allocation(Kind::Allocate, block, size, handle, added, thread)

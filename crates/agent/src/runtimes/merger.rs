@@ -7,7 +7,7 @@ use crate::ring::DROPPED;
 use crate::session::Session;
 use crate::unwind::Walk;
 use crate::unwind::rule::Rule;
-use ptally_frames::NativeFrame;
+use ptally_frames::{NativeFrame, mix};
 use ptally_wire::{Event, MAX_FRAMES, NO_STACK, ReturnAddresses};
 
 /// The native frames of the stack that is being taken.
@@ -81,6 +81,25 @@ impl Merger {
             self.found.interleave();
         }
         !has_v8
+    }
+
+    /// A hash of `walk` and of all that was found for it.
+    pub fn hash(&self, walk: &Walk) -> u64 {
+        let Frames {
+            count,
+            is_cut,
+            was_dropped,
+            ..
+        } = self.found;
+        let flags = [walk.is_truncated(), is_cut, was_dropped].map(u64::from);
+        let natives = (0..walk.depth()).map(|index| walk.pc(index) as u64);
+        let sources = self.found.list.iter().take(count);
+        let sources = sources.map(|&(id, at)| id.wrapping_add(at as u64));
+        let start = flags[0] | flags[1] << 1 | flags[2] << 2;
+        mix(
+            natives.fold(start, mix),
+            sources.fold(0, mix).rotate_left(32),
+        )
     }
 
     /// Gives `handle` the stack of `walk` and of what was found for it. Source frames take the

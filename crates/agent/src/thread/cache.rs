@@ -28,7 +28,7 @@ pub struct StackCache {
     walk: Walk,
     pub memo: Memo,
     /// The process has a runtime, so stacks go through `merger`.
-    merges: bool,
+    pub merges: bool,
     merger: Merger,
     copier: Copier,
 }
@@ -142,11 +142,19 @@ impl StackCache {
         let rule_for = |pc| rule::cached(pc, generation, || modules::rule_at(session, pc));
         let kept = walk.take(caller, rule_for);
         let is_provable = !self.merges || self.merger.find(session, self.epoch, walk, rule_for);
-        let proof = walk.proof().filter(|_| is_provable);
-        let (thread, handle) = (
-            state.id.load(Relaxed),
-            self.memo.insert(vacancy, key, proof),
-        );
+        let handle = if is_provable || walk.left_at().is_some() {
+            let proof = walk.proof().filter(|_| is_provable);
+            self.memo.insert(vacancy, key, proof)
+        } else {
+            // It had to be walked, but need not be sent again.
+            let pc = self.merger.hash(walk) as usize;
+            let whole = Registers { pc, ..NO_CALLER };
+            match self.memo.find(whole) {
+                Ok(known) => return known,
+                Err(vacancy) => self.memo.insert(vacancy, whole, Some((&[], false))),
+            }
+        };
+        let thread = state.id.load(Relaxed);
         let end = if let Some(generated) = walk.left_at() {
             (self.copier).send(session, (thread, handle), walk, generated)
         } else if self.merges {

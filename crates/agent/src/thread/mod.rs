@@ -190,7 +190,13 @@ impl Local {
     /// As [`Self::identify`], if the recorder knows all that there is to tell.
     #[inline(always)]
     pub fn recognise(&self, session: Session, caller: Registers) -> Option<(u32, u32)> {
-        self.recall(session, |_| caller.plain())
+        self.recall(session, |cache| (!cache.merges).then(|| caller.plain()))
+    }
+
+    /// The same where the process has a runtime.
+    #[inline(always)]
+    pub fn recognise_merged(&self, session: Session, caller: Registers) -> Option<(u32, u32)> {
+        self.recall(session, |cache| Some(cache.merged_key(caller.plain())))
     }
 
     /// The thread's id, and the handle that the memo has under `key`.
@@ -198,7 +204,7 @@ impl Local {
     fn recall(
         &self,
         session: Session,
-        key: impl FnOnce(&StackCache) -> Registers,
+        key: impl FnOnce(&StackCache) -> Option<Registers>,
     ) -> Option<(u32, u32)> {
         let state = self.state.get().filter(|_| !self.busy.get())?;
         self.busy.set(true);
@@ -207,7 +213,7 @@ impl Local {
         let cache = unsafe { &*state.cache.get() };
         let is_current = cache.epoch == epoch(session) && cache.owner_sent == self.owner.get();
         let handle = is_current
-            .then(|| cache.memo.find(key(cache)).ok())
+            .then(|| cache.memo.find(key(cache)?).ok())
             .flatten();
         compiler_fence(SeqCst);
         self.busy.set(false);
@@ -224,6 +230,7 @@ impl Local {
             let cache = unsafe { &*state.cache.get() };
             let is_current = cache.epoch == epoch(session) && cache.owner_sent == self.owner.get();
             let handle = is_current.then(|| match caller {
+                Some(_) if cache.merges => None,
                 Some(caller) => cache.memo.find(caller.plain()).ok(),
                 None => Some(wire::NO_STACK),
             });
@@ -240,7 +247,7 @@ impl Local {
     /// As [`Self::identify`], but quicker where the process has a runtime.
     #[inline(always)]
     pub fn identify_merged(&self, session: Session, caller: Registers) -> Option<(u32, u32)> {
-        (self.recall(session, |cache| cache.merged_key(caller.plain())))
+        (self.recognise_merged(session, caller))
             .or_else(|| self.introduce(caller.pc, caller.sp, caller.fp))
     }
 
