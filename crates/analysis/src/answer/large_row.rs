@@ -148,7 +148,13 @@ impl Profile {
             Metric::SyscallErrors => "System calls that failed",
             Metric::Faults => "Page faults",
         };
-        Self::titled(source, reader.recording, title, ranking)
+        let is_estimated = matches!(metric, Metric::Resident | Metric::Pinned)
+            && has_unsettled_ledger(reader.recording, filter)?;
+        let profile = Self::titled(source, reader.recording, title, ranking)?;
+        Ok(profile.map(|profile| Self {
+            is_estimated,
+            ..profile
+        }))
     }
 
     /// Says how the figures are known, to follow their heading. It is empty if they are whole and counted.
@@ -245,6 +251,18 @@ pub(super) fn held(
     let measured = ledger.stacks.iter().map(|one| (one.stack, one.resident));
     let ranking = Ranking::of_bytes(reader, Metric::Resident, measured.chain(others))?;
     Ok(Some(ranking).filter(|ranking| ranking.total != Amount::default()))
+}
+
+fn has_unsettled_ledger(recording: &Recording, filter: &Filter) -> Result<bool, Error> {
+    let (ledgers, start) = (recording.ledgers()?, recording.start()?);
+    for process in recording.select(filter.process.as_deref())? {
+        if let Some(ledger) = filter.at.choose(&ledgers, process.upid, start)
+            && is_unsettled(&recording.ledger_figures(ledger.id)?)
+        {
+            return Ok(true);
+        }
+    }
+    Ok(false)
 }
 
 /// Whether the live blocks of `ledger` were not walked as they were at its moment.

@@ -168,4 +168,6 @@ fn stacks_say_that_they_are_estimated_if_the_ledger_is() {
     assert_eq!(carried[0], "Memory in use, by function (estimated)");
     let mib = carried[1].split_whitespace().next().unwrap();
     assert!(mib.parse::<f64>().unwrap() > 18.0, "{carried:?}");
+    let report = run(&scratch, "report run.ptally --metric resident");
+    assert!(report.contains("by function (estimated)"), "{report}");
 }
