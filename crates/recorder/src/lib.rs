@@ -9,6 +9,8 @@
 
 pub mod cpu;
 #[cfg(target_os = "linux")]
+mod family;
+#[cfg(target_os = "linux")]
 pub mod heap;
 pub mod model;
 pub mod modules;

@@ -29,6 +29,8 @@ pub enum SeenBy {
     Touches,
     /// The sampler of waits.
     Waits,
+    /// A search for the descendants of a running process.
+    Search,
 }
 
 /// How an image came to be.
@@ -65,7 +67,7 @@ pub struct Image {
     pub runtimes: Runtimes,
     /// How it came to be.
     pub origin: Origin,
-    seen_by: [bool; 6],
+    seen_by: [bool; 7],
     /// Rows by tid; past [`THREADS_TOLD_APART`], by name.
     threads: FxHashMap<Tid, Thread>,
     pooled: FxHashMap<String, Utid>,
@@ -208,7 +210,7 @@ impl Processes {
             space: AddressSpace::default(),
             runtimes: Runtimes::default(),
             origin: start.origin,
-            seen_by: [false; 6],
+            seen_by: [false; 7],
             threads,
             pooled,
         });

@@ -98,7 +98,8 @@ impl Plan<'_> {
                 Some(why) => Err(Diagnostic::new(why).help(USE_PTRACE)),
             },
             Some(CpuEngine::Ptrace) => {
-                Cpu::with_ptrace(pid, period).map_err(|error| tasks::why_untraceable(pid, &error))
+                Cpu::with_ptrace(pid, subject == Subject::Running, period, session.model())
+                    .map_err(|error| tasks::why_untraceable(pid, &error))
             }
             engine => match (start_perf(session, pid, period, subject), engine, no_timers) {
                 (Ok(cpu), ..) => Ok(cpu),
@@ -164,12 +165,7 @@ fn start_perf(
     subject: Subject,
 ) -> Result<Cpu, Diagnostic> {
     let started = match subject {
-        Subject::Running => {
-            // The source of waits has found the descendants.
-            let known = session.model().processes.rows().map(|row| row.pid);
-            let others: Vec<_> = known.filter(|&other| other != pid).collect();
-            Cpu::attach_with_perf(pid, &others, period)
-        }
+        Subject::Running => Cpu::attach_with_perf(pid, period, session.model()),
         _ => Sampler::open(pid.main_thread(), period, Begin::AtExec)
             .and_then(|sampler| Cpu::with_perf(sampler, period)),
     };

@@ -73,11 +73,16 @@ fn alone_forks_and_execs_are_followed_and_each_image_is_listed_once() {
 }
 
 #[test]
-fn a_running_process_is_sampled_and_left_running() {
+fn a_running_process_is_sampled_with_its_workers_and_left_running() {
     let scratch = with_burners();
-    let mut service = Running::start(&mut scratch.command("./burn", &["service"]));
-    service.line();
-    for engine in ["perf", "ptrace"] {
+    for (engine, mode, processes) in [
+        ("perf", "service", "1"),
+        ("ptrace", "service", "1"),
+        ("perf", "master", "3"),
+        ("ptrace", "master", "3"),
+    ] {
+        let mut service = Running::start(&mut scratch.command("./burn", &[mode]));
+        service.line();
         record(
             &scratch,
             &[
@@ -91,7 +96,7 @@ fn a_running_process_is_sampled_and_left_running() {
             ],
         );
         Folded::of(&scratch, "cpu").assert_percent("start_thread;forever;burn", 99.0..=100.0);
-        assert_eq!(sql(&scratch, "SELECT count(*) FROM process"), ["1"]);
+        assert_eq!(sql(&scratch, "SELECT count(*) FROM process"), [processes]);
         assert!(service.child.try_wait().unwrap().is_none());
     }
 }

@@ -114,6 +114,16 @@ static void service(void) {
     sink = getchar();
 }
 
+/* Only a grandchild works. */
+static void master(void) {
+    for (int level = 0; level < 2; level++)
+        if (fork()) {
+            wait(NULL);
+            return;
+        }
+    service();
+}
+
 /* Half a megabyte of stack, which no sample holds. */
 static void descend(int depth) {
     volatile char padding[4096];
@@ -130,7 +140,7 @@ int main(int argc, char **argv) {
         void (*run)(void);
     } modes[] = {{"split", split},       {"undisturbed", undisturbed}, {"forked", forked},
                  {"replaced", replaced}, {"in-kernel", in_kernel},     {"service", service},
-                 {"deep", deep}};
+                 {"deep", deep},         {"master", master}};
     for (size_t i = 0; argc == 2 && i < sizeof modes / sizeof *modes; i++)
         if (strcmp(argv[1], modes[i].name) == 0)
             return modes[i].run(), 0;

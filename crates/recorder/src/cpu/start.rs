@@ -1,6 +1,8 @@
 //! Starting the engines that Linux has.
 
 use super::{Cpu, EarlyReaders, Engine};
+use crate::family::Family;
+use crate::model::Model;
 use ptally_os::linux::perf::{Begin, Sampler, Trigger};
 use ptally_os::linux::ptrace::Suspender;
 use ptally_os::linux::tasks;
@@ -10,6 +12,8 @@ use rustc_hash::FxHashSet;
 use std::io;
 use std::sync::Arc;
 use std::time::Duration;
+
+const FIGURES: &str = "CPU samples";
 
 impl Cpu {
     /// Samples through events that [`Sampler::open`] has opened for a program yet to be run.
@@ -29,14 +33,20 @@ impl Cpu {
         })
     }
 
-    /// Samples the running process `pid` with perf events, and those of `others` that still exist.
-    pub fn attach_with_perf(pid: Pid, others: &[Pid], period: Duration) -> io::Result<Self> {
+    /// Samples the running process `pid` and its descendants with perf events.
+    pub fn attach_with_perf(pid: Pid, period: Duration, model: &mut Model) -> io::Result<Self> {
         let (mut sampler, mut present) = attach(pid, period.into())?;
-        for &other in others {
+        let family = Family::of(pid, |child| {
+            if !sampler.has_room_for(tasks::threads(child).len()) {
+                let why = "its threads would take too many of ptally's file descriptors";
+                return Err(io::Error::new(io::ErrorKind::QuotaExceeded, why));
+            }
             let time = ptally_os::now();
-            let threads = for_every_thread(other, |tid| sampler.add(tid))?;
-            present.extend(records_of(other, &threads, time).unwrap_or_default());
-        }
+            let threads = for_every_thread(child, |tid| sampler.add(tid))?;
+            present.extend(records_of(child, &threads, time).unwrap_or_default());
+            Ok(true)
+        })?;
+        family.introduce(FIGURES, model);
         let early = Arc::<EarlyReaders>::default();
         present.iter().for_each(|record| early.follow(record));
         let mut cpu = Self::with_perf_and(sampler, period, early)?;
@@ -44,12 +54,21 @@ impl Cpu {
         Ok(cpu)
     }
 
-    /// Samples the process `pid`, running or yet to exec, with ptrace.
-    pub fn with_ptrace(pid: Pid, period: Duration) -> io::Result<Self> {
+    /// Samples the process `pid` and its descendants with ptrace. It runs already, or is yet to exec.
+    pub fn with_ptrace(
+        pid: Pid,
+        is_running: bool,
+        period: Duration,
+        model: &mut Model,
+    ) -> io::Result<Self> {
         let early = Arc::<EarlyReaders>::default();
         let shared = Arc::clone(&early);
         let inspect = move |pid, tid, sample: &mut _| _ = shared.read(pid, tid, None, sample);
-        let sampler = Polling::new(Suspender::new(pid, Box::new(inspect))?, period);
+        let mut suspender = Suspender::new(pid, Box::new(inspect))?;
+        if is_running {
+            Family::of(pid, |child| suspender.add(child).map(|()| true))?.introduce(FIGURES, model);
+        }
+        let sampler = Polling::new(suspender, period);
         Self::new(Engine::Ptrace, period, sampler, early)
     }
 }

@@ -16,7 +16,7 @@ use crate::source::Source;
 use first_touch::FirstTouch;
 use last_ledger::Waiting;
 use ledgers::Ledgers;
-use polling::Watched;
+use polling::{SMALL_BYTES, Watched};
 use pressure::Pressure;
 use ptally_os::Backoff;
 use ptally_os::linux::vitals;
@@ -109,12 +109,15 @@ impl Monitor {
         self.request_walk(model, upid, Reason::Periodic, None, None, None);
     }
 
-    /// The same for the largest other processes whose heaps are recorded, which run on too.
+    /// The same for the largest other processes, which run on too.
     fn take_ledgers_of_workers(&mut self, model: &mut Model, master: Upid) {
         const MOST: usize = 3;
         let running = model.processes.running().iter().copied();
+        let is_worth_it = |upid| {
+            self.heap.is_attached(upid) || model.processes.get(upid).row.peak_rss >= SMALL_BYTES
+        };
         let mut workers: Vec<_> = running
-            .filter(|&upid| upid != master && self.heap.is_attached(upid))
+            .filter(|&upid| upid != master && is_worth_it(upid))
             .collect();
         workers.sort_by_key(|&upid| std::cmp::Reverse(model.processes.get(upid).row.peak_rss));
         for upid in workers.into_iter().take(MOST) {

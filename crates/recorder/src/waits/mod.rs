@@ -5,7 +5,6 @@
 //! program is stopped or woken for that.
 
 mod account;
-mod family;
 mod pace;
 mod polling;
 mod reason;
@@ -16,6 +15,7 @@ mod switches;
 mod throttling;
 mod titles;
 
+use crate::family::Family;
 use crate::model::{Model, Place};
 use crate::modules::{ModuleFile, ModuleId};
 use crate::processes::{ImageStart, Origin, SeenBy};
@@ -23,7 +23,6 @@ use crate::resolver::StackResolver;
 use crate::source::Source;
 use crate::stacks::Frame;
 use account::Times;
-use family::Family;
 use polling::Polling;
 use ptally_base::Diagnostic;
 use ptally_os::linux::waits::{Blocked, Counters};
@@ -95,7 +94,7 @@ impl Waits {
                 ("procfs", Box::new(engine), family)
             }
         };
-        family.introduce(model);
+        family.introduce("waits", model);
         let name = Value::Text(name.to_owned());
         model.batch.metadata.push((key::WAIT_ENGINE, name));
         Ok(Self {

@@ -5,9 +5,9 @@
 
 use super::Report;
 use super::account::{Cause, Times};
-use super::family::Family;
 use super::sampler::{Engine, MILLISECOND, Round, Turn, started};
 use super::stacks::{BlockedStacks, Look};
+use crate::family::Family;
 use ptally_os::linux::tasks;
 use ptally_os::linux::waits::{self, Counters, Status};
 use ptally_process::{Pid, Tid};

@@ -5,10 +5,10 @@
 
 use super::Report;
 use super::account::{Account, Cause};
-use super::family::Family;
 use super::sampler::{Engine, MILLISECOND, Round, Turn, started};
 use super::stacks::{BlockedStacks, Look, Sighting};
 use crate::cpu::{for_every_thread, open_for_every_thread};
+use crate::family::Family;
 use ptally_os::linux::perf::{Begin, Sampler, SwitchBell, Trigger};
 use ptally_os::linux::tasks;
 use ptally_os::linux::waits::Counters;

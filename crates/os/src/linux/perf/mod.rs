@@ -188,6 +188,13 @@ impl Sampler {
         Ok(())
     }
 
+    /// Whether so many more threads would leave us half of the descriptors that we may have.
+    pub fn has_room_for(&self, threads: usize) -> bool {
+        let events = self.events.len() + threads * self.buffers.len();
+        // SAFETY: `sysconf` takes and returns plain numbers.
+        events <= unsafe { libc::sysconf(libc::_SC_OPEN_MAX) } as usize / 2
+    }
+
     /// A way to read its records from another thread than the one that waits for them.
     pub fn tap(&self) -> Tap {
         let share = |buffer: &Buffer| (buffer.cpu, Arc::downgrade(&buffer.ring));

@@ -45,19 +45,27 @@ impl Suspender {
     /// Covers `pid` and the processes that it starts from now on.
     pub fn new(pid: Pid, inspector: Inspector) -> io::Result<Self> {
         super::mute_stops();
+        let mut suspender = Self {
+            processes: HashMap::new(),
+            seen: numbered("/proc")?.into_iter().map(Pid).collect(),
+            searched: Instant::now(),
+            unreleased: Vec::new(),
+            inspector,
+        };
+        suspender.add(pid)?;
+        Ok(suspender)
+    }
+
+    /// Covers one more process in the same way.
+    pub fn add(&mut self, pid: Pid) -> io::Result<()> {
         // Seizing stops nothing, and ends with the thread that did it.
         let probe =
             std::thread::spawn(move || Tracee::seize(pid.main_thread(), Follow::Thread).map(drop));
         probe
             .join()
             .unwrap_or_else(|_| Err(io::ErrorKind::Other.into()))?;
-        Ok(Self {
-            processes: [(pid, Process::default())].into(),
-            seen: numbered("/proc")?.into_iter().map(Pid).collect(),
-            searched: Instant::now(),
-            unreleased: Vec::new(),
-            inspector,
-        })
+        self.processes.insert(pid, Process::default());
+        Ok(())
     }
 
     fn find_descendants(&mut self) {

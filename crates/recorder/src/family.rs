@@ -1,5 +1,5 @@
 //! The descendants that a process has from before the recording. In a server that forks workers,
-//! they do the waiting.
+//! they do the work.
 
 use crate::model::Model;
 use crate::processes::{ImageStart, Origin, SeenBy};
@@ -8,13 +8,13 @@ use ptally_os::linux::{injection, tasks, vitals};
 use ptally_process::Pid;
 use rustc_hash::FxHashSet;
 use std::collections::VecDeque;
-use std::io;
+use std::io::{self, ErrorKind::PermissionDenied, ErrorKind::QuotaExceeded};
 
 #[derive(Default)]
-pub(super) struct Family {
+pub(crate) struct Family {
     /// Those that are followed, each with its parent, which comes before it.
     members: Vec<(Pid, Pid)>,
-    /// Those that we may not read.
+    /// Those that we may not read, or have no room for.
     closed: Vec<(Pid, io::Error)>,
     /// Those that have ended, and are not yet collected.
     ended: Vec<Pid>,
@@ -43,7 +43,7 @@ impl Family {
                     Ok(true) => family.members.push((child, parent)),
                     Ok(false) => continue,
                     Err(_) if has_ended(child) => continue,
-                    Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
+                    Err(error) if matches!(error.kind(), PermissionDenied | QuotaExceeded) => {
                         family.closed.push((child, error));
                     }
                     Err(error) => return Err(error),
@@ -60,16 +60,19 @@ impl Family {
         closed.chain(self.ended.iter().copied()).chain([Pid::own()])
     }
 
-    /// Adds the members to `model`, and names the others in a note.
-    pub fn introduce(&self, model: &mut Model) {
+    /// Adds the members to `model`, and says in a note that the `figures` of the others are missing.
+    pub fn introduce(&self, figures: &str, model: &mut Model) {
         const NAMED: usize = 8;
         let ts = ptally_os::now();
         for &(pid, parent_pid) in &self.members {
+            if model.processes.latest(pid).is_some() {
+                continue;
+            }
             let upid = model.processes.begin(ImageStart {
                 pid,
                 parent_pid,
                 origin: Origin::Fork,
-                seen_by: SeenBy::Waits,
+                seen_by: SeenBy::Search,
                 ts,
             });
             model.processes.name(upid, &vitals::command_line(pid));
@@ -86,8 +89,9 @@ impl Family {
                 more => format!(" and {more} more"),
             };
             let why = tasks::why_untraceable(*first, error).one_line();
-            let text =
-                format!("the waits of pid {named}{more} are not included; as to {first}, {why}");
+            let text = format!(
+                "the {figures} of pid {named}{more} are not included; as to {first}, {why}"
+            );
             model.note(ts, None, text);
         }
     }
