@@ -33,7 +33,7 @@ mod trace;
 mod trial;
 mod watch;
 
-use clap::{CommandFactory, Parser, Subcommand};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use ptally_os::limits;
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -57,7 +57,9 @@ struct Cli {
     command: Command,
 }
 
+// Only the command that is run gets its flags built.
 #[derive(Subcommand)]
+#[command(defer = true)]
 enum Command {
     #[cfg(any(target_os = "linux", target_os = "macos"))]
     Record(record::Args),
@@ -89,7 +91,14 @@ fn wraps_command() -> bool {
 
 /// Reads the command line, or exits with help or a usage error.
 fn parse() -> Cli {
-    Cli::try_parse().unwrap_or_else(|error| {
+    let (mut cli, first) = (Cli::command(), std::env::args_os().nth(1));
+    if first.is_none_or(|name| cli.find_subcommand(name).is_none()) {
+        // Help and errors tell of every command.
+        cli.build();
+    }
+    let matches = cli.try_get_matches_from_mut(std::env::args_os());
+    let parsed = matches.and_then(|mut matches| Cli::from_arg_matches_mut(&mut matches));
+    parsed.unwrap_or_else(|error| {
         if wraps_command() && error.use_stderr() {
             let _ = error.print();
             std::process::exit(failure::OWN_FAILURE.into());
