@@ -116,7 +116,11 @@ pub fn size(bytes: u64) -> String {
     }
     match unit {
         0 => format!("{bytes} B"),
-        _ => format!("{value:.1} {}", SIZE_UNITS[unit]),
+        _ => {
+            // Rounded as `{:.1}` does, which takes ten times as long.
+            let tenths = (value * 10.0).round_ties_even() as u64;
+            format!("{}.{} {}", tenths / 10, tenths % 10, SIZE_UNITS[unit])
+        }
     }
 }
 
@@ -204,6 +208,15 @@ mod tests {
         assert_eq!(Unit::Bytes.format_signed(change(2048, 512)), "-1.5 KiB");
         assert_eq!(Unit::Nanoseconds.format_signed(2_000_000), "+2 ms");
         assert_eq!(duration(Duration::from_secs(200)), "3 min 20 s");
+    }
+
+    #[test]
+    fn a_size_is_rounded_to_the_nearest_tenth() {
+        for bytes in (1024..20_000).chain([1_048_524]) {
+            let kib = format!("{:.1}", bytes as f64 / 1024.0);
+            assert_eq!(size(bytes), format!("{kib} KiB"));
+            assert_eq!(size(bytes << 20), format!("{kib} GiB"));
+        }
     }
 
     #[test]

@@ -10,6 +10,7 @@ pub struct Parser {
 
 impl Parser {
     /// Takes one line, without its line ending. A line that means nothing here is skipped.
+    #[inline]
     pub fn line(&mut self, line: &[u8]) {
         if line.first().is_some_and(u8::is_ascii_uppercase) {
             if let Some(region) = self.regions.last_mut() {
@@ -23,6 +24,21 @@ impl Parser {
                 .is_some()
             {}
             self.regions.push(region);
+        }
+    }
+
+    /// Takes the whole lines that `text` starts with, and returns the rest.
+    pub fn lines<'t>(&mut self, mut text: &'t [u8]) -> &'t [u8] {
+        /// The length of `Rss:                   4 kB`. No two lines together are as short.
+        const USUAL: usize = 27;
+        loop {
+            let end = match text.get(USUAL - 3..=USUAL) {
+                Some(b" kB\n") => Some(USUAL),
+                _ => text.iter().position(|&byte| byte == b'\n'),
+            };
+            let Some(end) = end else { return text };
+            self.line(&text[..end]);
+            text = &text[end + 1..];
         }
     }
 

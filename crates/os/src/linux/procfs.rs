@@ -124,6 +124,8 @@ pub(super) fn regions_in(path: &str) -> io::Result<Vec<Region>> {
     while reader.read_until(b'\n', &mut line)? > 0 {
         parser.line(line.strip_suffix(b"\n").unwrap_or(&line));
         line.clear();
+        let taken = reader.buffer().len() - parser.lines(reader.buffer()).len();
+        reader.consume(taken);
     }
     Ok(parser.finish())
 }

@@ -52,7 +52,12 @@ fn write_sizes(
         match bytes {
             None => out.write_all(b"          ?")?,
             Some(0) => out.write_all(b"          -")?,
-            Some(bytes) => write!(out, " {:>10}", size(bytes))?,
+            Some(bytes) => {
+                // A width in a format writes its spaces one by one.
+                let text = size(bytes);
+                out.write_all(&b"           "[text.len().min(10)..])?;
+                out.write_all(text.as_bytes())?;
+            }
         }
     }
     writeln!(out, " {pieces:>6}  {}", printable(label))
