@@ -47,6 +47,12 @@ pub trait Sink {
         PackedBlock::give_each(blocks, range.start, header, self);
     }
 
+    /// Whether only the sizes and states of the blocks in `range` matter, and not where each lies.
+    /// Those of one state may then be given side by side.
+    fn needs_only_sums(&self, _range: Range<Address>) -> bool {
+        false
+    }
+
     /// `range` lies in a span, but other code took it. A map calls it `label`.
     fn foreign(&mut self, _range: Range<Address>, _label: &str) {}
 

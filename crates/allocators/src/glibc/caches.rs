@@ -135,6 +135,12 @@ impl CachedOnPage {
         self.fast.contains(chunk)
     }
 
+    /// Those in fastbins, unless a thread cache has any.
+    #[inline]
+    pub fn only_fast(&self) -> Option<PageOfChunks> {
+        (self.tcache.0 == [0; 4]).then_some(self.fast)
+    }
+
     /// Whether the chunk is in a thread cache, or may be the table of one.
     #[inline]
     pub fn is_special(&self, chunk: Address, size: u64) -> bool {

@@ -7,7 +7,7 @@ use std::cell::Cell;
 
 /// The members of a [`ChunkSet`] within 4 KiB.
 #[derive(Clone, Copy, Default)]
-pub(super) struct PageOfChunks([u64; 4]);
+pub(super) struct PageOfChunks(pub [u64; 4]);
 
 impl PageOfChunks {
     #[inline]

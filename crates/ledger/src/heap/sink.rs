@@ -73,7 +73,7 @@ impl Sink for PageTally<'_> {
 
     fn packed(&mut self, range: Range<Address>, header: u64, blocks: &[PackedBlock]) {
         let start = range.start;
-        if self.matcher.is_some() || !self.tally.is_plain(range) {
+        if !self.needs_only_sums(range) {
             return PackedBlock::give_each(blocks, start, header, self);
         }
         let totals = &mut self.current.totals;
@@ -100,6 +100,11 @@ impl Sink for PageTally<'_> {
         self.metadata(start..start + header * blocks.len() as u64);
         self.cached(start..start + cached);
         self.free(start..start + free);
+    }
+
+    #[inline]
+    fn needs_only_sums(&self, range: Range<Address>) -> bool {
+        self.matcher.is_none() && self.tally.is_plain(range)
     }
 
     fn totals(&self) -> Totals {

@@ -21,9 +21,68 @@ impl<S: Sink> Walk<'_, '_, S> {
     ) -> Address {
         let (mut at, end) = (start, self.caches.rows.end_of(start).unwrap_or(start));
         while at < end {
+            at = self.sum_page(at, end, merged, blocks).unwrap_or(at);
             at = self.replay_page(at, end, merged, blocks);
         }
         at
+    }
+
+    /// Takes the chunks from `start` on that end on its page, if all are ordinary and the sink
+    /// needs only sums. Those in fastbins are then what the others leave, and cost nothing.
+    fn sum_page(
+        &mut self,
+        start: Address,
+        end: Address,
+        merged: &mut Address,
+        blocks: &mut Vec<PackedBlock>,
+    ) -> Option<Address> {
+        let (base, page) = (start.align_down(PAGE), self.caches.on_page(start));
+        let (starts, fast) = (self.caches.rows.starts.page(start).0, page.only_fast()?.0);
+        let place = |at: Address| ((at - base) / ALIGNMENT) as usize;
+        let below = |at: Address, word: usize| match place(at).saturating_sub(64 * word) {
+            count @ ..64 => (1 << count) - 1,
+            _ => u64::MAX,
+        };
+        let between = |from, to| -> [u64; 4] {
+            std::array::from_fn(|word| starts[word] & below(to, word) & !below(from, word))
+        };
+        let near = between(start, end.min(base + PAGE - ALIGNMENT));
+        let word = near.iter().rposition(|&bits| bits != 0)?;
+        let next = base + (64 * word as u64 + u64::from(near[word].ilog2())) * ALIGNMENT;
+        if !self
+            .heap
+            .needs_only_sums(start + SIZE_FIELD..next + SIZE_FIELD)
+        {
+            return None;
+        }
+        let (mut since, mut live_bytes, mut fast_count) = (*merged, 0, 0);
+        let page_size = self.process.page_size();
+        blocks.clear();
+        for (word, all) in between(start, next).into_iter().enumerate() {
+            let ahead = starts.get(word + 1).copied().unwrap_or(0);
+            let mut live = all & !fast[word];
+            fast_count += u64::from((all & fast[word]).count_ones());
+            while live != 0 {
+                let bit = live.trailing_zeros();
+                let at = base + (64 * word as u64 + u64::from(bit)) * ALIGNMENT;
+                let after = (starts[word] >> 1 >> bit) | (ahead << (63 - bit));
+                let size = u64::from(after.trailing_zeros() + 1) * ALIGNMENT;
+                if after == 0 || page.is_special(at, size) || at - since > page_size {
+                    return None;
+                }
+                blocks.push(block(size, false));
+                (since, live_bytes, live) = (at + size, live_bytes + size, live & (live - 1));
+            }
+        }
+        let live_end = start + SIZE_FIELD + live_bytes;
+        let headers_end = live_end + fast_count * SIZE_FIELD;
+        (self.heap).packed(start + SIZE_FIELD..live_end, SIZE_FIELD, blocks);
+        self.heap.metadata(live_end..headers_end);
+        self.heap.cached(headers_end..next + SIZE_FIELD);
+        self.sums.live_headers += blocks.len() as u64 * SIZE_FIELD;
+        self.sums.fast += next - start - live_bytes;
+        *merged = since;
+        Some(next)
     }
 
     /// Takes the chunks from `start` on that end on its page, and then one more.
