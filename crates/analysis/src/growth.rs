@@ -7,7 +7,7 @@
 
 use crate::attached::NetChange;
 use crate::coverage::Coverage;
-use crate::stacks::{Blamed, Line, Ranking, Reader, StackRow, blame};
+use crate::stacks::{Blamed, Held, Line, Ranking, Reader, StackRow, blame};
 use anyhow::Result;
 use ptally_base::units::{elapsed, size};
 use ptally_ledger::{Finding, FindingKind, SiteId};
@@ -46,7 +46,7 @@ pub(crate) struct Search<'a> {
     pub shutdown: Option<(Upid, u64)>,
     /// A process, the time of one of its ledgers, and what its stacks had in use then, from the
     /// reader that the search is run with.
-    pub held: Option<(Upid, u64, &'a Ranking)>,
+    pub held: Option<(Upid, u64, &'a Held)>,
 }
 
 /// Stacks of one process that grow.
@@ -144,7 +144,7 @@ impl Search<'_> {
                         rate,
                     };
                     if let Some((.., held)) = held {
-                        cause.measure(held, &sites);
+                        cause.measure(held.ranking(reader)?, &sites);
                     }
                     // What takes the place of blocks from before attaching only seems to grow.
                     let is_turnover = metric == Metric::Live
@@ -207,29 +207,35 @@ impl Search<'_> {
         let Some(last) = windows.values().flat_map(|its| &its.marks).max() else {
             return Ok(all);
         };
-        let mut held = match recording.profile(metric, &Filter::default()) {
+        let at_end = match recording.figures(metric, &Filter::default()) {
             Err(Error::Absent(_)) => return Ok(all),
-            held => held?,
+            at_end => at_end?,
         };
-        if let Some((upid, _)) = self.shutdown.filter(|_| metric == Metric::Live) {
-            held.retain(|sample| sample.site.upid != upid);
-            held.extend(recording.profile(Metric::Peak, &Filter::of_process(upid))?);
-        }
-        held.retain(|one| {
-            one.amount.value >= LEAST_OF_A_SITE && windows.contains_key(&one.site.upid)
-        });
-        for sample in &held {
-            let sites = all.entry(sample.site.upid).or_default();
-            sites.entry(sample.site.id).or_default().at_end = sample.amount.value;
-        }
-        let ids: Vec<_> = held.iter().map(|sample| sample.site.id).collect();
+        let shut_down = self
+            .shutdown
+            .filter(|_| metric == Metric::Live)
+            .map(|it| it.0);
+        let at_end = at_end.filter(|(site, _)| Some(site.upid) != shut_down);
+        let at_peak =
+            shut_down.map(|upid| recording.figures(Metric::Peak, &Filter::of_process(upid)));
+        let held = at_end.chain(at_peak.transpose()?.into_iter().flatten());
         let sites = recording.sites()?;
+        // By site: its place in `followed`, if it has one.
+        let (mut places, mut followed) = (vec![u32::MAX; sites.all().len()], Vec::new());
+        for (site, amount) in held.filter(|(_, amount)| amount.value >= LEAST_OF_A_SITE) {
+            if let Some((window, index)) = windows.get(&site.upid).zip(sites.index_of(site.id)) {
+                let history = History {
+                    at_end: amount.value,
+                    ..History::default()
+                };
+                places[index] = followed.len() as u32;
+                followed.push((site, window, history));
+            }
+        }
+        let ids: Vec<_> = followed.iter().map(|(site, ..)| site.id).collect();
         recording.each_change(metric, 0..=*last, Some(&ids), |change| {
-            let upid = sites.get(change.site).map(|site| site.upid);
-            if let Some(window) = upid.and_then(|upid| windows.get(&upid))
-                && let Some(history) =
-                    upid.and_then(|upid| all.get_mut(&upid)?.get_mut(&change.site))
-            {
+            let place = sites.index_of(change.site).map(|index| places[index]);
+            if let Some((_, window, history)) = place.and_then(|at| followed.get_mut(at as usize)) {
                 let add = |sum: &mut i64| *sum = sum.saturating_add(change.value);
                 if change.ts <= window.from {
                     add(&mut history.at_start);
@@ -241,6 +247,9 @@ impl Search<'_> {
                 }
             }
         })?;
+        for (site, _, history) in followed {
+            all.entry(site.upid).or_default().insert(site.id, history);
+        }
         Ok(all)
     }
 

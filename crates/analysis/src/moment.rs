@@ -284,10 +284,10 @@ fn teardown(
         is_of_interpreter,
         in_use,
     };
-    let left = match recording.profile(Metric::Live, &Filter::of_process(process.upid)) {
+    let left = match recording.figures(Metric::Live, &Filter::of_process(process.upid)) {
         Err(Error::Absent(_)) => return Ok(None),
-        samples => samples?.iter().fold(0, |sum: u64, sample| {
-            sum.saturating_add_signed(sample.amount.value)
+        figures => figures?.fold(0, |sum: u64, (_, amount)| {
+            sum.saturating_add_signed(amount.value)
         }),
     };
     if is_teardown(process.heap_peak, left) {

@@ -33,35 +33,79 @@ pub(crate) fn write(db: &Connection, callsites: &[Callsite]) -> Result<(), Error
     Ok(())
 }
 
-fn unpack(row: &Row, callsites: &mut Vec<Callsite>) -> Option<()> {
-    let (first, wide) = (row.get::<_, u32>(0).ok()?, row.get_ref(5).ok()?);
-    let numbers = |at: usize| {
-        let numbers = column::unpack(row.get_ref(at).ok()?.as_str().ok()?, wide.as_blob().ok()?);
-        Some(numbers.map(|number| u32::try_from(number?).ok()))
-    };
-    let (mut frames, mut start) = (numbers(4)?, first);
-    for ((end, distance), depth) in numbers(1)?.skip(1).zip(numbers(2)?).zip(numbers(3)?) {
-        let end = first.checked_add(end?)?;
-        let mut parent = match distance? {
-            0 => None,
-            distance => Some(CallsiteId(start.checked_sub(distance)?)),
+/// Call sites with consecutive ids, each of which calls the next.
+pub(crate) struct Run<'a> {
+    pub first: Callsite,
+    /// Those of all of them.
+    pub frames: &'a [FrameId],
+}
+
+impl Run<'_> {
+    pub fn callsites(&self) -> impl Iterator<Item = Callsite> {
+        let first = self.first;
+        let nth = move |(nth, &frame): (usize, _)| match nth as u32 {
+            0 => first,
+            nth => Callsite {
+                id: CallsiteId(first.id.0 + nth),
+                depth: first.depth.saturating_add(nth),
+                parent: Some(CallsiteId(first.id.0 + nth - 1)),
+                frame,
+            },
         };
-        for id in start..end {
-            callsites.push(Callsite {
-                id: CallsiteId(id),
-                depth: depth?.checked_add(id - start)?,
-                parent: parent.replace(CallsiteId(id)),
-                frame: FrameId(frames.next()??),
-            });
-        }
-        start = end;
+        self.frames.iter().enumerate().map(nth)
     }
-    Some(())
+}
+
+/// Visits the runs that are packed in `row`. `None` if it is damaged.
+fn unpack(
+    row: &Row,
+    visit: &mut impl FnMut(Run) -> Result<(), Error>,
+) -> Option<Result<(), Error>> {
+    let (first, wide) = (row.get::<_, u32>(0).ok()?, row.get_ref(5).ok()?);
+    let mut numbers = [0; ROWS + 1];
+    let mut column = |at: usize| {
+        let text = row.get_ref(at).ok()?.as_bytes().ok()?;
+        let count = column::unpack(text, wide.as_blob().ok()?, &mut numbers)?;
+        let bits = numbers[..count].iter().fold(0, |all, number| all | number);
+        (bits >> 32 == 0).then(|| (numbers.map(|number| number as u32), count))
+    };
+    let ((starts, count), (distances, _), (depths, _)) = (column(1)?, column(2)?, column(3)?);
+    let (frames, length) = column(4)?;
+    let frames = &frames.map(FrameId)[..length];
+    first.checked_add(length as u32)?;
+    for (at, ends) in starts[..count].windows(2).enumerate() {
+        let frames = frames.get(ends[0] as usize..ends[1] as usize)?;
+        let id = first + ends[0];
+        let first = Callsite {
+            id: CallsiteId(id),
+            depth: depths[at],
+            parent: (distances[at] != 0).then_some(CallsiteId(id.checked_sub(distances[at])?)),
+            frame: *frames.first()?,
+        };
+        if let Err(error) = visit(Run { first, frames }) {
+            return Some(Err(error));
+        }
+    }
+    Some(Ok(()))
 }
 
 impl Recording {
     /// Call sites in order of id, unchecked: all, or a few that have the one `near` if it exists.
     pub(crate) fn read_callsites(&self, near: Option<CallsiteId>) -> Result<Vec<Callsite>, Error> {
+        let mut callsites = Vec::new();
+        self.each_run(near, |run| {
+            callsites.extend(run.callsites());
+            Ok(())
+        })?;
+        Ok(callsites)
+    }
+
+    /// Visits the same.
+    pub(crate) fn each_run(
+        &self,
+        near: Option<CallsiteId>,
+        mut visit: impl FnMut(Run) -> Result<(), Error>,
+    ) -> Result<(), Error> {
         let (rows, key) = match self.layout {
             Layout::Plain => ("id, depth, parent_id, frame_id FROM ", "id"),
             Layout::Packed => ("* FROM packed_", "first"),
@@ -71,19 +115,22 @@ impl Recording {
             None => format!("SELECT {rows}{NAME} ORDER BY {key}"),
         })?;
         let mut rows = statement.query(rusqlite::params_from_iter(near.map(u32::from)))?;
-        let mut callsites = Vec::new();
         while let Some(row) = rows.next()? {
             match self.layout {
-                Layout::Packed => unpack(row, &mut callsites).ok_or_else(|| damaged(NAME))?,
-                Layout::Plain => callsites.push(Callsite {
-                    id: id_at(row, 0)?,
-                    depth: row.get(1)?,
-                    parent: optional_id_at(row, 2)?,
-                    frame: id_at(row, 3)?,
-                }),
+                Layout::Packed => unpack(row, &mut visit).ok_or_else(|| damaged(NAME))??,
+                Layout::Plain => {
+                    let first = Callsite {
+                        id: id_at(row, 0)?,
+                        depth: row.get(1)?,
+                        parent: optional_id_at(row, 2)?,
+                        frame: id_at(row, 3)?,
+                    };
+                    let frames = &[first.frame];
+                    visit(Run { first, frames })?;
+                }
             }
         }
-        Ok(callsites)
+        Ok(())
     }
 
     /// Makes the temporary table [`NAME`], with every call site.

@@ -31,13 +31,46 @@ pub(crate) fn pack(numbers: impl Iterator<Item = i64>, wide: &mut Vec<u8>) -> St
     numbers.map(character).collect()
 }
 
-/// Each number, or `None` for one that `wide` lacks.
+/// Gives each of `places` its number, as far as `text` has any, and returns how many it had.
+/// `None` if one is cut short, or is not in `wide`.
+///
+/// Characters of all lengths follow one another at random, so nothing here branches on those.
 #[inline]
-pub(crate) fn unpack(text: &str, wide: &[u8]) -> impl Iterator<Item = Option<i64>> {
-    text.chars().map(|character| match u32::from(character) {
-        code @ ..WIDE => Some(i64::from(code) - 1),
-        code => first_of(wide.get((code - WIDE) as usize..)?),
-    })
+pub(crate) fn unpack<'a>(
+    mut text: &[u8],
+    wide: &[u8],
+    places: impl IntoIterator<Item = &'a mut i64>,
+) -> Option<usize> {
+    /// A character's length, by the high four bits of its first byte.
+    const LENGTHS: u64 = 0x4322_1111_1111_1111;
+    /// The bits of a character that are its code's, by its length.
+    const CODE_BITS: [u32; 4] = [0x073f_3f3f, 0x7f, 0x1f3f, 0x000f_3f3f];
+    let (places, mut count) = (places.into_iter(), 0);
+    if text.is_ascii() {
+        for (place, &code) in places.zip(text) {
+            (*place, count) = (i64::from(code) - 1, count + 1);
+        }
+        return Some(count);
+    }
+    for place in places {
+        let word = match text.first_chunk() {
+            Some(&word) => word,
+            None if text.is_empty() => break,
+            None => std::array::from_fn(|at| text.get(at).copied().unwrap_or(0)),
+        };
+        let length = (LENGTHS >> (text[0] >> 4 << 2)) as usize % 8;
+        let bits = (u32::from_be_bytes(word) >> (32 - 8 * length)) & CODE_BITS[length % 4];
+        let code = (bits & 0x7f)
+            | ((bits >> 2) & 0xfc0)
+            | ((bits >> 4) & 0x3_f000)
+            | ((bits >> 6) & 0x1c_0000);
+        *place = match code {
+            ..WIDE => i64::from(code) - 1,
+            _ => first_of(wide.get((code - WIDE) as usize..)?)?,
+        };
+        (text, count) = (text.get(length..)?, count + 1);
+    }
+    Some(count)
 }
 
 #[inline(never)]
@@ -54,8 +87,8 @@ pub(crate) fn expand(sql: &str) -> String {
         let code = format!("unicode(substr({column},{index}+1,1))");
         let before = WIDE - 1;
         Some(format!(
-            "CASE WHEN {code}>{before} THEN CAST(substr(wide,{code}-{before},{WIDEST}) AS INT) \
-             ELSE ifnull({code}-1,0) END{rest}"
+            "CASE WHEN {column}='' THEN 0 WHEN wide>x'' AND {code}>{before} \
+             THEN CAST(substr(wide,{code}-{before},{WIDEST}) AS INT) ELSE ifnull({code}-1,0) END{rest}"
         ))
     };
     let parts = sql.split('{');
@@ -75,8 +108,15 @@ mod tests {
         let numbers: Vec<i64> = near.chain([i64::MIN, i64::MAX, 7]).collect();
         let mut wide = Vec::new();
         let text = pack(numbers.iter().copied(), &mut wide);
-        let read: Option<Vec<_>> = unpack(&text, &wide).collect();
-        assert_eq!(read.as_ref(), Some(&numbers));
+        let mut read = vec![0; numbers.len() + 1];
+        let count = unpack(text.as_bytes(), &wide, &mut read).unwrap();
+        assert_eq!(read[..count], numbers);
+        for number in 0..=i64::from(WIDE) {
+            let mut wide = Vec::new();
+            let text = pack([number].into_iter(), &mut wide);
+            let count = unpack(text.as_bytes(), &wide, &mut read);
+            assert_eq!((count, read[0]), (Some(1), number));
+        }
 
         let db = rusqlite::Connection::open_in_memory().unwrap();
         let sql = expand("SELECT {text ?3} FROM (SELECT ?1 AS text, ?2 AS wide)");
@@ -84,6 +124,7 @@ mod tests {
             let read = db.query_row(&sql, (&text, &wide, index), |row| row.get(0));
             assert_eq!(read, Ok(number));
         }
-        assert!(unpack(&text, b"12").any(|number| number.is_none()));
+        assert_eq!(unpack(text.as_bytes(), b"12", &mut read), None);
+        assert_eq!(unpack(&"€".as_bytes()[..2], b"", &mut read), None);
     }
 }

@@ -1,7 +1,9 @@
 //! How figures changed over time.
 
 use crate::ids::id_at;
-use crate::packed::{HEAP_CHANGES, Layout, METRIC_CHANGES, bits, id_of, real};
+use crate::packed::{
+    HEAP_CHANGE_SIZES, HEAP_CHANGES, Layout, METRIC_CHANGES, Table, bits, id_of, real,
+};
 use crate::recording::unsigned;
 use crate::writer::{number, text};
 use crate::{
@@ -9,7 +11,7 @@ use crate::{
 };
 use ptally_ledger::SiteId;
 use rusqlite::Connection;
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashMap;
 use std::ops::RangeInclusive;
 
 /// Adds the changes of `batch`.
@@ -85,16 +87,17 @@ impl Recording {
         times: RangeInclusive<u64>,
         visit: impl FnMut(HeapChange),
     ) -> Result<(), Error> {
-        self.heap_changes_where(WITHIN, times, visit)
+        self.heap_changes_where(&HEAP_CHANGES, WITHIN, times, visit)
     }
 
     fn heap_changes_where(
         &self,
+        table: &Table<11>,
         clause: &str,
         times: RangeInclusive<u64>,
         mut visit: impl FnMut(HeapChange),
     ) -> Result<(), Error> {
-        HEAP_CHANGES.each(self.tables(), clause, bounds(times), |keys, rows| {
+        table.each(self.tables(), clause, bounds(times), |keys, rows| {
             let ts = unsigned(keys, 0)?;
             for numbers in rows {
                 visit(heap_change(ts, numbers)?);
@@ -161,7 +164,7 @@ impl Recording {
     }
 
     /// Visits those of [`Self::changes_over_time`] that lie in `times`, in no particular order.
-    /// With `sites`, only theirs.
+    /// With `sites`, those of other sites may be left out.
     pub fn each_change(
         &self,
         metric: Metric,
@@ -179,9 +182,8 @@ impl Recording {
             }
             _ => {}
         }
-        let sites: Option<FxHashSet<_>> = sites.map(|sites| sites.iter().collect());
         let mut offer = |ts: u64, site: SiteId, value: i64| {
-            if value != 0 && sites.as_ref().is_none_or(|sites| sites.contains(&site)) {
+            if value != 0 {
                 visit(MetricChange {
                     ts,
                     site,
@@ -191,7 +193,7 @@ impl Recording {
             }
         };
         if let Metric::Allocated | Metric::Live = metric {
-            return self.heap_changes_where(&clause, times, |change| {
+            return self.heap_changes_where(&HEAP_CHANGE_SIZES, &clause, times, |change| {
                 let gone = match metric {
                     Metric::Live => change.freed.size.saturating_add(change.ended.size),
                     _ => 0,

@@ -27,6 +27,7 @@ mod rows;
 mod sites;
 mod stacks;
 mod thinning;
+mod tree;
 mod views;
 mod waits;
 mod writer;
@@ -43,6 +44,7 @@ pub use reservation::{Reservation, check_not_being_written};
 pub use rows::*;
 pub use sites::Sites;
 pub use stacks::StackTable;
+pub use tree::{Function, StackTree};
 pub use waits::WaitReason;
 pub use writer::Writer;
 

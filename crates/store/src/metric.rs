@@ -149,6 +149,7 @@ impl Amount {
 }
 
 impl std::ops::AddAssign for Amount {
+    #[inline]
     fn add_assign(&mut self, other: Self) {
         self.value = self.value.saturating_add(other.value);
         self.count = self.count.saturating_add(other.count);
@@ -159,6 +160,7 @@ impl std::ops::AddAssign for Amount {
 impl std::ops::Sub for Amount {
     type Output = Self;
 
+    #[inline]
     fn sub(self, other: Self) -> Self {
         Self {
             value: self.value.saturating_sub(other.value),
@@ -169,6 +171,7 @@ impl std::ops::Sub for Amount {
 }
 
 impl From<Blocks> for Amount {
+    #[inline]
     fn from(blocks: Blocks) -> Self {
         Self {
             value: blocks.size,

@@ -17,6 +17,8 @@ pub(crate) struct Table<const N: usize> {
     pub keys: usize,
     /// How many of the last numbers are the bits of reals.
     pub reals: usize,
+    /// The columns of `packed_NAME`. An empty text or blob in place of one reads as zeros.
+    pub from_packed: &'static str,
     /// The keys and the numbers, from the columns of `NAME`.
     pub from_plain: &'static str,
     /// Those columns, and their values from the keys and the numbers.
@@ -27,6 +29,7 @@ pub(crate) const SITES: Table<4> = Table {
     name: "site",
     keys: 3,
     reals: 0,
+    from_packed: "*",
     from_plain: "heap_name, owner, 0, id, upid, utid, callsite_id",
     to_plain: (
         "id INTEGER PRIMARY KEY, upid INT, utid INT, heap_name TEXT, owner TEXT, callsite_id INT",
@@ -38,6 +41,7 @@ pub(crate) const HEAP_CHANGES: Table<11> = Table {
     name: "heap_change",
     keys: 1,
     reals: 3,
+    from_packed: "*",
     from_plain: "ts, site_id, allocated, allocated_count, freed, freed_count, ended, ended_count,
         allocated_count - samples, allocated_variance, freed_variance, ended_variance",
     to_plain: (
@@ -47,10 +51,17 @@ pub(crate) const HEAP_CHANGES: Table<11> = Table {
     ),
 };
 
+/// The same, for who needs only the bytes.
+pub(crate) const HEAP_CHANGE_SIZES: Table<11> = Table {
+    from_packed: "ts, first, gaps, allocated, '', freed, '', ended, '', '', wide, x''",
+    ..HEAP_CHANGES
+};
+
 pub(crate) const PROCESS_PEAKS: Table<4> = Table {
     name: "heap_process_peak",
     keys: 0,
     reals: 1,
+    from_packed: "*",
     from_plain: "site_id, size, count, variance",
     to_plain: (
         "site_id INT, size INT, count INT, variance REAL",
@@ -62,6 +73,7 @@ pub(crate) const METRIC_CHANGES: Table<2> = Table {
     name: "metric_change",
     keys: 2,
     reals: 0,
+    from_packed: "*",
     from_plain: "ts, metric, site_id, value",
     to_plain: (
         "ts INT, site_id INT, metric TEXT, value INT",
@@ -73,6 +85,7 @@ pub(crate) const LEDGER_SITES: Table<5> = Table {
     name: "ledger_site",
     keys: 1,
     reals: 0,
+    from_packed: "*",
     from_plain: "ledger_id, site_id, resident, pinned, resident - unclassified, claimed_twice",
     to_plain: (
         "ledger_id INT, site_id INT, resident INT, pinned INT, unclassified INT, claimed_twice INT",
@@ -159,7 +172,10 @@ impl<const N: usize> Table<N> {
     ) -> Result<(), Error> {
         let mut statement = db.prepare_cached(&match layout {
             Layout::Plain => format!("SELECT {} FROM {} {clause}", self.from_plain, self.name),
-            Layout::Packed => format!("SELECT * FROM packed_{} {clause}", self.name),
+            Layout::Packed => format!(
+                "SELECT {} FROM packed_{} {clause}",
+                self.from_packed, self.name
+            ),
         })?;
         let (mut stored, mut rows) = (statement.query(parameters)?, Vec::new());
         while let Some(row) = stored.next()? {
@@ -194,15 +210,14 @@ impl<const N: usize> Table<N> {
         let integers = N - self.reals;
         let cell = |at: usize| row.get_ref(self.keys + at).ok();
         let first = i64::from(u32::try_from(cell(0)?.as_i64().ok()?).ok()?);
-        let count = cell(1)?.as_str().ok()?.chars().count();
+        let gaps = cell(1)?.as_bytes().ok()?;
+        let count = gaps.iter().filter(|&&byte| byte >> 6 != 0b10).count();
         let wide = cell(integers + 1)?.as_blob().ok()?;
         rows.clear();
         rows.resize((1..=ROWS).contains(&count).then_some(count)?, [0; N]);
         for at in 0..integers {
-            let numbers = column::unpack(cell(1 + at)?.as_str().ok()?, wide);
-            for (row, number) in rows.iter_mut().zip(numbers) {
-                row[at] = number?;
-            }
+            let places = rows.iter_mut().map(|row| &mut row[at]);
+            column::unpack(cell(1 + at)?.as_bytes().ok()?, wide, places)?;
         }
         for (next, row) in (first..).zip(rows.iter_mut()) {
             row[0] = row[0].checked_add(next)?;

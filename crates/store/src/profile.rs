@@ -2,11 +2,14 @@
 
 use crate::packed::{PROCESS_PEAKS, id_of, real};
 use crate::{
-    Amount, At, CallsiteId, Error, EventKind, Metric, Process, Recording, Site, Sites, Upid, key,
+    Amount, At, CallsiteId, Error, EventKind, HeapChange, Metric, Process, Recording, Site, Sites,
+    Upid, key,
 };
 use ptally_base::Diagnostic;
 use ptally_ledger::SiteId;
 use rustc_hash::FxHashMap;
+use std::borrow::Cow;
+use std::cmp::Reverse;
 
 /// One site's figure.
 #[derive(Clone, Debug, PartialEq)]
@@ -42,12 +45,11 @@ fn includes(processes: &[Process], upid: Upid) -> bool {
         .is_ok()
 }
 
-/// A site's heap figures, each summed up to its own moment.
-#[derive(Clone, Copy, Default)]
+/// The heap's figures, each summed up to its own moment.
 pub(crate) struct HeapTotals {
-    allocated: Amount,
-    live: Amount,
-    peak: Amount,
+    allocated: Amounts,
+    live: Amounts,
+    peak: Amounts,
 }
 
 /// An amount for each site, in the order of [`crate::Sites::all`].
@@ -62,6 +64,18 @@ fn add(totals: &mut Amounts, sites: &Sites, site: SiteId, amount: Amount) {
         }
         totals[index] += amount;
     }
+}
+
+/// What the program did not free.
+#[inline]
+fn kept(change: &HeapChange) -> Amount {
+    Amount::from(change.allocated) - change.freed.into()
+}
+
+/// The same, less what ended with its image.
+#[inline]
+fn held(change: &HeapChange) -> Amount {
+    kept(change) - change.ended.into()
 }
 
 fn plain(value: i64) -> Amount {
@@ -114,30 +128,72 @@ impl Recording {
         metric: Metric,
         filter: &Filter,
     ) -> Result<Vec<(CallsiteId, Amount)>, Error> {
-        let figures = self.figures(metric, filter)?;
-        let mut totals: Vec<_> = figures
-            .map(|(site, amount)| (site.callsite, amount))
-            .collect();
-        // Sites are made soon after their stacks, so they are nearly in this order already.
-        totals.sort_by_key(|&(callsite, _)| callsite);
-        totals.dedup_by(|(callsite, amount), (kept, total)| {
-            (callsite == kept).then(|| *total += *amount).is_some()
-        });
-        totals.sort_by_key(|&(_, amount)| std::cmp::Reverse(amount.value));
-        Ok(totals)
+        self.largest_stacks(metric, filter, usize::MAX)
     }
 
-    fn figures(
+    /// The first `count` of [`Self::by_stack`].
+    pub fn largest_stacks(
         &self,
         metric: Metric,
         filter: &Filter,
-    ) -> Result<impl Iterator<Item = (&Site, Amount)>, Error> {
+        count: usize,
+    ) -> Result<Vec<(CallsiteId, Amount)>, Error> {
+        let (sites, (amounts, counts)) = (self.sites()?.all(), self.counted(metric, filter)?);
+        // Places in `sites`, which are far less to move than their figures.
+        let mut all: Vec<_> = (0..amounts.len() as u32)
+            .filter(|&at| counts(&sites[at as usize], &amounts[at as usize]))
+            .map(|at| (sites[at as usize].callsite, at))
+            .collect();
+        // Sites are made soon after their stacks, so they are nearly in this order already.
+        all.sort();
+        let of_stack = |start: u32| {
+            let rest = &all[start as usize..];
+            let own = rest.iter().take_while(|site| site.0 == rest[0].0);
+            let amount: Amount = own.map(|site| amounts[site.1 as usize]).sum();
+            (rest[0].0, amount)
+        };
+        let is_first = |&at: &u32| at == 0 || all[at as usize - 1].0 != all[at as usize].0;
+        let starts = (0..all.len() as u32).filter(is_first);
+        let mut order: Vec<_> = (starts.map(|at| (Reverse(of_stack(at).1.value), at))).collect();
+        if count < order.len() {
+            order.select_nth_unstable(count);
+            order.truncate(count);
+        }
+        order.sort_unstable();
+        Ok(order.into_iter().map(|(_, at)| of_stack(at)).collect())
+    }
+
+    /// The sum of [`Self::profile`].
+    pub fn total(&self, metric: Metric, filter: &Filter) -> Result<Amount, Error> {
+        Ok(self
+            .figures(metric, filter)?
+            .map(|(_, amount)| amount)
+            .sum())
+    }
+
+    /// What [`Self::profile`] has, one at a time.
+    pub fn figures(
+        &self,
+        metric: Metric,
+        filter: &Filter,
+    ) -> Result<impl Iterator<Item = (&Site, Amount)> + use<'_>, Error> {
+        let (sites, (amounts, counts)) = (self.sites()?.all(), self.counted(metric, filter)?);
+        let all = (0..amounts.len()).map(move |at| (&sites[at], amounts[at]));
+        Ok(all.filter(move |(site, amount)| counts(site, amount)))
+    }
+
+    /// The amounts of all sites, and what tells those that are selected and not zero.
+    fn counted(
+        &self,
+        metric: Metric,
+        filter: &Filter,
+    ) -> Result<(Cow<'_, [Amount]>, impl Fn(&Site, &Amount) -> bool + use<>), Error> {
         let processes = self.select(filter.process.as_deref())?;
         let amounts = self.amounts(metric, filter, &processes)?;
-        let counts = move |(site, amount): &(&Site, Amount)| {
+        let counts = move |site: &Site, amount: &Amount| {
             (amount.value != 0 || amount.count != 0) && includes(&processes, site.upid)
         };
-        Ok(self.sites()?.all().iter().zip(amounts).filter(counts))
+        Ok((amounts, counts))
     }
 
     fn amounts(
@@ -145,24 +201,23 @@ impl Recording {
         metric: Metric,
         filter: &Filter,
         processes: &[Process],
-    ) -> Result<Amounts, Error> {
+    ) -> Result<Cow<'_, [Amount]>, Error> {
         self.require(metric, processes)?;
         let until = self.time_of(filter.at)?;
-        let whole = |figure: fn(&HeapTotals) -> Amount| {
-            Ok(self.whole_heap_totals()?.iter().map(figure).collect())
-        };
-        let so_far = |figure: fn(&HeapTotals) -> Amount| {
-            Ok(self.heap_totals(until, until)?.iter().map(figure).collect())
-        };
-        match (metric, filter.at) {
-            (Metric::Resident | Metric::Pinned, at) => self.ledger_amounts(metric, processes, at),
-            (Metric::Peak, _) if filter.process.is_some() => self.own_peak_amounts(processes),
-            (Metric::Peak, _) => whole(|totals| totals.peak),
-            (Metric::Live, At::End) => whole(|totals| totals.live),
-            (Metric::Allocated, At::End) => whole(|totals| totals.allocated),
+        let whole = || self.whole_heap_totals();
+        Ok(match (metric, filter.at) {
+            (Metric::Resident | Metric::Pinned, at) => {
+                self.ledger_amounts(metric, processes, at)?.into()
+            }
+            (Metric::Peak, _) if filter.process.is_some() => {
+                self.own_peak_amounts(processes)?.into()
+            }
+            (Metric::Peak, _) => Cow::from(&whole()?.peak),
+            (Metric::Live, At::End) => Cow::from(&whole()?.live),
+            (Metric::Allocated, At::End) => Cow::from(&whole()?.allocated),
             // Before the end, images that have ended hold nothing.
-            (Metric::Live, _) => so_far(|totals| totals.peak),
-            (Metric::Allocated, _) => so_far(|totals| totals.allocated),
+            (Metric::Live, _) => self.heap_amounts(until, held)?.into(),
+            (Metric::Allocated, _) => self.heap_amounts(until, |one| one.allocated.into())?.into(),
             (Metric::Cpu, At::Peak | At::Time(_)) => {
                 let sites = self.sites()?;
                 let mut totals = vec![Amount::default(); sites.all().len()];
@@ -172,40 +227,50 @@ impl Recording {
                         totals[index].value = totals[index].value.saturating_add(sample.value);
                     }
                 }
-                Ok(totals)
+                totals.into()
             }
             _ => {
                 let (sites, mut totals) = (self.sites()?, Amounts::new());
                 self.each_change(metric, 0..=until, None, |change| {
                     add(&mut totals, sites, change.site, plain(change.value));
                 })?;
-                Ok(totals)
+                totals.into()
             }
-        }
+        })
     }
 
     /// Most views want all three heap figures, so one pass finds them and they are kept.
-    fn whole_heap_totals(&self) -> Result<&[HeapTotals], Error> {
+    fn whole_heap_totals(&self) -> Result<&HeapTotals, Error> {
         if let Some(totals) = self.heap_totals.get() {
             return Ok(totals);
         }
-        let totals = self.heap_totals(self.time_of(At::End)?, self.time_of(At::Peak)?)?;
+        let (sites, peak) = (self.sites()?, self.time_of(At::Peak)?);
+        let none = || vec![Amount::default(); sites.all().len()];
+        let mut totals = HeapTotals {
+            allocated: none(),
+            live: none(),
+            peak: none(),
+        };
+        self.each_heap_change(0..=self.time_of(At::End)?, |change| {
+            if let Some(index) = sites.index_of(change.site) {
+                totals.allocated[index] += change.allocated.into();
+                totals.live[index] += kept(&change);
+                if change.ts <= peak {
+                    totals.peak[index] += held(&change);
+                }
+            }
+        })?;
         Ok(self.heap_totals.get_or_init(|| totals))
     }
 
-    fn heap_totals(&self, until: u64, peak: u64) -> Result<Vec<HeapTotals>, Error> {
-        let sites = self.sites()?;
-        let mut totals = vec![HeapTotals::default(); sites.all().len()];
+    fn heap_amounts(
+        &self,
+        until: u64,
+        figure: impl Fn(&HeapChange) -> Amount,
+    ) -> Result<Amounts, Error> {
+        let (sites, mut totals) = (self.sites()?, Amounts::new());
         self.each_heap_change(0..=until, |change| {
-            if let Some(index) = sites.index_of(change.site) {
-                let totals = &mut totals[index];
-                let kept = Amount::from(change.allocated) - change.freed.into();
-                totals.allocated += change.allocated.into();
-                totals.live += kept;
-                if change.ts <= peak {
-                    totals.peak += kept - change.ended.into();
-                }
-            }
+            add(&mut totals, sites, change.site, figure(&change));
         })?;
         Ok(totals)
     }
@@ -248,8 +313,7 @@ impl Recording {
             self.each_heap_change(0..=last, |change| {
                 let peak = (sites.get(change.site)).and_then(|site| peaks.get(&site.upid));
                 if peak.is_some_and(|&peak| change.ts <= peak) {
-                    let kept = Amount::from(change.allocated) - change.freed.into();
-                    add(&mut totals, sites, change.site, kept);
+                    add(&mut totals, sites, change.site, kept(&change));
                 }
             })?;
         }

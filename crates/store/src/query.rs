@@ -68,7 +68,11 @@ fn refused(error: rusqlite::Error) -> Error {
 impl Recording {
     fn define_views(&self) -> Result<(), Error> {
         match self.views.set(()) {
-            Ok(()) => Ok(self.db.execute_batch(&views::temporary(self.layout))?),
+            Ok(()) => {
+                // SQLite's default, which also bounds what it sorts in memory.
+                self.db.execute_batch("PRAGMA main.cache_size = -2000")?;
+                Ok(self.db.execute_batch(&views::temporary(self.layout))?)
+            }
             Err(()) => Ok(()),
         }
     }

@@ -7,7 +7,7 @@ use crate::profile::HeapTotals;
 use crate::writer::{plain_path, side_file};
 use crate::{
     APPLICATION_ID, Error, EventKind, FORMAT_VERSION, Mapping, Note, PerfSample, Process, Sites,
-    Thread, hardening, journal, key, migrations,
+    StackTree, Thread, hardening, journal, key, migrations,
 };
 use ptally_base::Diagnostic;
 use rusqlite::{Connection, OpenFlags, OptionalExtension, Params, Row};
@@ -28,7 +28,8 @@ pub struct Recording {
     /// Set once our views are defined, which only the user's SQL needs.
     pub(crate) views: OnceCell<()>,
     pub(crate) sites: OnceCell<Sites>,
-    pub(crate) heap_totals: OnceCell<Vec<HeapTotals>>,
+    pub(crate) stack_tree: OnceCell<StackTree>,
+    pub(crate) heap_totals: OnceCell<HeapTotals>,
 }
 
 fn read_header(path: &Path) -> Result<(Vec<u8>, u64), Error> {
@@ -82,7 +83,8 @@ fn connect(name: &Path) -> Result<Recording, Error> {
         | OpenFlags::SQLITE_OPEN_NO_MUTEX;
     let db = Connection::open_with_flags(name, flags)?;
     db.busy_timeout(Duration::from_secs(2))?;
-    db.execute_batch("BEGIN")?;
+    // Most pages are read once, and each new place in the cache costs more than a read.
+    db.execute_batch("PRAGMA main.cache_size = -256; BEGIN")?;
     hardening::disarm(&db)?;
     let layout = migrations::apply(&db)?;
     db.query_row("SELECT count(*) FROM metadata", [], |_| Ok(()))?;
@@ -91,6 +93,7 @@ fn connect(name: &Path) -> Result<Recording, Error> {
         layout,
         views: OnceCell::new(),
         sites: OnceCell::new(),
+        stack_tree: OnceCell::new(),
         heap_totals: OnceCell::new(),
     })
 }
@@ -145,6 +148,19 @@ impl Recording {
         let mut statement = self.db.prepare_cached(sql)?;
         let rows = statement.query_map(parameters, read)?;
         Ok(rows.collect::<Result<_, _>>()?)
+    }
+
+    pub(crate) fn each(
+        &self,
+        sql: &str,
+        mut visit: impl FnMut(&Row) -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        let mut statement = self.db.prepare(sql)?;
+        let mut rows = statement.query([])?;
+        while let Some(row) = rows.next()? {
+            visit(row)?;
+        }
+        Ok(())
     }
 
     /// The number stored under a [`key`].

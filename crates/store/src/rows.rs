@@ -169,7 +169,7 @@ impl Mapping {
 }
 
 /// What sort of code a frame is in.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub enum FrameKind {
     /// Code from a file.
     #[default]

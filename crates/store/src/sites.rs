@@ -24,7 +24,7 @@ impl Sites {
 
     /// The place of site `id` in [`Self::all`]. It is the id itself in a file that ptally wrote.
     #[inline]
-    pub(crate) fn index_of(&self, id: SiteId) -> Option<usize> {
+    pub fn index_of(&self, id: SiteId) -> Option<usize> {
         match self.0.last()?.id.index() + 1 == self.0.len() {
             true => Some(id.index()).filter(|&index| index < self.0.len()),
             false => self.0.binary_search_by_key(&id, |site| site.id).ok(),

@@ -1,5 +1,6 @@
 //! Reads call stacks back.
 
+use crate::callsites::Run;
 use crate::ids::{id_at, optional_id_at};
 use crate::recording::unsigned;
 use crate::{Callsite, CallsiteId, Error, Frame, FrameId, FrameKind, Recording, Symbol};
@@ -12,7 +13,7 @@ const SYMBOLS: &str = "SELECT (SELECT text FROM string WHERE id = name_id), (SEL
     WHERE symbol_set_id = ? ORDER BY depth";
 
 /// Four times what any unwinder keeps. Views take time and memory by the square of a stack's depth.
-const DEEPEST: u32 = 8192;
+const DEEPEST: u16 = 8192;
 
 /// All frames and stacks of a recording, checked so that no look-up fails or loops.
 pub struct StackTable {
@@ -42,15 +43,15 @@ impl StackTable {
 }
 
 /// A language that a later release adds reads as none.
-fn provenance(symbol: &Row) -> Option<Provenance> {
+pub(crate) fn provenance(symbol: &Row, first: usize) -> Option<Provenance> {
     let text = |column: usize| symbol.get_ref(column).ok()?.as_str().ok();
     Some(Provenance {
-        language: text(3)?.parse().ok()?,
-        origin: text(4)?.parse().ok()?,
+        language: text(first)?.parse().ok()?,
+        origin: text(first + 1)?.parse().ok()?,
     })
 }
 
-fn broken(callsite: &Callsite) -> Error {
+pub(crate) fn broken(callsite: &Callsite) -> Error {
     Error::Damaged(format!(
         "call site {} does not fit its neighbours",
         callsite.id
@@ -73,7 +74,7 @@ impl Recording {
                 name: row.get(0)?,
                 file: row.get(1)?,
                 line: row.get(2)?,
-                provenance: provenance(row),
+                provenance: provenance(row, 3),
             })
         };
         self.all(&format!("{FRAMES} {condition}"), parameters, |row| {
@@ -108,32 +109,33 @@ impl Recording {
         }
     }
 
-    /// Loads one frame.
-    pub fn frame(&self, id: FrameId) -> Result<Frame, Error> {
-        let found = self.frames("WHERE id = ?", [id.0])?.pop();
-        found.ok_or_else(|| Error::Damaged("frames are missing".to_owned()))
-    }
-
     /// Every call site, each at the index of its id and after its parent.
     pub fn callsites(&self) -> Result<Vec<Callsite>, Error> {
-        let callsites = self.read_callsites(None)?;
-        let fits = |(callsite, id): &(&Callsite, u32)| {
-            callsite.id.0 == *id && callsite.parent.is_none_or(|parent| parent.0 < *id)
-        };
-        if let Some((callsite, _)) = callsites.iter().zip(0..).find(|pair| !fits(pair)) {
-            return Err(broken(callsite));
-        }
-        let mut depths = Vec::with_capacity(callsites.len());
-        for callsite in &callsites {
-            match callsite
-                .parent
-                .map_or(0, |parent| depths[parent.index()] + 1)
-            {
-                DEEPEST.. => return Err(too_deep()),
-                depth => depths.push(depth),
-            }
-        }
+        let mut callsites = Vec::new();
+        self.each_checked_run(|run| {
+            callsites.extend(run.callsites());
+            Ok(())
+        })?;
         Ok(callsites)
+    }
+
+    /// Visits the same.
+    pub(crate) fn each_checked_run(
+        &self,
+        mut visit: impl FnMut(Run) -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        let mut depths = Vec::<u16>::new();
+        self.each_run(None, |run| {
+            let below = |parent: CallsiteId| Some(depths.get(parent.index())? + 1);
+            let depth = (run.first.parent.map_or(Some(0), below))
+                .filter(|_| run.first.id.index() == depths.len())
+                .ok_or_else(|| broken(&run.first))?;
+            match depth + run.frames.len() as u16 {
+                end @ ..=DEEPEST => depths.extend(depth..end),
+                _ => return Err(too_deep()),
+            }
+            visit(run)
+        })
     }
 
     /// Loads the frames of one stack, leaf first. For a few stacks this beats [`Self::stack_table`].
@@ -151,7 +153,7 @@ impl Recording {
             let callsite = find(&near).ok_or_else(missing)?;
             if callsite.parent.is_some_and(|parent| parent >= id) {
                 return Err(broken(&callsite));
-            } else if frames.len() >= DEEPEST as usize {
+            } else if frames.len() >= usize::from(DEEPEST) {
                 return Err(too_deep());
             }
             frames.extend(self.frames("WHERE id = ?", [callsite.frame.0])?);

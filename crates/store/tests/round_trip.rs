@@ -1,5 +1,6 @@
 //! What is written is read back, also after thinning, and other files are refused.
 
+use ptally_base::{Language, Origin, Provenance};
 use ptally_ledger::SiteId;
 use ptally_store::*;
 use std::path::{Path, PathBuf};
@@ -239,6 +240,7 @@ fn a_commit_that_was_cut_short_is_not_seen() {
 /// Many rows with numbers of every length, in runs and in branches, and what was written.
 fn write_varied(path: &Path) -> (Batch, Writer) {
     const COUNT: u32 = 3000;
+    const FRAMES: u32 = 70_000;
     let number = |seed: u32| i64::from(seed).wrapping_mul(0x1e37_79b9_7f4a_7c15) >> (8 + seed % 56);
     let mut callsites = vec![Callsite::default()];
     for id in 1..COUNT {
@@ -247,7 +249,7 @@ fn write_varied(path: &Path) -> (Batch, Writer) {
             id: CallsiteId(id),
             depth: parent.map_or(0, |parent| callsites[parent as usize].depth + 1),
             parent: parent.map(CallsiteId),
-            frame: FrameId(id * 7919 % 70_000),
+            frame: FrameId(id * 7919 % FRAMES),
         });
     }
     let site = |id: u32| Site {
@@ -275,7 +277,32 @@ fn write_varied(path: &Path) -> (Batch, Writer) {
         },
         samples: (id % 4).into(),
     };
+    let symbol = |seed: u32| Symbol {
+        name: format!("f{}", seed % 500),
+        file: (!seed.is_multiple_of(3)).then(|| format!("é{}.c", seed % 7)),
+        line: (!seed.is_multiple_of(4)).then_some(seed),
+        provenance: seed.is_multiple_of(5).then_some(Provenance {
+            language: Language::Python,
+            origin: Origin::Client,
+        }),
+    };
+    let frame = |id: u32| Frame {
+        id: FrameId(id),
+        name: format!("+{}", id % 900),
+        mapping: (!id.is_multiple_of(9)).then_some(MappingId(id % 4)),
+        symbols: (id..id + id % 8 / 6 * (1 + id % 3)).map(symbol).collect(),
+        ..Frame::default()
+    };
+    let sample = |id: u32| MetricChange {
+        ts: 1,
+        site: SiteId(id * 7),
+        metric: Metric::Cpu,
+        value: number(id),
+    };
     let batch = Batch {
+        metadata: vec![(key::HEAP_PEAK, Value::Number(0))],
+        frames: (0..FRAMES).map(frame).collect(),
+        metric_changes: (0..COUNT / 7).map(sample).collect(),
         callsites,
         sites: (0..COUNT).map(site).collect(),
         heap_changes: (0..COUNT).map(change).collect(),
@@ -309,19 +336,61 @@ fn packed_rows_come_back_alike_to_us_and_to_plain_sql() {
     assert!(recording.sites().unwrap().all() == batch.sites);
     assert!(recording.heap_changes().unwrap() == batch.heap_changes);
     let plain = rusqlite::Connection::open(&path).unwrap();
-    for sql in [
-        "SELECT * FROM stack_profile_callsite ORDER BY id",
-        "SELECT * FROM site ORDER BY id",
-        "SELECT ts, site_id, allocated, allocated_count, freed, freed_count, ended, ended_count
-         FROM heap_change ORDER BY 1, 2",
-    ] {
+    let count_alike = |sql: &str| {
         let ours = recording.query(sql).unwrap().remove(0);
         let cells = |row: &rusqlite::Row| (0..ours.columns.len()).map(|at| row.get(at)).collect();
         let mut statement = plain.prepare(sql).unwrap();
         let rows = statement.query_map([], cells).unwrap();
         let rows: Vec<Vec<Cell>> = rows.map(Result::unwrap).collect();
-        assert!(rows.len() == 3000 && rows == ours.rows, "{sql}");
+        let columns = statement.column_names().map(str::to_owned).collect();
+        assert!(Rows { columns, rows } == ours, "{sql}");
+        ours.rows.len()
+    };
+    for sql in [
+        "SELECT * FROM stack_profile_callsite ORDER BY id",
+        "SELECT * FROM site ORDER BY id",
+        "SELECT ts, site_id, allocated, allocated_count, freed, freed_count, ended, ended_count
+         FROM heap_change ORDER BY 1, 2",
+        "SELECT * FROM stack ORDER BY 1",
+    ] {
+        assert_eq!(count_alike(sql), 3000, "{sql}");
+    }
+    for sql in [
+        "SELECT * FROM heap_by_stack ORDER BY 1, 2",
+        "SELECT * FROM heap_by_function ORDER BY 1",
+        "SELECT * FROM metric_by_stack ORDER BY 1, 2, 3",
+        "SELECT * FROM heap_timeline",
+        "SELECT * FROM heap_peak",
+        "SELECT id % 2, ts, upid, heap_name, callsite_id, count, size, utid, owner
+         FROM heap_profile_allocation ORDER BY 1, 2, 3, 5, 6, 7, 8",
+    ] {
+        assert!(count_alike(sql) > 0, "{sql}");
     }
     let unpacked = "SELECT sum(samples) FROM heap_change";
     assert_eq!(first_row(&recording, unpacked), [Cell::Integer(4500)]);
+}
+
+#[test]
+fn the_tree_has_the_stacks_that_were_written() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("varied");
+    let (batch, writer) = write_varied(&path);
+    writer.finish().unwrap();
+    let recording = Recording::open(&path).unwrap();
+    let tree = recording.stack_tree().unwrap();
+    let written = batch.callsites.iter().map(|one| (one.frame, one.parent));
+    assert!(tree.callsites().eq(written));
+    let ids: Vec<_> = (tree.leaf_first(CallsiteId(100)).map(|(id, _)| id.0)).collect();
+    assert_eq!(ids, [100, 33, 32, 31, 30, 10, 3, 2, 1, 0]);
+    assert_eq!(tree.leaf_first(CallsiteId(3000)).count(), 0);
+    for frame in &batch.frames {
+        let names: Vec<_> = tree.functions(frame.id).map(|it| tree.name(&it)).collect();
+        assert!(names.into_iter().eq(frame.names().rev()));
+        assert!(
+            tree.functions(frame.id)
+                .all(|it| it.mapping == frame.mapping)
+        );
+        let symbols = tree.functions(frame.id).filter(|it| it.is_symbol);
+        assert!(symbols.map(|it| tree.symbol(&it)).eq(frame.symbols.clone()));
+    }
 }

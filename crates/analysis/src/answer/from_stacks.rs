@@ -4,7 +4,7 @@ use super::{Profile, touched};
 use crate::coverage::Coverage;
 use crate::growth::{Growth, Search};
 use crate::moment::Moment;
-use crate::stacks::{Blamed, Ranking, Reader, blame};
+use crate::stacks::{Blamed, Held, Ranking, Reader, blame};
 use crate::workers;
 use anyhow::Result;
 use ptally_allocators::Host;
@@ -25,7 +25,7 @@ pub(super) fn all(
     coverage: &Coverage,
     processes: &[Process],
     subject: Option<(&Moment, &mut Explanation)>,
-    (held, memory): (Option<&Ranking>, Option<&Profile>),
+    (held, memory): (Option<&Held>, Option<&Profile>),
 ) -> Result<Vec<Finding>> {
     let shutdown = subject.as_ref().and_then(|(moment, _)| {
         let teardown = moment.teardown.filter(|its| its.is_of_interpreter)?;
@@ -73,13 +73,18 @@ pub(super) fn all(
         mapped.metric == Metric::Mapped && resident_in(ledger, Metric::Mapped) >= bytes / 4 * 3
     };
     let held = held.filter(|_| !coverage.missed_frees_of(moment.process.upid));
+    let held = held.filter(|held| held.total() >= LEAST_HELD);
+    let held = held.map(|held| held.ranking(reader)).transpose()?;
     let mut more = leaks.clone();
-    let of_large_row = memory.map(|memory| &memory.ranking);
+    let of_large_row = memory.map(|memory| &*memory.ranking);
     if let Some(memory) = memory.filter(|memory| memory.is_from_faults) {
         let causes = blame(&memory.ranking, LEAST_HELD.max(share));
         more.extend(causes.iter().map(|cause| first_touched(ledger, cause)));
     }
-    let rankings = held.into_iter().chain(of_large_row.filter(is_resident));
+    let rankings = held
+        .map(|held| &**held)
+        .into_iter()
+        .chain(of_large_row.filter(is_resident));
     for ranking in rankings.filter(|ranking| ranking.total.value.unsigned_abs() >= LEAST_HELD) {
         let mut rows = ranking.rows.clone();
         rows.retain(|row| !row.sites.iter().any(|(site, _)| growing.contains(site)));

@@ -3,10 +3,11 @@
 use super::if_present;
 use crate::Source;
 use crate::moment::{Moment, is_of_walked_heap};
-use crate::stacks::{Ranking, Reader};
+use crate::stacks::{Held, Ranking, Reader};
 use ptally_ledger::{Entry, Explanation, path};
 use ptally_process::How;
-use ptally_store::{Amount, At, Error, EventKind, Filter, Metric, Reason, Recording, Sample, key};
+use ptally_store::{At, Error, EventKind, Filter, Metric, Reason, Recording, Sample, key};
+use std::rc::Rc;
 use std::time::Duration;
 
 /// The parts of a ledger, what their bytes are, and the metric that has their stacks. Free pages
@@ -111,7 +112,7 @@ pub struct Profile {
     /// Whether any are estimated from page faults.
     pub is_from_faults: bool,
     /// The stacks. [`Ranking::functions`] makes a table of them.
-    pub ranking: Ranking,
+    pub ranking: Rc<Ranking>,
 }
 
 impl Profile {
@@ -182,8 +183,9 @@ impl Profile {
         source: &Source,
         recording: &Recording,
         title: &'static str,
-        ranking: Ranking,
+        ranking: impl Into<Rc<Ranking>>,
     ) -> Result<Option<Self>, Error> {
+        let ranking = ranking.into();
         let is_sampled = is_of_blocks(ranking.metric) && recording.number(key::INTERVAL)? > Some(0);
         let sites = recording.sites()?;
         let is_from_faults = ranking.metric == Metric::Resident
@@ -235,11 +237,10 @@ fn samples_at(
 /// What each stack has in use at `moment`: the resident bytes of the heaps that the ledger has
 /// measured, and the requested bytes of the others, such as a runtime's.
 pub(super) fn held(
-    reader: &mut Reader,
+    recording: &Recording,
     moment: &Moment,
     ledger: &Explanation,
-) -> Result<Option<Ranking>, Error> {
-    let recording = reader.recording;
+) -> Result<Option<Held>, Error> {
     let is_walked = is_of_walked_heap(recording, ledger)?;
     let has_others = ledger.stacks.is_empty() || ledger.resident_under("runtime") > 0;
     let others = match has_others {
@@ -249,8 +250,7 @@ pub(super) fn held(
     let others = others.iter().filter(|sample| !is_walked(sample));
     let others = others.map(|sample| (sample.site.id, sample.amount.value.max(0).unsigned_abs()));
     let measured = ledger.stacks.iter().map(|one| (one.stack, one.resident));
-    let ranking = Ranking::of_bytes(reader, Metric::Resident, measured.chain(others))?;
-    Ok(Some(ranking).filter(|ranking| ranking.total != Amount::default()))
+    Ok(Held::of(measured.chain(others)))
 }
 
 fn has_unsettled_ledger(recording: &Recording, filter: &Filter) -> Result<bool, Error> {
@@ -277,7 +277,7 @@ pub(super) fn stacks(
     reader: &mut Reader,
     moment: &Moment,
     ledger: &Explanation,
-    held: Option<&Ranking>,
+    held: Option<&Held>,
 ) -> Result<Option<Profile>, Error> {
     let (recording, row) = (reader.recording, LargeRow::of(ledger));
     if recording.number(key::ATTACHED)?.is_some() {
@@ -288,7 +288,10 @@ pub(super) fn stacks(
     }
     let profile = match row.and_then(|row| row.metric) {
         Some(Metric::Resident) => match held {
-            Some(held) => Profile::titled(source, recording, "Memory in use", held.clone())?,
+            Some(held) => {
+                let ranking = Rc::clone(held.ranking(reader)?);
+                Profile::titled(source, recording, "Memory in use", ranking)?
+            }
             None => None,
         },
         Some(Metric::Pinned) => {

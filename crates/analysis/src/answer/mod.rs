@@ -13,7 +13,7 @@ pub use verdict::of_group as verdict_of_group;
 use crate::coverage::{self, Gap};
 use crate::moment::{Moment, take_first_touches};
 use crate::owners::Rules;
-use crate::stacks::{Ranking, Reader, StackRow};
+use crate::stacks::{Held, Reader, StackRow};
 use crate::waiting::Waiting;
 use crate::{Source, ledgers, workers};
 use anyhow::Result;
@@ -21,6 +21,7 @@ use ptally_base::units::size;
 use ptally_ledger::{Explanation, Finding, FindingKind};
 use ptally_store::{At, Error, Metric};
 use rustc_hash::FxHashSet;
+use std::rc::Rc;
 use touched::Touched;
 
 /// What is asked of a recording.
@@ -123,7 +124,7 @@ impl Answer {
                 workers::add_forks(recording, &mut ledger)?;
             }
             let of_pages = take_first_touches(recording, &mut ledger)?;
-            held = large_row::held(reader, moment, &ledger)?;
+            held = large_row::held(recording, moment, &ledger)?;
             answer.large_row = LargeRow::of(&ledger);
             answer.memory = large_row::stacks(source, reader, moment, &ledger, held.as_ref())?;
             answer.notes = notes_of(&ledger);
@@ -159,7 +160,7 @@ impl Answer {
         if question.shows_all_frames {
             let reader = &mut Reader::showing(recording, true);
             for profile in answer.memory.iter_mut().chain(&mut answer.activity) {
-                profile.ranking.read_again(reader)?;
+                Rc::make_mut(&mut profile.ranking).read_again(reader)?;
             }
             if let Some(waiting) = &mut answer.waiting {
                 waiting.ranking.read_again(reader)?;
@@ -202,7 +203,7 @@ impl Answer {
         source: &Source,
         reader: &mut Reader,
         processes: &[ptally_store::Process],
-        held: Option<&Ranking>,
+        held: Option<&Held>,
     ) -> Result<()> {
         let subject = self.moment.as_ref().zip(self.ledger.as_mut());
         let large = (held, self.memory.as_ref());

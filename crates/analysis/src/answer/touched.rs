@@ -81,7 +81,7 @@ impl Touched {
             is_estimated: true,
             is_partial: false,
             is_from_faults: true,
-            ranking: self.ranking,
+            ranking: self.ranking.into(),
         }
     }
 }

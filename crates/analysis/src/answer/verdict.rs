@@ -98,7 +98,7 @@ fn change(net: &NetChange) -> String {
 /// The verdict on CPU samples or system calls, whichever `activity` has first.
 fn of_activity(activity: &[Profile]) -> Option<String> {
     let of = |metric| {
-        let mut rankings = activity.iter().map(|profile| &profile.ranking);
+        let mut rankings = activity.iter().map(|profile| &*profile.ranking);
         rankings.find(|ranking| ranking.metric == metric)
     };
     let ranking = of(Metric::Cpu).or_else(|| of(Metric::SyscallTime))?;

@@ -92,15 +92,27 @@ fn finished(
     };
     let mut unclaimed = by_callsite(|stack| stack.unclassified);
     if may_match {
-        let stacks = recording.stack_table()?;
-        let matcher = rules.matcher(&stacks, &modules);
-        let mut found = FxHashMap::<(String, &str), u64>::default();
+        let stacks = recording.stack_tree()?;
+        let mut matcher = rules.matcher(stacks, &modules);
+        let (mut by_rule, mut by_source) = (FxHashMap::default(), FxHashMap::default());
         unclaimed.retain(|&callsite, &mut bytes| {
-            let ruled = (matcher.owner_of(callsite)).map(|owner| (owner.to_owned(), BY_RULE));
-            let owner = ruled.or_else(|| origins::owner_of(&stacks, callsite));
-            let sum = owner.map(|owner| found.entry(owner).or_default());
+            let sum: Option<&mut u64> = match matcher.owner_of(callsite) {
+                Some(owner) => Some(by_rule.entry(owner).or_default()),
+                None => origins::innermost(stacks, callsite)
+                    .map(|function| by_source.entry(function).or_default()),
+            };
             sum.map(|sum| *sum = sum.saturating_add(bytes)).is_none()
         });
+        let ruled = by_rule
+            .into_iter()
+            .map(|(owner, bytes)| ((owner.to_owned(), BY_RULE), bytes));
+        let mut found: FxHashMap<_, _> = ruled.collect();
+        for (function, bytes) in by_source {
+            if let Some(owner) = origins::owner(&stacks.symbol(&function)) {
+                let sum = found.entry(owner).or_default();
+                *sum = sum.saturating_add(bytes);
+            }
+        }
         classify(&mut tree, found);
     }
     tree.settle();

@@ -2,18 +2,19 @@
 
 use ptally_base::Origin;
 use ptally_ledger::path::escape;
-use ptally_store::{CallsiteId, StackTable, Symbol};
+use ptally_store::{CallsiteId, Function, StackTree, Symbol};
 
 /// The folders that hold a folder for each package.
 const PACKAGE_FOLDERS: [&str; 3] = ["site-packages", "dist-packages", "node_modules"];
 
-/// Such as `python/package/pandas`, with its description. A stack with no source frame has none.
-pub(super) fn owner_of(stacks: &StackTable, leaf: CallsiteId) -> Option<(String, &'static str)> {
-    let mut symbols = stacks.leaf_first(leaf).flat_map(|frame| &frame.symbols);
-    symbols.find_map(owner)
+/// The innermost source frame of a stack, if it has any.
+pub(super) fn innermost(stacks: &StackTree, leaf: CallsiteId) -> Option<Function> {
+    (stacks.leaf_first(leaf))
+        .find_map(|(_, frame)| stacks.functions(frame).find(Function::is_source))
 }
 
-fn owner(symbol: &Symbol) -> Option<(String, &'static str)> {
+/// Such as `python/package/pandas`, with its description.
+pub(super) fn owner(symbol: &Symbol) -> Option<(String, &'static str)> {
     let from = symbol.provenance?;
     let parts: Vec<_> = symbol.file.as_deref().unwrap_or("").split('/').collect();
     let folder = (parts.iter()).rposition(|part| PACKAGE_FOLDERS.contains(part));

@@ -4,7 +4,7 @@ use anyhow::{Context, bail, ensure};
 use ptally_base::Diagnostic;
 use ptally_formats::saved::with_plain_spaces;
 use ptally_ledger::owners::fault_of;
-use ptally_store::{CallsiteId, Frame, Mapping, StackTable};
+use ptally_store::{CallsiteId, FrameId, Mapping, StackTree};
 use rustc_hash::FxHashMap;
 use std::cmp::Reverse;
 use std::io::Read;
@@ -140,11 +140,7 @@ impl Rules {
         self.0.is_empty()
     }
 
-    pub(super) fn matcher<'a>(
-        &'a self,
-        stacks: &'a StackTable,
-        modules: &[Mapping],
-    ) -> Matcher<'a> {
+    pub(super) fn matcher<'a>(&'a self, stacks: &StackTree, modules: &[Mapping]) -> Matcher<'a> {
         let modules: FxHashMap<_, _> = modules
             .iter()
             .map(|module| (module.id, module.file_name()))
@@ -158,20 +154,30 @@ impl Rules {
                     .map(move |(at, step)| ((rule, at), step))
             })
         };
-        let hits_of = |frame: &Frame| {
-            let module = frame.mapping.and_then(|id| modules.get(&id)).unwrap_or(&"");
-            let hits = frame.names().rev().map(|name| {
-                let fitting = steps()
-                    .filter(|(_, step)| fits(&step.function, name) && fits(&step.module, module));
-                fitting.map(|(place, _)| place).collect::<Hits>()
+        let mut known = FxHashMap::<_, Hits>::default();
+        let hits_of = |frame| {
+            let hits = stacks.functions(FrameId(frame)).map(|function| {
+                let (name, mapping) = (stacks.name(&function), function.mapping);
+                let find = || {
+                    let module = mapping.and_then(|id| modules.get(&id)).unwrap_or(&"");
+                    let fitting = steps().filter(|(_, step)| {
+                        fits(&step.function, name) && fits(&step.module, module)
+                    });
+                    fitting.map(|(place, _)| place).collect()
+                };
+                known.entry((name, mapping)).or_insert_with(find).clone()
             });
             hits.filter(|hits| !hits.is_empty()).collect()
         };
-        Matcher {
+        let mut matcher = Matcher {
             rules: &self.0,
-            stacks,
-            hits: stacks.frames.iter().map(hits_of).collect(),
+            ..Matcher::default()
+        };
+        if !self.is_empty() {
+            matcher.hits = (0..stacks.frame_count() as u32).map(hits_of).collect();
+            matcher.find_paths(stacks);
         }
+        matcher
     }
 }
 
@@ -179,23 +185,53 @@ impl Rules {
 type Hits = Vec<(usize, usize)>;
 
 /// Rules applied to the frames of one recording.
+#[derive(Default)]
 pub(super) struct Matcher<'a> {
     rules: &'a [Rule],
-    stacks: &'a StackTable,
     /// By frame: those of its functions that fit any step, innermost first.
     hits: Vec<Vec<Hits>>,
+    /// The stacks that are left of only the frames that have any: each one's leaf, and the rest of
+    /// it. The first is empty.
+    paths: Vec<(FrameId, u32)>,
+    /// By call site: its place in `paths`.
+    path_of: Vec<u32>,
+    /// By path, once it was asked for.
+    owners: FxHashMap<u32, Option<&'a str>>,
 }
 
 impl<'a> Matcher<'a> {
+    fn find_paths(&mut self, stacks: &StackTree) {
+        let mut known = FxHashMap::default();
+        self.paths.push(Default::default());
+        self.path_of.reserve_exact(stacks.callsites().len());
+        for (frame, parent) in stacks.callsites() {
+            let mut path = parent.map_or(0, |parent| self.path_of[parent.index()]);
+            if !self.hits[frame.index()].is_empty() {
+                let longer = (frame, path);
+                path = *known.entry(longer).or_insert_with(|| {
+                    self.paths.push(longer);
+                    self.paths.len() as u32 - 1
+                });
+            }
+            self.path_of.push(path);
+        }
+    }
+
     /// The owner by the rule that matches nearest to the allocation; of several, the longest and
     /// then the first.
-    pub fn owner_of(&self, callsite: CallsiteId) -> Option<&'a str> {
+    pub fn owner_of(&mut self, callsite: CallsiteId) -> Option<&'a str> {
+        let path = *self.path_of.get(callsite.index())?;
+        let known = self.owners.get(&path).copied();
+        let owner = known.unwrap_or_else(|| self.owner_of_path(path));
+        *self.owners.entry(path).or_insert(owner)
+    }
+
+    fn owner_of_path(&self, path: u32) -> Option<&'a str> {
         // By rule: how many steps have matched, and where the first did.
         let mut progress = vec![(0, 0); self.rules.len()];
-        let functions = self
-            .stacks
-            .leaf_first(callsite)
-            .flat_map(|frame| &self.hits[frame.id.index()]);
+        let at = |path: u32| (path != 0).then(|| self.paths[path as usize]);
+        let frames = std::iter::successors(at(path), |&(_, rest)| at(rest));
+        let functions = frames.flat_map(|(frame, _)| &self.hits[frame.index()]);
         for (depth, hits) in functions.enumerate() {
             // Backwards, so that one function does not stand for two steps of a rule.
             for &(rule, step) in hits.iter().rev() {

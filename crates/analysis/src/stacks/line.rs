@@ -94,25 +94,28 @@ impl Line {
             name: frame.name.clone(),
             ..Symbol::default()
         });
-        let line = |symbol: &Symbol| {
-            let (name, role) = (shortened(&symbol.name), role_of(frame, symbol, module));
-            let language = symbol.provenance.map(|from| from.language);
-            let file = (symbol.file.as_deref()).and_then(|file| file.rsplit('/').next());
-            Self {
-                place: file.zip(symbol.line).map_or(String::new(), |(file, line)| {
-                    format!("{}:{line}", clipped(&printable(file)))
-                }),
-                language,
-                role,
-                is_named: nameless.is_none() || role == Role::Kernel,
-                likeness: match (language, &nameless) {
-                    (None, None) => Likeness::of(&name),
-                    _ => Likeness::None,
-                },
-                name,
-            }
-        };
+        let line = |symbol| Self::of(frame.kind, symbol, nameless.is_none(), module);
         frame.symbols.iter().chain(&nameless).map(line).collect()
+    }
+
+    /// One function of a frame of that `kind`. Unless it `is_symbol`, it has only the frame's name.
+    pub(super) fn of(kind: FrameKind, symbol: &Symbol, is_symbol: bool, module: &str) -> Self {
+        let (name, role) = (shortened(&symbol.name), role_of(kind, symbol, module));
+        let language = symbol.provenance.map(|from| from.language);
+        let file = (symbol.file.as_deref()).and_then(|file| file.rsplit('/').next());
+        Self {
+            place: file.zip(symbol.line).map_or(String::new(), |(file, line)| {
+                format!("{}:{line}", clipped(&printable(file)))
+            }),
+            language,
+            role,
+            is_named: is_symbol || role == Role::Kernel,
+            likeness: match (language, is_symbol) {
+                (None, true) => Likeness::of(&name),
+                _ => Likeness::None,
+            },
+            name,
+        }
     }
 
     /// What the lines of one function have in common: its name and its file.
@@ -130,22 +133,24 @@ impl Line {
     }
 }
 
-fn role_of(frame: &Frame, symbol: &Symbol, module: &str) -> Role {
+fn role_of(kind: FrameKind, symbol: &Symbol, module: &str) -> Role {
     let file = symbol.file.as_deref().unwrap_or_default();
     let is_installed = |path: &str| INSTALLED.iter().any(|part| path.contains(part));
     let name = symbol.name.trim_start_matches(['<', '&']);
-    let is_standard = STANDARD_NAMESPACES.iter().any(|own| name.starts_with(own))
-        || file.starts_with("/rustc/")
-        || file.contains("/include/c++/")
-        || SYSTEM_MODULES.contains(&stem(module));
-    match (frame.kind, symbol.provenance.map(|from| from.origin)) {
+    let is_standard = || {
+        STANDARD_NAMESPACES.iter().any(|own| name.starts_with(own))
+            || file.starts_with("/rustc/")
+            || file.contains("/include/c++/")
+            || SYSTEM_MODULES.contains(&stem(module))
+    };
+    match (kind, symbol.provenance.map(|from| from.origin)) {
         (FrameKind::Kernel, _) => Role::Kernel,
         (FrameKind::Truncated, _) => Role::Truncated,
         (_, Some(Origin::Client)) => Role::Client,
         (_, Some(Origin::Package)) => Role::Library,
         (_, Some(Origin::BuiltIn)) => Role::Standard,
         _ if is_interpreter(module) => Role::Interpreter,
-        _ if is_standard => Role::Standard,
+        _ if is_standard() => Role::Standard,
         _ if symbol.line.is_none() || is_installed(file) || is_installed(module) => Role::Library,
         _ => Role::Client,
     }
@@ -157,7 +162,7 @@ pub(crate) fn is_machinery(frame: &Frame, symbol: Option<&Symbol>, module: &str)
     let symbol = symbol.unwrap_or(&nameless);
     symbol.provenance.is_none()
         && matches!(
-            role_of(frame, symbol, module),
+            role_of(frame.kind, symbol, module),
             Role::Interpreter | Role::Standard
         )
 }
@@ -178,19 +183,22 @@ pub(crate) fn is_interpreter(module: &str) -> bool {
 
 /// A name without its template arguments, which can run to pages.
 fn shortened(name: &str) -> String {
-    let (mut short, mut depth) = (String::new(), 0);
     let name = printable(name);
-    for (at, c) in name.char_indices() {
+    let Some(first) = name.find('<') else {
+        return clipped(&name);
+    };
+    let (mut short, mut depth) = (name[..first].to_owned(), 0);
+    for (at, c) in name[first..].char_indices() {
         let is_word = |c: char| c.is_alphanumeric() || c == '_';
-        let opens_arguments = match short
+        let opens_arguments = || match short
             .trim_end_matches(|c| !is_word(c))
             .ends_with("operator")
         {
-            true => name[at + c.len_utf8()..].starts_with(is_word),
+            true => name[first + at + 1..].starts_with(is_word),
             false => short.ends_with(is_word),
         };
         match c {
-            '<' if depth > 0 || opens_arguments => depth += 1,
+            '<' if depth > 0 || opens_arguments() => depth += 1,
             '>' if depth > 0 => depth -= 1,
             _ if depth == 0 => short.push(c),
             _ => {}
@@ -201,7 +209,8 @@ fn shortened(name: &str) -> String {
 
 /// The end of a long name, which tells more than its namespaces.
 fn clipped(name: &str) -> String {
-    match name.char_indices().nth_back(LONGEST_NAME - 1) {
+    let cut = || name.char_indices().nth_back(LONGEST_NAME - 1);
+    match (name.len() > LONGEST_NAME).then(cut).flatten() {
         Some((cut @ 1.., _)) => format!("…{}", &name[cut..]),
         _ => name.to_owned(),
     }

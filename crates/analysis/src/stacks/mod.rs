@@ -14,6 +14,7 @@ mod wrappers;
 pub use blame::{Blamed, blame};
 pub use line::Line;
 pub(crate) use line::{is_interpreter, is_machinery};
+pub(crate) use ranking::Held;
 pub use ranking::{FunctionRow, Ranking, StackRow};
 pub use reader::Reader;
 pub use stack::Stack;

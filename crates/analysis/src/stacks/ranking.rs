@@ -4,6 +4,7 @@ use super::{Line, Reader, Stack};
 use ptally_ledger::SiteId;
 use ptally_store::{Amount, CallsiteId, Error, Filter, Metric, WaitReason};
 use rustc_hash::{FxHashMap, FxHashSet};
+use std::cell::OnceCell;
 use std::cmp::Reverse;
 use std::collections::hash_map::Entry;
 use std::rc::Rc;
@@ -44,8 +45,12 @@ pub struct Ranking {
 impl Ranking {
     /// Fails with [`Error::Absent`] if the recording does not hold `metric`.
     pub fn of(reader: &mut Reader, metric: Metric, filter: &Filter) -> Result<Self, Error> {
-        let samples = reader.recording.profile(metric, filter)?.into_iter();
-        Self::of_sites(reader, metric, samples.map(|one| (one.site.id, one.amount)))
+        let figures = reader.recording.figures(metric, filter)?;
+        Self::of_sites(
+            reader,
+            metric,
+            figures.map(|(site, amount)| (site.id, amount)),
+        )
     }
 
     /// Ranks the stacks of some sites by their bytes.
@@ -79,7 +84,7 @@ impl Ranking {
                 rows.push(StackRow {
                     stack: reader.stack(site.callsite, metric)?,
                     amount: Amount::default(),
-                    sites: Vec::new(),
+                    sites: Vec::with_capacity(1),
                 });
             }
             rows[at].amount += amount;
@@ -89,7 +94,8 @@ impl Ranking {
     }
 
     pub(crate) fn of_rows(metric: Metric, mut rows: Vec<StackRow>) -> Self {
-        rows.sort_by_key(|row| Reverse(row.amount.value));
+        // This moves each row once.
+        rows.sort_by_cached_key(|row| Reverse(row.amount.value));
         Self {
             metric,
             total: rows.iter().map(|row| row.amount).sum(),
@@ -195,5 +201,33 @@ impl Ranking {
         }
         functions.sort_by_key(|function| Reverse(function.own.value));
         functions
+    }
+}
+
+/// The resident bytes of some sites, whose stacks are read only if they are asked for.
+pub(crate) struct Held {
+    sites: Vec<(SiteId, u64)>,
+    ranking: OnceCell<Rc<Ranking>>,
+}
+
+impl Held {
+    /// `None` if none of `sites` has any.
+    pub fn of(sites: impl Iterator<Item = (SiteId, u64)>) -> Option<Self> {
+        let sites: Vec<_> = sites.filter(|site| site.1.cast_signed() > 0).collect();
+        let ranking = OnceCell::new();
+        (!sites.is_empty()).then_some(Self { sites, ranking })
+    }
+
+    pub fn total(&self) -> u64 {
+        (self.sites.iter().map(|site| site.1)).fold(0, u64::saturating_add)
+    }
+
+    /// `reader` must be the same each time.
+    pub fn ranking(&self, reader: &mut Reader) -> Result<&Rc<Ranking>, Error> {
+        if let Some(ranking) = self.ranking.get() {
+            return Ok(ranking);
+        }
+        let ranking = Ranking::of_bytes(reader, Metric::Resident, self.sites.iter().copied())?;
+        Ok(self.ranking.get_or_init(|| ranking.into()))
     }
 }

@@ -4,10 +4,10 @@ use super::line::Line;
 use super::stack::Stack;
 use super::wrappers::Wrappers;
 use ptally_store::{
-    Callsite, CallsiteId, Error, EventKind, Filter, Frame, FrameId, MappingId, Metric, Recording,
+    CallsiteId, Error, EventKind, Filter, FrameId, Function, MappingId, Metric, Recording,
+    StackTree,
 };
 use rustc_hash::{FxHashMap, FxHashSet};
-use std::collections::VecDeque;
 use std::ops::Range;
 use std::rc::Rc;
 
@@ -20,19 +20,49 @@ pub struct Reader<'a> {
     pub recording: &'a Recording,
     shows_all: bool,
     pub(crate) is_for_few: bool,
-    /// These three are read at the first stack.
-    callsites: Vec<Callsite>,
-    modules: FxHashMap<MappingId, String>,
+    /// These two are read at the first stack.
+    modules: Option<FxHashMap<MappingId, String>>,
     wrappers: Option<Wrappers>,
-    /// Where each frame's lines are in `frame_lines`.
-    frames: FxHashMap<FrameId, Range<usize>>,
+    /// Where each frame's lines are in `frame_lines`. It is empty until they are asked for.
+    frames: Vec<Range<usize>>,
     frame_lines: Vec<Rc<Line>>,
-    /// The last stack, most of which the next one tends to share: its call sites from the root,
-    /// each with its number of lines, and those lines from the leaf.
-    last_path: Vec<(CallsiteId, usize)>,
-    last_lines: VecDeque<Rc<Line>>,
+    functions: FxHashMap<Function, Rc<Line>>,
+    last: LastStack,
     /// Equal lines are one allocation, so they compare by address.
     lines: FxHashSet<Rc<Line>>,
+}
+
+/// The stack that was read last, most of which the next one tends to share.
+#[derive(Default)]
+struct LastStack {
+    /// Its call sites from the root, each with the number of lines up to and with its own.
+    path: Vec<(CallsiteId, usize)>,
+    /// It ends with those lines, leaf first.
+    room: Vec<Rc<Line>>,
+    /// The call sites of the next stack that it lacks.
+    new: Vec<(CallsiteId, FrameId)>,
+}
+
+impl LastStack {
+    fn length(&self) -> usize {
+        self.path.last().map_or(0, |&(_, length)| length)
+    }
+
+    fn lines(&self) -> &[Rc<Line>] {
+        &self.room[self.room.len() - self.length()..]
+    }
+
+    /// Adds a callee. It has at least one line.
+    fn push(&mut self, callsite: CallsiteId, lines: &[Rc<Line>]) {
+        let length = self.length() + lines.len();
+        if length > self.room.len() {
+            let filling = std::iter::repeat_n(Rc::clone(&lines[0]), length);
+            self.room.splice(..0, filling);
+        }
+        let start = self.room.len() - length;
+        self.room[start..start + lines.len()].clone_from_slice(lines);
+        self.path.push((callsite, length));
+    }
 }
 
 impl<'a> Reader<'a> {
@@ -42,13 +72,12 @@ impl<'a> Reader<'a> {
             recording,
             shows_all: false,
             is_for_few: false,
-            callsites: Vec::new(),
-            modules: FxHashMap::default(),
+            modules: None,
             wrappers: None,
-            frames: FxHashMap::default(),
+            frames: Vec::new(),
             frame_lines: Vec::new(),
-            last_path: Vec::new(),
-            last_lines: VecDeque::new(),
+            functions: FxHashMap::default(),
+            last: LastStack::default(),
             lines: FxHashSet::default(),
         }
     }
@@ -73,19 +102,24 @@ impl<'a> Reader<'a> {
 
     /// The stack that ends at `leaf`, as it is shown for `metric`.
     pub fn stack(&mut self, leaf: CallsiteId, metric: Metric) -> Result<Stack, Error> {
-        self.prepare()?;
+        if self.modules.is_none() {
+            let modules = self.recording.mappings()?.into_iter();
+            self.modules = Some(modules.map(|module| (module.id, module.name)).collect());
+        }
         let is_of_heap = metric.event() == EventKind::Heap;
         if is_of_heap && !self.shows_all && self.wrappers.is_none() {
             self.wrappers = Some(self.learn_wrappers()?);
         }
-        if self.is_for_few {
+        let alone: Vec<_>;
+        let lines = if self.is_for_few && !self.recording.has_read_stacks() {
             let frames = self.recording.stack(leaf)?;
-            let lines = frames.iter().flat_map(|frame| self.lines_in(frame));
-            self.last_lines = lines.map(Rc::new).collect();
+            let lines = (frames.iter()).flat_map(|it| Line::all_of(it, self.module(it.mapping)));
+            alone = lines.map(Rc::new).collect();
+            &alone
         } else {
-            self.move_to(leaf)?;
-        }
-        let lines = self.last_lines.make_contiguous();
+            self.move_to(self.recording.stack_tree()?, leaf);
+            self.last.lines()
+        };
         Ok(match self.shows_all {
             true => Stack::whole(lines.to_vec()),
             false => Stack::arranged(lines, self.wrappers.as_ref().filter(|_| is_of_heap)),
@@ -93,89 +127,82 @@ impl<'a> Reader<'a> {
     }
 
     fn learn_wrappers(&mut self) -> Result<Wrappers, Error> {
-        let mut wrappers = Wrappers::default();
-        let stacks = match (self.recording).by_stack(Metric::Allocated, &Filter::default()) {
+        let (recording, all) = (self.recording, Filter::default());
+        let stacks = match recording.largest_stacks(Metric::Allocated, &all, STACKS_LEARNT_FROM) {
             Err(Error::Absent(_)) => Vec::new(),
             stacks => stacks?,
         };
-        for (leaf, amount) in stacks.into_iter().take(STACKS_LEARNT_FROM) {
-            let size = amount.value / amount.count.max(1);
-            let (mut lines, mut next) = (Vec::new(), Some(leaf));
-            for _ in 0..Wrappers::DEPTH {
-                let Some(callsite) = self.callsite(next) else {
-                    break;
-                };
-                let own = self.lines_of(callsite.frame)?;
+        let (tree, mut wrappers, mut lines) =
+            (recording.stack_tree()?, Wrappers::default(), vec![]);
+        for (leaf, amount) in stacks {
+            lines.clear();
+            for (_, frame) in tree.leaf_first(leaf).take(Wrappers::DEPTH) {
+                let own = self.lines_of(tree, frame);
                 lines.extend_from_slice(&self.frame_lines[own]);
-                next = callsite.parent;
+                if Wrappers::are_enough(&lines) {
+                    break;
+                }
             }
-            wrappers.learn(&lines, size.unsigned_abs());
+            wrappers.learn(&lines, (amount.value / amount.count.max(1)).unsigned_abs());
         }
         Ok(wrappers)
     }
 
-    fn prepare(&mut self) -> Result<(), Error> {
-        if self.modules.is_empty() && self.callsites.is_empty() {
-            let modules = self.recording.mappings()?.into_iter();
-            self.modules = modules.map(|module| (module.id, module.name)).collect();
-        }
-        if self.callsites.is_empty() && !self.is_for_few {
-            self.callsites = self.recording.callsites()?;
-        }
-        Ok(())
-    }
-
-    fn callsite(&self, id: Option<CallsiteId>) -> Option<Callsite> {
-        self.callsites.get(id?.index()).copied()
-    }
-
     /// Makes the stack that ends at `leaf` the last one.
-    fn move_to(&mut self, leaf: CallsiteId) -> Result<(), Error> {
-        let (mut new, mut next) = (Vec::new(), self.callsite(Some(leaf)));
-        loop {
+    fn move_to(&mut self, tree: &StackTree, leaf: CallsiteId) {
+        let LastStack { path, new, .. } = &mut self.last;
+        let is_joined = tree.leaf_first(leaf).any(|(callsite, frame)| {
             // A caller's id is below its callee's.
-            let is_left = |last: &mut (CallsiteId, usize)| next.is_none_or(|next| last.0 > next.id);
-            while let Some((_, count)) = self.last_path.pop_if(is_left) {
-                (0..count).for_each(|_| drop(self.last_lines.pop_front()));
-            }
-            let shared = self.last_path.last().map(|last| last.0);
-            let Some(callsite) = next.filter(|next| Some(next.id) != shared) else {
-                break;
-            };
-            new.push(callsite);
-            next = self.callsite(callsite.parent);
+            while path.pop_if(|last| last.0 > callsite).is_some() {}
+            let is_shared = path.last().is_some_and(|last| last.0 == callsite);
+            new.extend((!is_shared).then_some((callsite, frame)));
+            is_shared
+        });
+        if !is_joined {
+            path.clear();
         }
-        for callsite in new.into_iter().rev() {
-            let own = self.lines_of(callsite.frame)?;
-            self.last_path.push((callsite.id, own.len()));
-            for line in self.frame_lines[own].iter().rev() {
-                self.last_lines.push_front(Rc::clone(line));
-            }
+        while let Some((callsite, frame)) = self.last.new.pop() {
+            let own = self.lines_of(tree, frame);
+            self.last.push(callsite, &self.frame_lines[own]);
         }
-        Ok(())
     }
 
     /// Where the lines of `frame` are in `frame_lines`.
-    fn lines_of(&mut self, frame: FrameId) -> Result<Range<usize>, Error> {
-        if let Some(known) = self.frames.get(&frame) {
-            return Ok(known.clone());
+    #[inline]
+    fn lines_of(&mut self, tree: &StackTree, frame: FrameId) -> Range<usize> {
+        match self.frames.get(frame.index()) {
+            Some(known) if !known.is_empty() => known.clone(),
+            _ => self.add_frame(tree, frame),
         }
-        let start = self.frame_lines.len();
-        for line in self.lines_in(&self.recording.frame(frame)?) {
-            let line = self.lines.get(&line).cloned().unwrap_or_else(|| {
-                let line = Rc::new(line);
-                self.lines.insert(Rc::clone(&line));
-                line
-            });
-            self.frame_lines.push(line);
-        }
-        let own = start..self.frame_lines.len();
-        self.frames.insert(frame, own.clone());
-        Ok(own)
     }
 
-    fn lines_in(&self, frame: &Frame) -> Vec<Line> {
-        let module = frame.mapping.and_then(|id| self.modules.get(&id));
-        Line::all_of(frame, module.map_or("", String::as_str))
+    fn add_frame(&mut self, tree: &StackTree, frame: FrameId) -> Range<usize> {
+        let start = self.frame_lines.len();
+        for function in tree.functions(frame) {
+            let known = self.functions.get(&function).cloned();
+            let line = known.unwrap_or_else(|| self.add_function(tree, function));
+            self.frame_lines.push(line);
+        }
+        self.frames.resize(tree.frame_count(), 0..0);
+        self.frames[frame.index()] = start..self.frame_lines.len();
+        start..self.frame_lines.len()
+    }
+
+    fn add_function(&mut self, tree: &StackTree, function: Function) -> Rc<Line> {
+        let (symbol, module) = (tree.symbol(&function), self.module(function.mapping));
+        let line = Line::of(function.kind, &symbol, function.is_symbol, module);
+        let line = self.lines.get(&line).cloned().unwrap_or_else(|| {
+            let line = Rc::new(line);
+            self.lines.insert(Rc::clone(&line));
+            line
+        });
+        self.functions.insert(function, Rc::clone(&line));
+        line
+    }
+
+    /// The path of a frame's file.
+    fn module(&self, mapping: Option<MappingId>) -> &str {
+        let found = mapping.and_then(|id| self.modules.as_ref()?.get(&id));
+        found.map_or("", String::as_str)
     }
 }

@@ -157,7 +157,8 @@ impl Stack {
             Role::Library => line.language.is_some() || !has_source,
             Role::Interpreter => !has_source,
         };
-        let mut shown = vec![Rc::clone(&lines[0])];
+        let mut shown = Vec::with_capacity(if has_source { 4 } else { lines.len() });
+        shown.push(Rc::clone(&lines[0]));
         for line in lines[1..].iter().filter(|line| is_shown(line)) {
             let last = &shown[shown.len() - 1];
             // Recursion, and a run of bare addresses, say nothing that their first line does not.

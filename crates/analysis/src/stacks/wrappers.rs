@@ -28,6 +28,12 @@ pub(super) enum Likeness {
 
 impl Likeness {
     pub fn of(name: &str) -> Self {
+        // Few names have a part of any of the words.
+        const PARTS: [&str; 4] = ["alloc", "memalign", "dup", "operator new"];
+        let lower = name.to_ascii_lowercase();
+        if !PARTS.iter().any(|part| lower.contains(part)) {
+            return Self::None;
+        }
         let words = words(name.rsplit("::").next().unwrap_or(name));
         let is_allocators = |word: &String| ALLOCATOR_WORDS.iter().any(|end| word.ends_with(end));
         let allocates = |word: &String| word.ends_with("alloc") || word == "allocate";
@@ -81,6 +87,11 @@ impl Wrappers {
     /// How many lines from the leaf [`Self::learn`] needs.
     pub const DEPTH: usize = 12;
 
+    /// Whether it needs no more than these.
+    pub fn are_enough(lines: &[Rc<Line>]) -> bool {
+        (lines.iter().rev().skip(1)).any(|line| !may_be_inside(line))
+    }
+
     /// Takes note of a stack, leaf first, whose blocks have `size` bytes on average.
     pub fn learn(&mut self, lines: &[Rc<Line>], size: u64) {
         for pair in lines.windows(2) {
@@ -120,6 +131,13 @@ impl Wrappers {
 #[cfg(test)]
 mod tests {
     use super::Likeness;
+
+    #[test]
+    fn each_word_of_an_allocator_is_known() {
+        for word in super::ALLOCATOR_WORDS {
+            assert_eq!(Likeness::of(&word.to_uppercase()), Likeness::Certain);
+        }
+    }
 
     #[test]
     fn a_name_tells_by_its_words() {

@@ -16,9 +16,9 @@ pub fn write(out: &mut dyn Write, source: &Source, is_short: bool) -> Result<()>
         process: source.process.clone(),
         at: At::End,
     };
-    let total = |metric| match recording.profile(metric, &filter) {
+    let total = |metric| match recording.total(metric, &filter) {
         Err(Error::Absent(_)) => Ok(None),
-        samples => samples.map(|all| Some(all.iter().map(|one| one.amount).sum::<Amount>())),
+        total => total.map(Some),
     };
     write_headline(out, recording, &processes)?;
     // Where the hooks missed much, their figures are not called the heap's.
