@@ -1,6 +1,6 @@
 /* A job that grows in one direction at a time: each unit of work costs the same whatever the size.
  *
- * usage: scaled THREADS STACKS MAPPINGS HEAP_MIB ROUNDS
+ * usage: scaled THREADS STACKS MAPPINGS HEAP_MIB ROUNDS HEAP_BLOCK_BYTES
  * Every thread makes ROUNDS passes over STACKS distinct call stacks, and on each replaces some
  * blocks. Before that, the main thread makes the mappings and fills the heap. */
 #include <pthread.h>
@@ -10,6 +10,7 @@
 #include <sys/mman.h>
 
 enum { DIGITS = 16, BLOCKS_PER_VISIT = 50, HELD = 256, MOST_THREADS = 256, PAGE = 4096 };
+enum { HEADER = 8 };
 
 static long stacks, rounds;
 
@@ -48,7 +49,7 @@ static void *run(void *unused) {
 int main(int argc, char **argv) {
     static void *volatile kept;
     pthread_t threads[MOST_THREADS];
-    int count = argc == 6 ? atoi(argv[1]) : 0;
+    int count = argc == 7 ? atoi(argv[1]) : 0;
     if (count < 1 || count > MOST_THREADS)
         return 2;
     stacks = atol(argv[2]), rounds = atol(argv[5]);
@@ -60,8 +61,8 @@ int main(int argc, char **argv) {
             return 1;
         *page = 1;
     }
-    for (long left = atol(argv[4]) << 20; left > 0; left -= 256)
-        kept = memset(malloc(248), 1, 248);
+    for (long left = atol(argv[4]) << 20, size = atol(argv[6]); left > 0; left -= size + HEADER)
+        kept = memset(malloc(size), 1, size);
     for (int i = 0; i < count; i++)
         pthread_create(&threads[i], NULL, run, NULL);
     for (int i = 0; i < count; i++)

@@ -17,8 +17,10 @@ pub fn run(bench: &Bench) -> Result<()> {
          length, and with it the polls and ledgers, so ptally's threads are also measured in a run \
          by itself.\n"
     );
-    println!("| Workload | The program | All | ptally's threads, by itself | Added memory |");
-    println!("|---|--:|--:|--:|--:|");
+    println!(
+        "| Workload | The program | All | All, with the summary | ptally's threads, by itself | Added memory |"
+    );
+    println!("|---|--:|--:|--:|--:|--:|");
     for (name, workload) in workloads::all(bench)? {
         if !bench.wants(name) || name == "churn-2-threads" {
             continue;
@@ -27,13 +29,14 @@ pub fn run(bench: &Bench) -> Result<()> {
         let workload = [words("env PYTHONMALLOC=pymalloc"), workload].concat();
         if name == "churn" {
             let (own, all) = measure::slowdown(bench, bench.command(&["env"]), &workload)?;
-            println!("| control | {own:.3}x | {all:.3}x | | |");
+            println!("| control | {own:.3}x | {all:.3}x | | | |");
         }
         let (own, all) = measure::slowdown(bench, ptally(), &workload)?;
+        let (_, told) = measure::slowdown(bench, bench.record("", "cost.ptally"), &workload)?;
         let share = measure::wrappers_share(bench, ptally(), &workload)? * 100.0;
         let memory = measure::tree_memory(ptally().args(&workload))?
             - measure::tree_memory(&mut bench.command(&workload))?;
-        println!("| {name} | {own:.3}x | {all:.3}x | {share:.1}% | {memory:.0} MiB |");
+        println!("| {name} | {own:.3}x | {all:.3}x | {told:.3}x | {share:.1}% | {memory:.0} MiB |");
     }
     short_processes(bench)
 }
@@ -42,8 +45,10 @@ fn short_processes(bench: &Bench) -> Result<()> {
     let mut compile = bench.command(&words("cc -O2 -shared -fPIC -fno-plt -o empty.so"));
     succeed(compile.arg(project_file("xtask/workloads/empty_hooks.c")))?;
     println!("\nAll CPU time for 1,000 runs of `true`.\n");
-    println!("| Script | Control | Empty hooks | `-e cpu --hz 99` | `-e heap` | Default |");
-    println!("|---|--:|--:|--:|--:|--:|");
+    println!(
+        "| Script | Control | Empty hooks | `-e cpu --hz 99` | `-e heap` | Default | With the summary |"
+    );
+    println!("|---|--:|--:|--:|--:|--:|--:|");
     for (name, shell) in SHELLS.into_iter().filter(|row| bench.wants(row.0)) {
         let script = [shell, "-c", SCRIPT];
         let cell = |mut wrapper: Command| {
@@ -57,6 +62,7 @@ fn short_processes(bench: &Bench) -> Result<()> {
             cell(bench.record("-q -e cpu --hz 99", "cost.ptally"))?,
             cell(bench.record("-q -e heap", "cost.ptally"))?,
             cell(bench.record(DEFAULT, "cost.ptally"))?,
+            cell(bench.record("", "cost.ptally"))?,
         ];
         println!("| {name} | {} |", cells.join(" | "));
     }

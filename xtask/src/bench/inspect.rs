@@ -61,7 +61,9 @@ pub fn run(bench: &Bench) -> Result<()> {
         let target = Waiting::start(bench, words)?;
         let pid = target.child.id().to_string();
         let commands = [["pmap", "-X", &pid], [&ptally, "map", &pid]];
-        let costs = measure::best_of(bench.runs, 2, |index| bench.command(&commands[index]))?;
+        // A run of milliseconds needs many tries to miss all noise.
+        let runs = bench.runs * if *name == "map-60000" { 1 } else { 10 };
+        let costs = measure::best_of(runs, 2, |index| bench.command(&commands[index]))?;
         let [theirs, ours] = [0, 1].map(|index| costs[index].wall * 1e3);
         println!(
             "| {name} | {theirs:.1} ms | {ours:.1} ms | {:.2} |",

@@ -1,5 +1,6 @@
 //! Benchmarks. Each prints a Markdown table of ratios that were measured in this one run.
 
+mod attach;
 mod cost;
 mod cpu;
 mod day;
@@ -24,6 +25,7 @@ use anyhow::{Context, Result, bail, ensure};
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::time::Instant;
 
 type Benchmark = fn(&Bench) -> Result<()>;
 
@@ -34,6 +36,7 @@ const BENCHMARKS: &[(&str, Benchmark)] = &[
     ("python", python::run), // A Python job with its lines, beside memray, tracemalloc and py-spy.
     ("redis", redis::run), // A server's latency under the default recording.
     ("java", java::run), // Recording a JVM.
+    ("attach", attach::run), // A malloc and a free, launched and attached.
     ("scale", scale::run), // The cost at ten times the job.
     ("day", day::run),   // A simulated day's recording.
     ("inspect", inspect::run), // `map` and `explain`, beside pmap.
@@ -79,19 +82,31 @@ pub fn run(arguments: &[String]) -> Result<()> {
             _ => bail!("{}", usage()),
         }
     }
+    let (built, folder) = (ptally.map_or_else(build_release, Ok)?, tempfile::tempdir()?);
+    // As it is installed. What a linker has just written lies in the page cache in smaller pieces
+    // than any other file, which adds a fifth to the time that it takes to start.
+    let ptally = folder.path().join("ptally");
+    std::fs::copy(built, &ptally)?;
     let bench = Bench {
-        ptally: ptally.map_or_else(build_release, Ok)?,
+        ptally,
         runs,
         only,
-        folder: tempfile::tempdir()?,
+        folder,
     };
+    let mut failed = Vec::new();
     for (name, benchmark) in BENCHMARKS
         .iter()
         .filter(|(name, _)| names.is_empty() || names.contains(name))
     {
         println!("\n## {name}\n");
-        benchmark(&bench)?;
+        let started = Instant::now();
+        if let Err(error) = benchmark(&bench) {
+            eprintln!("error: {error:#}");
+            failed.push(*name);
+        }
+        eprintln!("`{name}` took {} s", started.elapsed().as_secs());
     }
+    ensure!(failed.is_empty(), "these failed: {}", failed.join(", "));
     Ok(())
 }
 
@@ -147,7 +162,7 @@ impl Bench {
     /// `ptally record` with `flags`, into `file`. The command to record is still to be added.
     pub fn record(&self, flags: &str, file: &str) -> Command {
         let mut command = self.command(&[&self.ptally]);
-        command.arg("record").args(flags.split(' '));
+        command.arg("record").args(flags.split_whitespace());
         command.args(["--force", "-o", file, "--"]);
         command
     }

@@ -8,7 +8,8 @@ use std::process::{Command, Stdio};
 
 const RECORD: &str = "-q -e wall";
 const PERF_RECORD: &str = "perf record -q -e dummy:u --switch-events -o perf.data --";
-const SECONDS: [u32; 2] = [1, 4];
+/// What the longer run costs more is the steady cost, and the rest is that to begin and end.
+const SECONDS: [u32; 2] = [2, 12];
 
 pub fn run(bench: &Bench) -> Result<()> {
     bench.compile("pool.c")?;
