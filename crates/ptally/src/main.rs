@@ -89,12 +89,24 @@ fn wraps_command() -> bool {
     name.is_some_and(|name| name == "record" || name == "trace")
 }
 
+/// The command line with what each command is for, which otherwise comes only with its flags.
+fn described_cli() -> clap::Command {
+    let mut built = Cli::command();
+    built.build();
+    Cli::command().mut_subcommands(|command| {
+        let whole = built.find_subcommand(command.get_name());
+        match whole.and_then(clap::Command::get_about) {
+            Some(about) => command.about(about.clone()),
+            None => command,
+        }
+    })
+}
+
 /// Reads the command line, or exits with help or a usage error.
 fn parse() -> Cli {
     let (mut cli, first) = (Cli::command(), std::env::args_os().nth(1));
     if first.is_none_or(|name| cli.find_subcommand(name).is_none()) {
-        // Help and errors tell of every command.
-        cli.build();
+        cli = described_cli();
     }
     let matches = cli.try_get_matches_from_mut(std::env::args_os());
     let parsed = matches.and_then(|mut matches| Cli::from_arg_matches_mut(&mut matches));
@@ -143,7 +155,7 @@ fn main() -> ExitCode {
         Command::Try(args) => args.run(),
         Command::Doctor(args) => args.run(),
         Command::Tools(command) => command.run(),
-        Command::Manual(command) => command.run(Cli::command()),
+        Command::Manual(command) => command.run(described_cli()),
     });
     outcome.unwrap_or_else(|error| failure::report(&error, 1))
 }

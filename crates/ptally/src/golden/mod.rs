@@ -169,3 +169,10 @@ fn every_command_has_the_same_error_for_a_bad_file() {
     }
     expect_file!["expected/errors.txt"].assert_eq(&errors);
 }
+
+#[test]
+fn the_help_tells_what_each_command_is_for() {
+    for command in crate::described_cli().get_subcommands() {
+        assert!(command.get_about().is_some(), "{}", command.get_name());
+    }
+}
