@@ -14,10 +14,10 @@ CREATE VIEW site AS
     least_callsite + {callsite_id i} AS callsite_id
   FROM packed_site CROSS JOIN packed_place ON i < length(gaps) LIMIT -1 OFFSET 0;
 
+-- Only `ptally sql` fills in the four that are NULL.
 CREATE VIEW heap_change AS
   SELECT ts, first + i + {gaps i} AS site_id, {allocated i} AS allocated, {allocated_count i} AS allocated_count,
     {freed i} AS freed, {freed_count i} AS freed_count, {ended i} AS ended, {ended_count i} AS ended_count,
-    -- Only `ptally sql` fills in these four.
     NULL AS samples, NULL AS allocated_variance, NULL AS freed_variance, NULL AS ended_variance,
     packed_heap_change.rowid * 256 + i AS rowid
   FROM packed_heap_change CROSS JOIN packed_place ON i < length(gaps) LIMIT -1 OFFSET 0;

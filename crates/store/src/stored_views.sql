@@ -1,16 +1,11 @@
 -- What a recording holds in place of some of views.sql, with the same rows. Other clients cannot
--- look a row of a packed view up, so these read the packed tables, and only the columns that they need.
+-- look a row of a packed view up, so these find stacks in the packed table, and unpack the others once.
 
 CREATE VIEW heap_profile_allocation AS
   SELECT 2 * c.rowid + i AS id, ts, upid, heap_name, callsite_id,
     CASE WHEN i THEN -freed_count - ended_count ELSE allocated_count END AS count,
     CASE WHEN i THEN -freed - ended ELSE allocated END AS size, utid, owner
   FROM heap_change c JOIN site s ON s.id = site_id CROSS JOIN packed_place ON i < 2 WHERE size OR count;
-
-CREATE VIEW heap_timeline AS
-  SELECT ts, ts - min(ts) OVER () AS time, sum(size) OVER (ORDER BY ts) AS size
-  FROM (SELECT ts, sum({allocated i} - {freed i} - {ended i}) AS size
-    FROM packed_heap_change CROSS JOIN packed_place ON i < length(gaps) GROUP BY ts);
 
 CREATE VIEW stack AS
   SELECT callsite_id, FUNCTION_AND_STACK FROM (SELECT first + i AS callsite_id

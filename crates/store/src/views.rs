@@ -34,7 +34,9 @@ pub(crate) fn stored() -> String {
         views.extend((views.iter().all(|(name, _)| *name != view.0)).then_some(view));
     }
     let row = |(name, rest): &(&str, String)| {
-        let rest = rest.replace('\'', "''");
+        // They are a quarter of a short recording. None may have a comment inside.
+        let words: Vec<_> = rest.split_ascii_whitespace().collect();
+        let rest = words.join(" ").replace(", ", ",").replace('\'', "''");
         format!("('view', '{name}', '{name}', 0, 'CREATE VIEW {rest}')")
     };
     let rows: Vec<_> = views.iter().map(row).collect();
