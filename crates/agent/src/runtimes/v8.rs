@@ -9,8 +9,8 @@ use crate::unwind::rule::{Base, Rule};
 use core::sync::atomic::Ordering::Relaxed;
 use core::sync::atomic::{AtomicPtr, AtomicUsize};
 use ptally_frames::v8::{
-    Caches, Frame, Heap, Interrupted, Layout, MAJOR_VERSION, Running, Site, Stub, Table, hash,
-    push_all,
+    Caches, Call, Frame, Heap, Interrupted, Layout, MAJOR_VERSION, Running, Site, Stub, Table,
+    hash, push_all,
 };
 use ptally_frames::{Memory, Names};
 use ptally_wire::{Language, Limitation, Source};
@@ -119,18 +119,22 @@ fn add_calls(
     index: usize,
     found: &mut Found,
 ) {
-    let mut calls = None;
+    let (mut calls, mut place) = (None, running.key);
     let known = match running.may_inline() {
         true => state.depths.get(running.key),
         false => Some(1),
     };
     let depth = known.unwrap_or_else(|| {
-        let depth = calls.insert(heap.calls(running)).as_slice().len() as u64;
-        state.depths.set(running.key, depth);
-        depth
+        let found = calls.insert(heap.calls(running)).as_slice();
+        // A place that cannot be told now may be told the next time, or in code that takes its room.
+        match found.iter().all(Call::is_placed) {
+            true => state.depths.set(running.key, found.len() as u64),
+            false => place = !place,
+        }
+        found.len() as u64
     });
     for level in 0..depth {
-        let key = hash(&[running.key, level]);
+        let key = hash(&[place, level]);
         found.add(Some(index), key, |Names { function, file }| {
             let calls = calls.get_or_insert_with(|| heap.calls(running));
             let told = heap.describe(*calls.as_slice().get(level as usize)?, function, file)?;

@@ -29,6 +29,13 @@ pub struct Call {
     pub(super) position: Option<u32>,
 }
 
+impl Call {
+    /// Whether its place in the function is known.
+    pub fn is_placed(&self) -> bool {
+        self.position.is_some()
+    }
+}
+
 /// What [`Heap::describe`] finds beside names.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Description {
