@@ -65,8 +65,9 @@ impl Cause {
     }
 
     /// Puts it in the terms of a ledger: all that its stacks have `held`, as far as that is resident.
-    /// A leak whose pages are untouched stays as it was requested.
-    fn measure(&mut self, held: &Ranking, histories: &BTreeMap<SiteId, History>) {
+    /// A leak whose pages are untouched stays as it was requested. The ledger is `later` by some
+    /// nanoseconds than the last span's end.
+    fn measure(&mut self, held: &Ranking, later: u64, histories: &BTreeMap<SiteId, History>) {
         // One stack may have several sites in turn, as when its code is compiled again.
         let rows = &self.blamed.stacks.rows;
         let own: FxHashSet<_> = rows.iter().map(|row| &row.stack.lines).collect();
@@ -77,13 +78,20 @@ impl Cause {
             .filter(|row| firsts.contains(&first(row)) && own.contains(&row.stack.lines));
         let held: Vec<_> = held.flat_map(|row| row.sites.iter().copied()).collect();
         let resident = held.iter().map(|site| site.1).fold(0, u64::saturating_add);
-        let requested = self
-            .sites
-            .iter()
-            .map(|(site, _)| histories[site].at_end as f64);
+        let sum = |of: fn(&History) -> i64| -> f64 {
+            let each = self.sites.iter().map(|(site, _)| of(&histories[site]));
+            each.map(|bytes| bytes as f64).sum()
+        };
+        let at_last_mark = sum(|its| {
+            its.gains
+                .into_iter()
+                .fold(its.at_first_mark, i64::saturating_add)
+        });
+        let requested =
+            (at_last_mark + self.rate as f64 * later as f64 / 1e9).min(sum(|its| its.at_end));
         let of_growing: FxHashSet<_> = self.sites.iter().map(|site| site.0).collect();
         let of_growing = held.iter().filter(|(site, _)| of_growing.contains(site));
-        let share = of_growing.map(|site| site.1 as f64).sum::<f64>() / requested.sum::<f64>();
+        let share = of_growing.map(|site| site.1 as f64).sum::<f64>() / requested;
         if resident >= LEAST_BYTES {
             (self.sites, self.rate) = (held, (self.rate as f64 * share.min(1.0)) as u64);
         }
@@ -143,8 +151,8 @@ impl Search<'_> {
                         blamed,
                         rate,
                     };
-                    if let Some((.., held)) = held {
-                        cause.measure(held.ranking(reader)?, &sites);
+                    if let Some(((_, ts, held), last)) = held.zip(window.marks.last()) {
+                        cause.measure(held.ranking(reader)?, ts - last, &sites);
                     }
                     // What takes the place of blocks from before attaching only seems to grow.
                     let is_turnover = metric == Metric::Live
@@ -323,13 +331,21 @@ fn growing(
         }
         steady_gain(&sums)
     };
-    let mut steady = Vec::new();
+    // Code that is compiled again goes on at another site, which reads the same.
+    let mut alike = FxHashMap::<_, Vec<StackRow>>::default();
+    for row in Ranking::of_bytes(reader, metric, lasting)?.rows {
+        if !row.stack.is_import() {
+            alike.entry(row.stack.lines.clone()).or_default().push(row);
+        }
+    }
+    let (steady, others): (Vec<_>, Vec<_>) =
+        (alike.into_values()).partition(|rows| gain_of(rows).is_some());
+    let mut steady: Vec<_> = steady.into_iter().flatten().collect();
     // A path that is taken now and then is steady only together with the others to its line.
     let mut by_line = FxHashMap::<Option<Line>, Vec<StackRow>>::default();
-    for row in Ranking::of_bytes(reader, metric, lasting)?.rows {
+    for row in others.into_iter().flatten() {
         let line = row.stack.lines.first().map(|line| Line::clone(line));
         match gain_of(std::slice::from_ref(&row)) {
-            _ if row.stack.is_import() => {}
             Some(_) => steady.push(row),
             None => by_line.entry(line).or_default().push(row),
         }

@@ -314,6 +314,17 @@ pub fn cut_short(source: &Path) -> Fixture {
     fixture
 }
 
+/// One line leaks 1 MiB a second for 20 s, and its code is compiled again after 7.
+pub fn recompiled() -> Fixture {
+    let mut fixture = Fixture::new(20, 20);
+    for (code, seconds) in [("interpreted", 1..=7), ("compiled", 8..=20)] {
+        fixture.symbolize(code, "/srv/app.js", &[("remember", 2)]);
+        let site = fixture.site(1, &["main", code]);
+        seconds.for_each(|second| _ = fixture.heap(second, site, MIB));
+    }
+    fixture
+}
+
 /// A Python script that has 10 MiB, ± 2, from `load` in each of two files, and `drift` more in one.
 /// It has reserved 64 GiB, and its interpreter has 1 MiB of its own.
 pub fn script(drift: i64) -> Fixture {

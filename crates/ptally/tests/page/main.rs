@@ -36,6 +36,15 @@ fn make_page(scratch: &Scratch, name: &str, flags: &[&str]) {
     );
 }
 
+#[test]
+fn a_leak_keeps_its_whole_rate_when_its_code_is_compiled_again() {
+    let scratch = Scratch::new();
+    fixture::recompiled().write(&scratch.path("r.ptally"));
+    let report = stdout_of(&mut scratch.ptally(&["report", "r.ptally"]));
+    let finding = "is a likely leak at app.js:2 remember: 1.0 MiB/s";
+    assert!(report.contains(finding), "{report}");
+}
+
 /// A file whose line N reads `text_of_line(N) < 1;`.
 fn source_file(scratch: &Scratch, name: &str) -> PathBuf {
     let text: String = (1..=30)
