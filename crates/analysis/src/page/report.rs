@@ -459,6 +459,8 @@ impl Builder<'_> {
             "processes": self.describe_processes(ledgers),
             "threads": threads,
             "busyThreads": self.busy_threads,
+            "leadingWait": (self.answer.waiting.as_ref())
+                .and_then(|waiting| self.sites.get(&waiting.verdict.site?)),
             "notes": notes,
         }))
     }

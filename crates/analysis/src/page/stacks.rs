@@ -1,7 +1,7 @@
 //! The page's call stacks: one tree of source locations, with inlined calls as nodes of their own.
 
 use super::part::{Column, Part};
-use crate::stacks::is_machinery;
+use crate::stacks::{is_machinery, nearness};
 use ptally_store::{CallsiteId, Frame, MappingId, Recording, StackTable, Symbol};
 use rustc_hash::FxHashMap;
 use serde_json::json;
@@ -72,6 +72,7 @@ pub struct Stacks {
     /// By name and, for a source frame, by file: every script has a `main`.
     function_ids: Names,
     function_levels: Column,
+    function_nearness: Column,
     modules: Names,
     files: Names,
     function_modules: Column,
@@ -178,6 +179,7 @@ impl Stacks {
                 false if is_machinery(frame, symbol, module) => Level::Machinery,
                 false => Level::Native,
             } as u8);
+            self.function_nearness.push(nearness(frame, symbol, module));
         }
         let location = Location {
             function,
@@ -226,6 +228,7 @@ impl Stacks {
             &self.site_node_steps,
             &self.site_threads,
             &self.function_levels,
+            &self.function_nearness,
         ];
         Part::new("stacks", names, &columns)
     }

@@ -167,6 +167,19 @@ pub(crate) fn is_machinery(frame: &Frame, symbol: Option<&Symbol>, module: &str)
         )
 }
 
+/// How near `frame` is to the user's own code. A stack is read from the innermost of its nearest.
+pub(crate) fn nearness(frame: &Frame, symbol: Option<&Symbol>, module: &str) -> u8 {
+    let nameless = Symbol::default();
+    let known = symbol.unwrap_or(&nameless);
+    match (role_of(frame.kind, known, module), known.provenance) {
+        (Role::Client, _) => 5,
+        (Role::Library, Some(_)) => 4,
+        (_, Some(_)) => 3,
+        (Role::Library | Role::Interpreter, _) => 1 + u8::from(symbol.is_some()),
+        _ => 0,
+    }
+}
+
 /// A module's name without its folder, version and suffix: `libpython` of `libpython3.11.so.1`.
 fn stem(module: &str) -> &str {
     let name = module.rsplit('/').next().unwrap_or_default();

@@ -9,11 +9,12 @@ mod reader;
 mod stack;
 #[cfg(test)]
 mod tests;
+mod wait;
 mod wrappers;
 
 pub use blame::{Blamed, blame};
 pub use line::Line;
-pub(crate) use line::{is_interpreter, is_machinery};
+pub(crate) use line::{is_interpreter, is_machinery, nearness};
 pub(crate) use ranking::Held;
 pub use ranking::{FunctionRow, Ranking, StackRow};
 pub use reader::Reader;

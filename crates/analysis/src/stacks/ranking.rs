@@ -123,14 +123,15 @@ impl Ranking {
             let names = lines.iter().take(depth).map(|line| line.name.as_str());
             // A runtime parks the threads that wait for one lock in several ways: of those at a
             // Java monitor, one has a timeout.
-            let is_source_lock = matches!(row.stack.wait, Some((WaitReason::Lock, _)))
+            let reason = row.stack.wait.as_ref().map(|wait| wait.reason);
+            let is_source_lock = reason == Some(WaitReason::Lock)
                 && lines.first().is_some_and(|line| line.language.is_some());
             let via =
                 (row.stack.via.as_ref()).filter(|via| !is_source_lock || via.language.is_some());
             let key = (
                 lines.first().map(|line| &line.place),
                 via.map(|via| &via.name),
-                row.stack.wait.as_ref().map(|&(reason, _)| reason),
+                reason,
                 names.collect::<Vec<_>>(),
             );
             let same = match known.entry(key) {

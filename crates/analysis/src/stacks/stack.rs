@@ -1,6 +1,7 @@
 //! Which of a stack's functions are shown.
 
 use super::line::{Line, Role};
+use super::wait::Wait;
 use super::wrappers::Wrappers;
 use ptally_store::{EventKind, Frame, Metric, WaitReason};
 use std::fmt;
@@ -18,8 +19,8 @@ pub struct Stack {
     pub via: Option<Rc<Line>>,
     /// Whether further callers were cut off.
     pub has_more: bool,
-    /// If it is that of a wait: its reason, and the system call.
-    pub(super) wait: Option<(WaitReason, Option<Rc<Line>>)>,
+    /// If it is that of a wait.
+    pub(super) wait: Option<Wait>,
 }
 
 /// Such as `job.py:24 load (in read_csv) ← main`.
@@ -39,7 +40,7 @@ impl Stack {
             (Some(first), None) => first.to_string(),
             (None, _) => "(no stack)".to_owned(),
         };
-        match self.wait.as_ref().map(|(reason, _)| reason.frame()) {
+        match self.wait.as_ref().map(|wait| wait.reason.frame()) {
             Some(reason) if reason != head => format!("{reason} {head}"),
             _ => head,
         }
@@ -48,13 +49,28 @@ impl Stack {
     /// What it waited for, if it is a stack of the metric `wait`.
     pub fn reason(&self) -> WaitReason {
         let whole = || WaitReason::of_frame(&self.lines.first()?.name);
-        let reason = self.wait.as_ref().map(|&(reason, _)| reason);
+        let reason = self.wait.as_ref().map(|wait| wait.reason);
         reason.or_else(whole).unwrap_or(WaitReason::Unknown)
     }
 
     /// The system call in which it waited.
     pub(crate) fn call(&self) -> Option<&str> {
-        Some(&self.wait.as_ref()?.1.as_ref()?.name)
+        Some(&self.wait.as_ref()?.call.as_ref()?.name)
+    }
+
+    /// Whether it waited for one of a pool's connections.
+    pub(crate) fn is_checkout(&self) -> bool {
+        self.wait.as_ref().is_some_and(|wait| wait.is_checkout)
+    }
+
+    /// How many source frames of others called the user's code that waited.
+    pub(crate) fn framing(&self) -> usize {
+        self.wait.as_ref().map_or(0, |wait| wait.framing)
+    }
+
+    /// Whether it has only the code of a runtime, or of a standard library.
+    pub(crate) fn is_runtime(&self) -> bool {
+        (self.lines.first()).is_some_and(|it| matches!(it.role, Role::Standard | Role::Interpreter))
     }
 
     pub(crate) fn without_reason(&self) -> Self {
@@ -71,7 +87,6 @@ impl Stack {
 
     /// `all` begins with the line of `reason`.
     fn of_wait(reason: WaitReason, all: &[Rc<Line>]) -> Self {
-        let call = all.get(1).filter(|line| line.role == Role::Kernel);
         let mut stack = match &all[1..] {
             [] => Self::whole(all.to_vec()),
             inner => Self::arranged(inner, Some(&Wrappers::default())),
@@ -81,7 +96,7 @@ impl Stack {
         (stack.lines).retain(|line| {
             line.is_named || line.role == Role::Truncated || Some(line) == first.as_ref()
         });
-        stack.wait = Some((reason, call.cloned()));
+        stack.wait = Some(Wait::of(reason, &all[1..]));
         stack
     }
 

@@ -1,23 +1,45 @@
-//! Tells threads that have nothing to do from those that are held up.
+//! Tells the waits in which a thread has nothing to do from those that hold it up.
 //!
-//! Both hardly run. A thread that waits for a lock, a disk or the answer on one socket is never
-//! idle, however long it waits and however many others do.
+//! Idleness belongs to a wait: a thread *rests* where it awaits work. Its other waits count,
+//! however small a share of its time they are. A thread is idle if it did nothing but rest.
 
-use super::{Candidate, DEPTH, Times, sum};
-use crate::stacks::{Stack, StackRow};
+use super::{Candidate, DEPTH, Times, Wait, sum};
+use crate::stacks::Stack;
+use ptally_ledger::SiteId;
+use ptally_store::Upid;
 use ptally_store::WaitReason::{
-    self, Child, Condition, Disk, Listening, Lock, Other, Pipe, Sleep, Socket,
+    Child, Condition, Disk, Listening, Lock, Other, Pipe, Sleep, Socket, Unknown,
 };
 use rustc_hash::FxHashMap;
 use std::cmp::Reverse;
 
-/// An idle thread runs, or is held up, for less than this part of its time.
+const MILLISECOND: u64 = 1_000_000;
+/// An idle thread runs for less than this part of its time.
 const QUIET_PARTS: u64 = 50;
-/// Nor is it held up for so many nanoseconds, however long the recording.
-const LONG_HOLD_UP: u64 = 1_000_000_000;
+/// The waits at one stack are slight below this, in all threads together.
+const SLIGHT: u64 = 20 * MILLISECOND;
+/// Outside the user's code that grows with the recording, since servers keep house, up to this.
+const MOST_SLIGHT: u64 = 1000 * MILLISECOND;
+/// A hold-up of this length tells more than the waits of those who only stand by.
+pub(super) const HOLD_UP: u64 = 100 * MILLISECOND;
 /// So many threads at one stack are a pool. It takes more where they may just as well be at work.
 const POOL: u64 = 2;
 const DOUBTFUL_POOL: u64 = 8;
+/// The source frames that start a plain thread, and a task of an executor. A framework that calls
+/// the user's code through more of them is handling a request.
+const THREAD_FRAMES: usize = 3;
+const TASK_FRAMES: usize = 6;
+
+/// What a wait is to the answer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Bearing {
+    /// The thread awaits work.
+    Rest,
+    /// It is slight, or the thread only stands by while another is held up.
+    Aside,
+    /// It may be the trouble.
+    Counts,
+}
 
 /// Whether that is how threads usually wait for work to come.
 pub(super) fn is_for_work(stack: &Stack) -> bool {
@@ -27,97 +49,288 @@ pub(super) fn is_for_work(stack: &Stack) -> bool {
             .any(|it| call.contains(it))
     };
     match stack.reason() {
-        Condition | Listening | Other => true,
+        Condition => !stack.is_checkout(),
+        Listening | Other => true,
         Socket => stack.call().is_some_and(is_for_any),
         _ => false,
     }
 }
 
-/// The longest wait of a thread that hardly runs, and is hardly held up.
-fn quiet_place<'a>(one: &Candidate<'a>) -> Option<&'a StackRow> {
-    let held_up = one.times.of(&[Lock, Disk]);
-    let is_quiet = sum([one.times.running, held_up]) < one.times.total() / QUIET_PARTS;
-    let (row, _) = one.longest.filter(|_| is_quiet && held_up < LONG_HOLD_UP)?;
-    Some(row)
+/// The waits of all threads at one stack.
+#[derive(Clone, Copy, Default)]
+struct Place {
+    threads: u64,
+    nanos: u64,
+    /// Without those of a server's start-up.
+    settled: u64,
 }
 
-/// The stack at which a thread may be idle.
-fn resting_place<'a>(one: &Candidate<'a>) -> Option<&'a StackRow> {
-    let row = quiet_place(one)?;
-    (is_for_work(&row.stack) || matches!(row.stack.reason(), Sleep | Pipe)).then_some(row)
+/// What one thread is judged against.
+struct Scene {
+    places: FxHashMap<usize, Place>,
+    length: u64,
+    first: Option<Upid>,
+    is_server: bool,
+    /// Whether a lone process may rest outside a server.
+    counts_daemons: bool,
 }
 
-/// The stack at which a thread of a server waits for requests, or leaves them to others.
-fn serving_place<'a>(one: &Candidate<'a>, lasts: bool) -> Option<&'a StackRow> {
-    let row = quiet_place(one)?;
-    let is_in_background = match row.stack.reason() {
-        Listening => return Some(row),
-        Child | Other => true,
-        _ => resting_place(one).is_some() && !row.stack.is_own(),
-    };
-    (is_in_background && lasts).then_some(row)
-}
-
-/// The busy threads, and the idle ones by stack. `length` is that of the recording.
-pub(super) fn split(all: Vec<Candidate>, length: u64) -> (Vec<Times>, Vec<Times>) {
-    let mut crowds = FxHashMap::<_, u64>::default();
-    for one in &all {
-        if let Some(row) = resting_place(one) {
-            let crowd = crowds.entry(std::ptr::from_ref(row)).or_default();
-            *crowd = crowd.saturating_add(one.times.count);
+impl Scene {
+    fn of(all: &[Candidate], length: u64) -> Self {
+        let mut places = FxHashMap::<_, Place>::default();
+        for one in all {
+            for wait in &one.waits {
+                let place = places.entry(wait.place).or_default();
+                place.threads = sum([place.threads, one.times.count]);
+                place.nanos = sum([place.nanos, wait.nanos]);
+                place.settled = sum([place.settled, wait.nanos.saturating_sub(wait.starting)]);
+            }
         }
-    }
-    let first = all.iter().map(|one| one.thread.upid).min();
-    let lasts = |one: &Candidate| one.times.total() >= length / 4 * 3;
-    // A process that lasts the whole time, and is not the one that was asked about.
-    let is_daemon = |one: &Candidate| Some(one.thread.upid) != first && lasts(one);
-    let is_server = all.iter().any(|one| one.times.of(&[Listening]) > 0);
-    let place = |row: &StackRow| row.stack.cut(DEPTH / 2).to_string();
-    let idle_at = |one: &Candidate, counts_daemons: bool| {
-        if is_server && let Some(row) = serving_place(one, lasts(one)) {
-            return Some(place(row));
-        }
-        let row = resting_place(one)?;
-        let pool = if is_for_work(&row.stack) {
-            POOL
-        } else {
-            DOUBTFUL_POOL
+        let mut scene = Self {
+            places,
+            length,
+            first: all.iter().map(|one| one.thread.upid).min(),
+            is_server: all.iter().any(|one| one.times.of(&[Listening]) > 0),
+            counts_daemons: true,
         };
-        let is_pooled = crowds[&std::ptr::from_ref(row)] >= pool;
-        let is_idle = match one.thread.is_main_thread {
-            true => is_daemon(one) && (is_pooled || (counts_daemons && !row.stack.is_own())),
+        // A shell that only waits for such a process would be left to say so alone.
+        let told = |one: &Candidate| {
+            let waits = one.waits.iter().zip(scene.bearings(one));
+            let waits = waits.filter(|it| it.1 == Bearing::Counts && it.0.stack.reason() != Child);
+            sum(waits.map(|it| it.0.nanos).chain([one.times.running]))
+        };
+        scene.counts_daemons = sum(all.iter().map(told)) > length / 10;
+        scene
+    }
+
+    fn lasts(&self, one: &Candidate) -> bool {
+        one.times.total() >= self.length / 4 * 3
+    }
+
+    fn is_slight(&self, one: &Candidate, wait: &Wait) -> bool {
+        let place = self.places[&wait.place];
+        let callee = wait.stack.via.as_ref().map_or("", |via| &via.name);
+        let least = match wait.stack.reason() {
+            Unknown => return wait.nanos < one.times.total() / 10,
+            // A runtime takes its time to stop its threads.
+            _ if callee.rsplit('.').next() == Some("exit") => MOST_SLIGHT,
+            _ if wait.stack.is_own() => SLIGHT,
+            _ => (self.length / QUIET_PARTS).clamp(2 * SLIGHT, MOST_SLIGHT),
+        };
+        // A thread that passed through a stack is not one of those who waited there.
+        wait.nanos < place.nanos / place.threads.max(1) / 100
+            || (place.settled < least && place.nanos < MOST_SLIGHT)
+    }
+
+    /// Whether `one` rests in a `wait` that has none of the user's code. It `serves` if it takes
+    /// its work from a socket or a queue.
+    fn rests_in_library(&self, one: &Candidate, wait: &Wait, serves: bool) -> bool {
+        let (stack, threads) = (wait.stack, self.places[&wait.place].threads);
+        let (is_for_work, lasts) = (is_for_work(stack), self.lasts(one));
+        // Whoever has work to do sleeps, or waits for a child, in the course of it.
+        let is_pause = match stack.reason() {
+            Sleep | Pipe => !serves || stack.is_runtime(),
+            Child => !serves && self.is_server,
+            _ => false,
+        };
+        let is_pooled = threads >= if is_for_work { POOL } else { DOUBTFUL_POOL };
+        match one.thread.is_main_thread {
+            _ if !is_for_work && !is_pause => false,
+            _ if self.is_server && lasts => true,
+            _ if stack.reason() == Child => false,
+            true => self.is_daemon(one) && (is_pooled || self.counts_daemons),
             // Runtimes and libraries have single threads that wait for a rare event.
-            false => is_pooled || (!row.stack.is_own() && (pool == POOL || lasts(one))),
-        };
-        is_idle.then(|| place(row))
-    };
-    // A shell that only waits for such a process would be left to say so alone.
-    let told = |one: &Candidate| {
-        one.times.total()
-            - one
-                .times
-                .of(&[Child, WaitReason::Cpu])
-                .min(one.times.total())
-    };
-    let others = all.iter().filter(|one| idle_at(one, true).is_none());
-    let counts_daemons = sum(others.map(told)) > length / 10;
-
-    let (mut busy, mut idle) = (Vec::new(), FxHashMap::<String, Vec<&Times>>::default());
-    for one in &all {
-        match idle_at(one, counts_daemons) {
-            Some(place) => idle.entry(place).or_default().push(&one.times),
-            None => busy.push(one.times.clone()),
+            false => is_pooled || is_for_work || lasts,
         }
     }
-    let mut idle: Vec<_> = (idle.into_iter())
+
+    /// A process that lasts the whole time, and is not the one that was asked about.
+    fn is_daemon(&self, one: &Candidate) -> bool {
+        Some(one.thread.upid) != self.first && self.lasts(one)
+    }
+
+    /// Whether `one` rests in a `wait` of the user's code, in which it spends nearly all its time.
+    fn rests_in_own(&self, one: &Candidate, wait: &Wait) -> bool {
+        let (stack, threads) = (wait.stack, self.places[&wait.place].threads);
+        let is_outermost = stack.framing() <= THREAD_FRAMES && stack.lines.len() <= 2;
+        let is_in_background = self.is_server && self.lasts(one);
+        // Such as a main thread that only keeps its server alive.
+        let stands_by = is_in_background && is_outermost && threads == 1;
+        let may_pool = !one.thread.is_main_thread || self.is_daemon(one);
+        let is_pooled = |least, frames| may_pool && threads >= least && stack.framing() <= frames;
+        match stack.reason() {
+            Other if is_in_background => true,
+            Socket => is_for_work(stack) && is_pooled(POOL, TASK_FRAMES),
+            _ if is_for_work(stack) => stands_by || is_pooled(POOL, TASK_FRAMES),
+            Child => is_in_background && stack.framing() <= THREAD_FRAMES,
+            Sleep if stands_by => true,
+            Sleep | Pipe => self.lasts(one) && is_pooled(DOUBTFUL_POOL, THREAD_FRAMES),
+            _ => false,
+        }
+    }
+
+    /// That of each wait of `one`, whatever holds the others up.
+    fn bearings(&self, one: &Candidate) -> Vec<Bearing> {
+        let listens = one.times.of(&[Listening]) > 0;
+        let takes_work = |wait: &Wait| {
+            let stack = wait.stack;
+            let is_taking = is_for_work(stack) && stack.reason() != Other && !stack.is_own();
+            is_taking && !self.is_slight(one, wait)
+        };
+        let serves = listens || one.waits.iter().any(takes_work);
+        let rests = |wait: &Wait| match wait.stack.reason() {
+            Listening => true,
+            _ if !wait.stack.is_own() => self.rests_in_library(one, wait, serves),
+            _ => !serves && self.is_all_of(one, wait) && self.rests_in_own(one, wait),
+        };
+        let rests: Vec<_> = one.waits.iter().map(rests).collect();
+        let has_rest = rests.contains(&true);
+        let bearing = |(wait, rests)| match rests {
+            true => Bearing::Rest,
+            false if has_rest && self.is_slight(one, wait) => Bearing::Aside,
+            false => Bearing::Counts,
+        };
+        one.waits.iter().zip(rests).map(bearing).collect()
+    }
+
+    /// Whether `wait` is nearly all that `one` does. In the user's code nothing else tells a queue of
+    /// jobs from one of connections.
+    fn is_all_of(&self, one: &Candidate, wait: &Wait) -> bool {
+        let blocked = sum(one.waits.iter().map(|it| it.nanos));
+        let little = one.times.total() / QUIET_PARTS;
+        let is_all = || {
+            let others = (one.waits.iter()).filter(|it| it.place != wait.place);
+            let others = others.filter(|it| !self.is_slight(one, it));
+            sum(others.map(|it| it.nanos).chain([one.settled_running()])) < little
+        };
+        wait.nanos > blocked / 2 && is_all()
+    }
+
+    /// Whether `wait`, which counts, holds the work of `one` up.
+    fn holds_up(&self, one: &Candidate, wait: &Wait, stands_by: bool) -> bool {
+        let is_held = match wait.stack.reason() {
+            Lock | Disk | Pipe => true,
+            Socket | Condition => !is_for_work(wait.stack),
+            Sleep => !stands_by,
+            _ => false,
+        };
+        is_held && self.places[&wait.place].nanos >= HOLD_UP && !self.is_slight(one, wait)
+    }
+
+    /// Whether `one` does nothing but sleep and wait for other threads, all along.
+    fn stands_by(&self, one: &Candidate) -> bool {
+        let is_passive = |wait: &Wait| match wait.stack.reason() {
+            Sleep | Child => wait.stack.framing() <= THREAD_FRAMES,
+            Condition => is_for_work(wait.stack) && wait.stack.framing() <= THREAD_FRAMES,
+            _ => false,
+        };
+        let waits = || one.waits.iter().filter(|wait| !self.is_slight(one, wait));
+        let passive = sum(waits().filter(|it| is_passive(it)).map(|it| it.nanos));
+        let blocked = sum(waits().map(|it| it.nanos));
+        self.lasts(one)
+            && one.times.of(&[Listening]) == 0
+            && passive > sum([blocked, one.settled_running()]) / 10 * 9
+    }
+
+    /// Puts aside the waits of those who stand by, and of pools for their jobs, if others are held up.
+    fn defer_to_hold_ups(&self, all: &[Candidate], bearings: &mut [Vec<Bearing>]) {
+        let (mut by_process, mut anywhere) = (FxHashMap::<_, u64>::default(), 0);
+        let mut own = Vec::with_capacity(all.len());
+        for (one, bearings) in all.iter().zip(&*bearings) {
+            let stands_by = self.stands_by(one);
+            let waits = (one.waits.iter().zip(bearings)).filter(|&(wait, &bearing)| {
+                bearing == Bearing::Counts && self.holds_up(one, wait, stands_by)
+            });
+            let held = sum(waits.map(|it| it.0.nanos));
+            let in_process = by_process.entry(one.thread.upid).or_default();
+            (*in_process, anywhere) = (sum([*in_process, held]), sum([anywhere, held]));
+            own.push((stands_by, held));
+        }
+        for ((one, bearings), (stands_by, own)) in all.iter().zip(bearings).zip(own) {
+            // The commands of a script may just as well follow each other.
+            let held = match Some(one.thread.upid) == self.first {
+                true => anywhere,
+                false => by_process[&one.thread.upid],
+            };
+            let others = held.saturating_sub(own);
+            for (wait, bearing) in one.waits.iter().zip(bearings) {
+                let defers = match wait.stack.reason() {
+                    // What it has waited out was not at the time of its sleep.
+                    Sleep => stands_by && others > one.times.of(&[Child, Condition]),
+                    Child => stands_by && others > 0,
+                    Condition if is_for_work(wait.stack) => {
+                        let is_pooled = self.places[&wait.place].threads >= POOL
+                            && wait.stack.framing() <= TASK_FRAMES;
+                        (stands_by && others > 0) || (is_pooled && held > 0)
+                    }
+                    _ => false,
+                };
+                if defers && *bearing == Bearing::Counts {
+                    *bearing = Bearing::Aside;
+                }
+            }
+        }
+    }
+}
+
+/// The threads and their waits, sorted out.
+#[derive(Default)]
+pub(super) struct Split {
+    /// Those that tell the most first.
+    pub busy: Vec<Times>,
+    /// By the stack at which they rest.
+    pub idle: Vec<Times>,
+    /// That of each site of the busy threads at which they were blocked.
+    pub bearings: FxHashMap<SiteId, Bearing>,
+}
+
+/// The stack at which `one` rested for longest, if it is idle.
+fn idle_at<'a>(one: &Candidate<'a>, own: &[Bearing], scene: &Scene) -> Option<&'a Stack> {
+    let waits = || one.waits.iter().zip(own);
+    let rests = || waits().filter(|it| *it.1 == Bearing::Rest).map(|it| it.0);
+    let others = || waits().filter(|it| *it.1 != Bearing::Rest).map(|it| it.0);
+    let rested = sum(rests().map(|wait| wait.nanos));
+    let is_idle = others().all(|wait| scene.is_slight(one, wait))
+        && one.settled_running() < one.times.total() / QUIET_PARTS
+        && sum(others().map(|wait| wait.nanos).chain([one.times.running])) < rested;
+    let longest = rests().max_by_key(|wait| wait.nanos).filter(|_| is_idle)?;
+    Some(longest.stack)
+}
+
+/// `length` is that of the recording.
+pub(super) fn split(all: &[Candidate], length: u64) -> Split {
+    let scene = Scene::of(all, length);
+    let mut bearings: Vec<_> = all.iter().map(|one| scene.bearings(one)).collect();
+    scene.defer_to_hold_ups(all, &mut bearings);
+
+    let (mut split, mut busy) = (Split::default(), Vec::new());
+    let mut idle = FxHashMap::<String, Vec<&Times>>::default();
+    for (one, own) in all.iter().zip(bearings) {
+        if let Some(stack) = idle_at(one, &own, &scene) {
+            let place = stack.cut(DEPTH / 2).to_string();
+            idle.entry(place).or_default().push(&one.times);
+            continue;
+        }
+        let mut weight = one.weight;
+        for (wait, bearing) in one.waits.iter().zip(own) {
+            (split.bearings).extend(wait.sites.iter().map(|&site| (site, bearing)));
+            if bearing == Bearing::Counts {
+                weight = sum([weight, super::verdict::weight(wait.stack, wait.nanos)]);
+            }
+        }
+        busy.push((Reverse(weight), &one.times));
+    }
+    busy.sort_by_key(|it| it.0);
+    split.busy = busy.into_iter().map(|it| it.1.clone()).collect();
+    split.idle = (idle.into_iter())
         .map(|(place, all)| Times::together(place, all))
         .collect();
-    idle.sort_by_key(|times| {
+    split.idle.sort_by_key(|times| {
         (
             times.of(&[Listening]) == 0,
             Reverse(times.count),
             times.threads[0],
         )
     });
-    (busy, idle)
+    split
 }

@@ -2,11 +2,13 @@
 
 mod idle;
 mod shortage;
+mod start_up;
 mod verdict;
 
 pub use verdict::Verdict;
 
 use crate::stacks::{Ranking, Reader, Stack, StackRow};
+use idle::{Bearing, Split};
 use ptally_base::units::{Unit, count};
 use ptally_ledger::SiteId;
 use ptally_store::{Amount, At, Error, EventKind, Filter, Metric, Thread, Utid, WaitReason, key};
@@ -15,6 +17,9 @@ use std::cmp::Reverse;
 
 /// The lines of a stack that tell one wait from another. Programs wait through several layers.
 pub const DEPTH: usize = 8;
+
+/// The bytes of a thread's name that the kernel keeps.
+const KERNEL_NAME: usize = 15;
 
 /// The time of one thread, or of several together, in nanoseconds.
 #[derive(Clone, Debug, Default)]
@@ -80,13 +85,26 @@ impl Times {
     }
 }
 
+/// The time for which one thread was blocked at one stack.
+struct Wait<'a> {
+    stack: &'a Stack,
+    /// The same for all threads' waits at that stack.
+    place: usize,
+    sites: Vec<SiteId>,
+    nanos: u64,
+    /// The part of them that belongs to a server's start-up.
+    starting: u64,
+}
+
 /// A thread, while it is being judged.
 struct Candidate<'a> {
     thread: &'a Thread,
     times: Times,
-    /// Its longest wait, other than for a CPU.
-    longest: Option<(&'a StackRow, u64)>,
-    /// How much there is to learn from it.
+    /// Those other than for a CPU.
+    waits: Vec<Wait<'a>>,
+    /// The part of its running that belongs to a server's start-up.
+    starting: u64,
+    /// How much there is to learn from it, besides its `waits`.
     weight: u64,
 }
 
@@ -105,6 +123,7 @@ pub struct Waiting {
     pub notes: Vec<String>,
     /// The reason of each site.
     pub(crate) reasons: FxHashMap<SiteId, WaitReason>,
+    bearings: FxHashMap<SiteId, Bearing>,
 }
 
 impl Waiting {
@@ -123,33 +142,34 @@ impl Waiting {
         let candidate = |thread| Candidate {
             thread,
             times: Times::default(),
-            longest: None,
+            waits: Vec::new(),
+            starting: 0,
             weight: 0,
         };
         let mut candidates: FxHashMap<_, _> =
             threads.iter().map(|it| (it.utid, candidate(it))).collect();
+        let reasons: FxHashMap<_, _> = (all.rows.iter())
+            .flat_map(|row| row.sites.iter().map(|site| (site.0, row.stack.reason())))
+            .collect();
+        let start_up = start_up::of(recording, &reasons)?;
+        let starting = |site| start_up.get(&site).copied().unwrap_or(0);
         for sample in recording.profile(Metric::Running, &filter)? {
             if let Some(one) = candidates.get_mut(&sample.site.utid) {
                 one.times.running = sample.amount.value.max(0).unsigned_abs();
-                one.weight = one.times.running / 2;
+                (one.starting, one.weight) = (starting(sample.site.id), one.times.running / 2);
             }
         }
-        let mut reasons = FxHashMap::default();
-        for row in &all.rows {
-            let reason = row.stack.reason();
+        let places = all.stacks(DEPTH);
+        for (place, row) in places.iter().enumerate() {
             for &(site, nanos) in &row.sites {
-                reasons.insert(site, reason);
-                let Some(one) = sites
-                    .get(site)
-                    .and_then(|site| candidates.get_mut(&site.utid))
-                else {
-                    continue;
-                };
-                one.times.waits[reason as usize] = sum([one.times.waits[reason as usize], nanos]);
-                one.weight = sum([one.weight, verdict::weight(&row.stack, nanos)]);
-                let is_blocked = !matches!(reason, WaitReason::Cpu | WaitReason::Throttled);
-                if is_blocked && one.longest.is_none_or(|(_, longest)| nanos > longest) {
-                    one.longest = Some((row, nanos));
+                if let Some(one) = (sites.get(site)).and_then(|it| candidates.get_mut(&it.utid)) {
+                    one.add(Wait {
+                        stack: &row.stack,
+                        place,
+                        sites: vec![site],
+                        nanos,
+                        starting: starting(site),
+                    });
                 }
             }
         }
@@ -160,11 +180,12 @@ impl Waiting {
             .into_values()
             .filter(|it| it.times.total() > 0)
             .collect();
-        candidates.sort_by_key(|one| (Reverse(one.weight), one.thread.utid));
+        candidates.sort_by_key(|one| one.thread.utid);
         for one in &mut candidates {
             one.introduce(names.get(&one.thread.upid).unwrap_or(&""), length);
         }
-        let (busy, idle) = idle::split(candidates, length);
+        let split = idle::split(&candidates, length);
+        let busy = &split.busy;
 
         let by_utid: FxHashMap<_, _> = busy.iter().map(|times| (times.threads[0], times)).collect();
         let thread_of = |site| by_utid.get(&sites.get(site)?.utid).copied();
@@ -181,17 +202,28 @@ impl Waiting {
         let ranking = Ranking::of_rows(Metric::Wait, rows);
         let is_queued = |site| reasons.get(&site) == Some(&WaitReason::Cpu);
         let is_busy = |site| thread_of(site).is_some();
-        let shortage = shortage::of(recording, &busy, is_busy, is_queued)?;
+        let shortage = shortage::of(recording, busy, is_busy, is_queued)?;
+        let early = start_up
+            .iter()
+            .filter(|it| is_queued(*it.0) && is_busy(*it.0));
+        let shortage = shortage.saturating_sub(sum(early.map(|it| *it.1)));
         let inferred = recording
             .number(key::WAIT_INFERRED)?
             .filter(|_| process.is_none());
+        let verdict = Verdict::of(&ranking, &split, shortage, length, thread_of);
+        let Split {
+            busy,
+            idle,
+            bearings,
+        } = split;
         Ok(Some(Self {
-            verdict: Verdict::of(&ranking, &busy, &idle, shortage, length, thread_of),
+            verdict,
             notes: notes(&all, &ranking, inferred.unwrap_or(0)),
             busy,
             idle,
             ranking,
             reasons,
+            bearings,
         }))
     }
 
@@ -222,10 +254,9 @@ impl Waiting {
     /// The first `most` stacks of the busy threads that have a hundredth of the verdict's, which leads.
     pub fn stacks(&self, most: usize, depth: usize) -> Vec<StackRow> {
         let mut rows = self.ranking.stacks(depth);
-        rows.sort_by_key(|row| {
-            Reverse(verdict::weight(&row.stack, row.amount.value.unsigned_abs()))
-        });
-        let lead = (rows.iter()).position(|row| Some(row.stack.reason()) == self.verdict.reason);
+        rows.sort_by_cached_key(|row| Reverse(verdict::rank(row, &self.bearings)));
+        let is_lead = |site: &(SiteId, u64)| Some(site.0) == self.verdict.site;
+        let lead = rows.iter().position(|row| row.sites.iter().any(is_lead));
         if let Some(lead) = lead {
             rows[..=lead].rotate_right(1);
         }
@@ -236,7 +267,28 @@ impl Waiting {
     }
 }
 
-impl Candidate<'_> {
+impl<'a> Candidate<'a> {
+    /// The waits of one place must be added one after the other.
+    fn add(&mut self, wait: Wait<'a>) {
+        let reason = wait.stack.reason();
+        self.times.waits[reason as usize] = sum([self.times.waits[reason as usize], wait.nanos]);
+        match self.waits.last_mut() {
+            _ if matches!(reason, WaitReason::Cpu | WaitReason::Throttled) => {
+                self.weight = sum([self.weight, verdict::weight(wait.stack, wait.nanos)]);
+            }
+            Some(same) if same.place == wait.place => {
+                same.sites.extend(wait.sites);
+                same.nanos = sum([same.nanos, wait.nanos]);
+                same.starting = sum([same.starting, wait.starting]);
+            }
+            _ => self.waits.push(wait),
+        }
+    }
+
+    fn settled_running(&self) -> u64 {
+        self.times.running.saturating_sub(self.starting)
+    }
+
     /// Names and counts it. `length` is that of the recording.
     fn introduce(&mut self, process: &str, length: u64) {
         let Thread {
@@ -258,6 +310,7 @@ impl Candidate<'_> {
                 format!("{process} (pid {tid})")
             }
             _ if *is_main_thread => format!("{name} (pid {tid})"),
+            _ if is_part && name.len() == KERNEL_NAME => format!("{process} (tid {tid})"),
             _ => format!("{name} (tid {tid})"),
         };
     }

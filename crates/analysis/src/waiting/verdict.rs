@@ -1,10 +1,17 @@
 //! The wait that matters most, in one sentence.
 
-use super::{DEPTH, Times, idle, sum, time};
+use super::idle::{self, Bearing, Split};
+use super::{DEPTH, Times, sum, time};
 use crate::stacks::{Ranking, Stack, StackRow};
 use ptally_base::units::count;
 use ptally_ledger::SiteId;
 use ptally_store::WaitReason::{self, *};
+use rustc_hash::FxHashMap;
+
+type Bearings = FxHashMap<SiteId, Bearing>;
+
+/// A shorter wait is not worth the first line.
+const LEAST: u64 = 1_000_000;
 
 /// The answer about a recording's waits. It holds the target's text as it is.
 pub struct Verdict {
@@ -14,8 +21,8 @@ pub struct Verdict {
     pub remedy: Option<&'static str>,
     /// Whether the busy threads ran for longer than that.
     pub is_mostly_running: bool,
-    /// The reason of that wait.
-    pub(super) reason: Option<WaitReason>,
+    /// The site that has the most of that wait.
+    pub(crate) site: Option<SiteId>,
 }
 
 /// How much a wait of `nanos` at `stack` is likely to matter. A server waits far longer for its
@@ -26,6 +33,7 @@ pub(super) fn weight(stack: &Stack, nanos: u64) -> u64 {
     let routine = |parts: u64| (nanos / parts).min(MOST_OF_ROUTINE + nanos / parts / 1024);
     match stack.reason() {
         Lock | Disk | Throttled => nanos,
+        Condition if stack.is_checkout() => nanos,
         Listening => routine(128),
         _ if idle::is_for_work(stack) => routine(32),
         Child => routine(16),
@@ -51,15 +59,57 @@ fn nanos_of(row: &StackRow) -> u64 {
     row.amount.value.unsigned_abs()
 }
 
+/// The nanoseconds of `row` that have that `bearing`.
+fn share(row: &StackRow, bearings: &Bearings, bearing: Bearing) -> u64 {
+    let has_it = |site| *bearings.get(site).unwrap_or(&Bearing::Counts) == bearing;
+    sum((row.sites.iter().filter(|site| has_it(&site.0))).map(|site| site.1))
+}
+
+/// The likeliest trouble has the highest. Waits for work have the lowest.
+pub(super) fn rank(row: &StackRow, bearings: &Bearings) -> [u64; 2] {
+    [Bearing::Counts, Bearing::Aside].map(|it| weight(&row.stack, share(row, bearings, it)))
+}
+
 /// The one of `rows` that matters most. They have at most one of waits for a CPU.
-fn lead(rows: &[StackRow], shortage: u64, length: u64) -> Option<&StackRow> {
+fn lead<'a>(
+    rows: &'a [StackRow],
+    bearings: &Bearings,
+    shortage: u64,
+    length: u64,
+) -> Option<&'a StackRow> {
     let is_queued = |row: &&StackRow| row.stack.reason() == Cpu;
     let others = rows.iter().filter(|row| !is_queued(row));
-    let is_less =
-        |row: &StackRow| shortage > outweighing_shortage(&row.stack, nanos_of(row).min(length));
+    let is_less = |row: &StackRow| {
+        let nanos = nanos_of(row).saturating_sub(share(row, bearings, Bearing::Aside));
+        shortage > outweighing_shortage(&row.stack, nanos.min(length))
+    };
+    let counts = |row: &&StackRow| share(row, bearings, Bearing::Counts) >= LEAST;
     (rows.iter().find(is_queued))
-        .filter(|_| others.clone().all(is_less))
-        .or_else(|| others.max_by_key(|row| weight(&row.stack, nanos_of(row))))
+        .filter(|row| shortage > 0 && counts(row) && others.clone().all(is_less))
+        .or_else(|| (others.filter(counts)).max_by_key(|row| rank(row, bearings)))
+}
+
+/// What to say if no wait held the threads up. The busy ones `rested` for so long.
+fn without_lead(split: &Split, running: u64, rested: u64, length: u64) -> String {
+    let starting = sum(split.idle.iter().map(|times| times.running));
+    let ran = time(running);
+    match (&split.busy[..], &split.idle[..]) {
+        ([], [_, ..]) if starting > length / 50 => {
+            format!(
+                "All threads were idle. They ran for {} in all.",
+                time(starting)
+            )
+        }
+        ([], [_, ..]) => "All threads were idle.".to_owned(),
+        (_, [_, ..]) if running < length / 50 => "The threads were nearly all idle.".to_owned(),
+        _ if rested > running && running < length / 2 => {
+            format!("The program was mostly idle: it ran for {ran}, and otherwise awaited work.")
+        }
+        _ if rested > running / 10 => {
+            format!("The program ran for {ran}, and otherwise awaited work.")
+        }
+        _ => format!("The program ran for {ran}, and hardly waited."),
+    }
 }
 
 fn phrase(reason: WaitReason) -> &'static str {
@@ -79,8 +129,11 @@ fn phrase(reason: WaitReason) -> &'static str {
     }
 }
 
-fn remedy(reason: WaitReason) -> Option<&'static str> {
-    Some(match reason {
+fn remedy(stack: &Stack) -> Option<&'static str> {
+    Some(match stack.reason() {
+        Condition if stack.is_checkout() => {
+            "enlarge that pool, or hold its connections for less time"
+        }
         Lock => {
             "hold that lock for less time; what its holder ran or waited for meanwhile is the cause"
         }
@@ -94,12 +147,11 @@ fn remedy(reason: WaitReason) -> Option<&'static str> {
 }
 
 impl Verdict {
-    /// `ranking` has the waits of the `busy` threads, and `thread_of` gives that of a site.
+    /// `ranking` has the waits of the busy threads, and `thread_of` gives that of a site.
     /// They were short of CPUs for `shortage`, in a recording of `length`.
     pub(super) fn of<'a>(
         ranking: &Ranking,
-        busy: &[Times],
-        idle: &[Times],
+        split: &Split,
         shortage: u64,
         length: u64,
         thread_of: impl Fn(SiteId) -> Option<&'a Times>,
@@ -119,18 +171,19 @@ impl Verdict {
                 None => rows.push(row),
             }
         }
-        let lead = lead(&rows, shortage, length);
+        let (busy, bearings) = (&split.busy, &split.bearings);
         let running = sum(busy.iter().map(|times| times.running));
-        let Some(lead) = lead.filter(|row| row.amount.value >= 1_000_000) else {
-            let text = match (busy, idle) {
-                ([], [_, ..]) => "All threads were idle.".to_owned(),
-                _ => format!("The program ran for {}, and hardly waited.", time(running)),
-            };
+        let rested = sum(rows.iter().map(|row| share(row, bearings, Bearing::Rest)));
+        let is_brief = sum(busy.iter().map(Times::total)).saturating_sub(rested) < length / 50
+            && (rested > 0 || !split.idle.is_empty());
+        // Every thread that wakes queues for a moment.
+        let shortage = if is_brief { 0 } else { shortage };
+        let Some(lead) = lead(&rows, bearings, shortage, length) else {
             return Self {
-                text,
+                text: without_lead(split, running, rested, length),
                 remedy: None,
-                is_mostly_running: running > 0,
-                reason: None,
+                is_mostly_running: running > rested / 10,
+                site: None,
             };
         };
         let (reason, nanos) = (lead.stack.reason(), lead.amount.value.unsigned_abs());
@@ -153,18 +206,19 @@ impl Verdict {
             _ => format!(", in {}", lead.stack.without_reason()),
         };
         let is_mostly_running = running > nanos;
-        let is_brief = sum(busy.iter().map(Times::total)) < length / 50;
         let ran = match is_mostly_running {
-            _ if is_brief && !idle.is_empty() => "The threads were nearly all idle; ".to_owned(),
+            _ if is_brief && nanos < idle::HOLD_UP => {
+                "The threads were nearly all idle; ".to_owned()
+            }
             true => format!("The busy threads ran for {}; ", time(running)),
             false => String::new(),
         };
         let stop = if place.ends_with('…') { "" } else { "." };
         Self {
             text: format!("{ran}{who}{}{place}{stop}", phrase(reason)),
-            remedy: remedy(reason).filter(|_| nanos > running / 10),
+            remedy: remedy(&lead.stack).filter(|_| nanos > running / 10),
             is_mostly_running,
-            reason: Some(reason),
+            site: (lead.sites.iter().max_by_key(|site| site.1)).map(|site| site.0),
         }
     }
 }

@@ -12,5 +12,14 @@ onPage("waits.html", "a thread's lane shows its wait, and leads to its stacks", 
   const all = await report.total();
   await lane.locator("button").click();
   assert.ok((await report.total()) < all / 4);
-  assert.equal((await report.texts("#functions tbody code"))[0], "[socket]");
+  assert.equal((await report.texts("#functions tbody code"))[0], "take_byte");
+  assert.match(await report.text("#source .place"), /take_byte.*waits\.c/s);
+});
+
+onPage("waits.html", "the source opens on the line of the answer's wait", async (report) => {
+  const name = await report.text("#source .place code");
+  assert.match(name, /^in_(contended|file)$/);
+  const line = await report.text("#source tr.hot td:nth-child(2)");
+  assert.ok((await report.text("body")).includes(`waits.c:${line} ${name}`));
+  assert.equal(await report.text("#functions tr[aria-current=true] code"), name);
 });

@@ -61,6 +61,13 @@ fn budgets_diffs_and_exports_take_waits() {
         top.contains("Type: wait") && top.contains("[socket]"),
         "{top}"
     );
+    let own = ["tool", "pprof", "-top", "-show=waits\\.c", "pprof"];
+    let own = stdout_of(&mut place.0.command("go", &own));
+    let first = own
+        .lines()
+        .skip_while(|line| !line.contains("flat%"))
+        .nth(1);
+    assert!(first.is_some_and(|line| !line.contains('[')), "{own}");
     assert!(place.ptally(&["doctor"]).contains("context switches"));
 }
 

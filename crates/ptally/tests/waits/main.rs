@@ -4,6 +4,7 @@
 mod answer;
 mod figures;
 mod servers;
+mod services;
 #[path = "../support/mod.rs"]
 mod support;
 

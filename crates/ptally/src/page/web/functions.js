@@ -4,7 +4,8 @@ import { byId, changeOf, fill, html, linkButton, onKey } from "./dom.js";
 import { amount, baseName, count, percent, standardError } from "./format.js";
 import { hasPart, readPart } from "./parts.js";
 import { sumsByFunction, sumsByLocation } from "./profile.js";
-import { state, update } from "./state.js";
+import { waitingNode } from "./stacks.js";
+import { head, state, update } from "./state.js";
 
 const MOST_FUNCTIONS = 100;
 const MOST_LINES = 100;
@@ -42,7 +43,7 @@ function sortingHeader(key, title, meaning) {
 }
 
 /**
- * Draws the table, and returns the function at its top.
+ * Draws the table, and returns the function to open on: that of the answer's wait, or its first.
  * @param {import("./profile.js").Profile} profile
  * @param {boolean[] | null} matches By function.
  */
@@ -50,6 +51,7 @@ export function drawFunctions(profile, matches) {
   const { stacks, metric, total, isChange } = profile;
   const sums = sumsByFunction(profile).filter(({ key }) => matches?.[key] ?? true);
   const { sortedBy } = state;
+  const isWait = metric.name === "wait";
   sums.sort(
     (a, b) =>
       Math.abs(b[sortedBy]) - Math.abs(a[sortedBy]) || Math.abs(b.total) - Math.abs(a.total),
@@ -93,7 +95,13 @@ export function drawFunctions(profile, matches) {
         ? `Top ${rows.length} of ${count(sums.length)} functions`
         : "Function",
     ),
-    sortingHeader("self", "Self", "Stacks that end in the function"),
+    sortingHeader(
+      "self",
+      "Self",
+      isWait
+        ? "Waits in the function, or in a library that it called"
+        : "Stacks that end in the function",
+    ),
     sortingHeader("total", "Total", "Stacks that pass through the function"),
     total.variance > 0 && html("th", { class: "number wide" }, "Error"),
     !isChange && html("th", { class: "number" }, "Share"),
@@ -104,7 +112,9 @@ export function drawFunctions(profile, matches) {
     rows.length > 0 ? table : html("p", { class: "empty" }, "No function to show."),
   ]);
   if (focused) document.getElementById(focused)?.focus();
-  return sums.at(0)?.key;
+  const site = isWait ? (head.leadingWait ?? null) : null;
+  const leader = site === null ? null : stacks.fn[waitingNode(stacks, stacks.siteNode[site])];
+  return (sums.find(({ key, self }) => key === leader && self > 0) ?? sums.at(0))?.key;
 }
 
 /**

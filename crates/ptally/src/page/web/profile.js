@@ -1,7 +1,7 @@
 // The stacks that a selection leaves, and their sums by function and by line.
 
 import { figuresOf } from "./figures.js";
-import { readStacks } from "./stacks.js";
+import { readStacks, waitingNode } from "./stacks.js";
 import { ALL_PROCESSES, head, state } from "./state.js";
 
 /** A sum over stacks. `weight` adds up their magnitudes, so growth and shrinkage do not cancel. */
@@ -72,11 +72,14 @@ export async function profileOf(metric, selection) {
  * @param {number} keys How many keys there are.
  * @param {number} [onlyFunction]
  */
-function sumsBy({ stacks, leaves }, keyOfNode, keys, onlyFunction) {
+function sumsBy({ stacks, leaves, metric }, keyOfNode, keys, onlyFunction) {
   const [self, total, variance] = Array.from({ length: 3 }, () => new Float64Array(keys));
   const lastLeaf = new Int32Array(keys).fill(-1);
   const { parent, fn } = stacks;
   leaves.forEach((leaf, index) => {
+    // Every wait ends in its reason, which is no function.
+    const own = metric.name === "wait" ? waitingNode(stacks, leaf.node) : leaf.node;
+    if (onlyFunction === undefined || fn[own] === onlyFunction) self[keyOfNode[own]] += leaf.value;
     for (let node = leaf.node; node !== 0; node = parent[node]) {
       const key = keyOfNode[node];
       if (lastLeaf[key] === index || (onlyFunction !== undefined && fn[node] !== onlyFunction))
@@ -84,7 +87,6 @@ function sumsBy({ stacks, leaves }, keyOfNode, keys, onlyFunction) {
       lastLeaf[key] = index;
       total[key] += leaf.value;
       variance[key] += leaf.variance;
-      if (node === leaf.node) self[key] += leaf.value;
     }
   });
   const sums = [];

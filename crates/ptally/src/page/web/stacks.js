@@ -13,7 +13,7 @@ const [MACHINERY, SOURCE] = [1, 2];
 async function buildStacks() {
   const { document: names, columns } = await readPart("stacks");
   const [modules, kinds, locationFunction, locationFile, locationLine] = columns;
-  const [distances, locations, siteSteps, siteThread, levels] = columns.slice(5);
+  const [distances, locations, siteSteps, siteThread, levels, nearness] = columns.slice(5);
   const nodes = distances.length + 1;
   const [parent, location, fn] = Array.from({ length: 3 }, () => new Int32Array(nodes));
   for (let node = 1; node < nodes; node++) {
@@ -43,7 +43,21 @@ async function buildStacks() {
     siteNode,
     siteThread,
     levels,
+    nearness,
   };
+}
+
+/**
+ * The caller of `leaf` that is nearest to the user's own code: the line at which a thread waited.
+ * @param {Stacks} stacks
+ * @param {number} leaf
+ */
+export function waitingNode({ parent, fn, nearness }, leaf) {
+  let nearest = leaf;
+  for (let node = leaf; node !== 0; node = parent[node]) {
+    if (nearness[fn[node]] > nearness[fn[nearest]]) nearest = node;
+  }
+  return nearest;
 }
 
 /**

@@ -30,6 +30,8 @@ interface Head {
   threads: { name: string; tid: number; process: number }[];
   /** The places in `threads` of those that are not idle, if waits were recorded. */
   busyThreads?: number[];
+  /** The site of the wait that the answer names. */
+  leadingWait?: number | null;
   notes: string[];
   bands: { name: string; title: string; row: string }[];
   glossary: { meaning: string; remedy: string }[];

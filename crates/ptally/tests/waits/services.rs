@@ -1,0 +1,118 @@
+//! Threads that mostly await work: what else they wait for leads, and with no work they are idle.
+
+use crate::support::{Running, eventually, stdout_of, target_source};
+use crate::{Place, RECORD};
+use std::io::{Read, Write};
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::time::Duration;
+
+const IN_DOWNSTREAM: &str = "service.py:16 call_downstream (in recv)";
+
+/// A place with `service.py`, and the downstream that it calls.
+fn with_downstream() -> Place {
+    let place = Place::new(&[]);
+    let script = place.0.path("service.py");
+    std::fs::copy(target_source("waits/service.py"), script).unwrap();
+    let listener = UnixListener::bind(place.0.path("downstream")).unwrap();
+    std::thread::spawn(move || {
+        for mut peer in listener.incoming().flatten() {
+            peer.read_exact(&mut [0]).unwrap();
+            std::thread::sleep(Duration::from_millis(200));
+            peer.write_all(b"!").unwrap();
+        }
+    });
+    place
+}
+
+/// On a loaded machine the wait for a CPU may truly be longer, and then the next one is checked.
+#[track_caller]
+fn assert_leads(place: &Place, words: &str) -> String {
+    let report = place.ptally(&["report", "r.ptally"]);
+    let mut first = report.lines().next();
+    if first.is_some_and(|line| line.ends_with(" for a CPU.")) {
+        let waits = report.lines().skip_while(|it| !it.starts_with("Waits of"));
+        first = waits.skip(1).find(|it| !it.contains("[waiting for a CPU]"));
+    }
+    assert!(first.is_some_and(|line| line.contains(words)), "{report}");
+    report
+}
+
+fn launch(place: &Place, command: &[&str]) {
+    stdout_of(place.0.ptally(&RECORD).arg("--").args(command));
+}
+
+fn scenario(place: &Place, name: &str) {
+    launch(place, &["/usr/bin/python3", "service.py", name]);
+}
+
+#[test]
+fn a_few_slow_requests_lead_in_a_gunicorn_that_is_otherwise_idle() {
+    let place = with_downstream();
+    let get = |path: &str| {
+        let mut server = UnixStream::connect(place.0.path("web"))?;
+        write!(server, "GET {path} HTTP/1.0\r\n\r\n")?;
+        server.read_to_end(&mut Vec::new())
+    };
+    for threads in ["1", "4"] {
+        let args = ["--threads", threads, "-b", "unix:web", "service:app"];
+        let mut server = Running::start(&mut place.0.command("gunicorn", &args));
+        eventually("it serves", || get("/").is_ok());
+        for (path, words) in [
+            (None, " idle."),
+            (Some("/downstream"), IN_DOWNSTREAM),
+            (Some("/sleep"), "service.py:20 back_off"),
+        ] {
+            let script = format!(
+                "exec ./ptally {} -p {} 2>&1",
+                RECORD.join(" "),
+                server.pid()
+            );
+            let mut recorder = Running::start(&mut place.0.command("sh", &["-c", &script]));
+            assert!(recorder.line().starts_with("Recording pid"));
+            if let Some(path) = path {
+                get(path).unwrap();
+            }
+            std::thread::sleep(Duration::from_secs(1));
+            stdout_of(&mut place.0.command("kill", &["-INT", &recorder.pid()]));
+            recorder.finish();
+            assert_leads(&place, words);
+        }
+        stdout_of(&mut place.0.command("kill", &[&server.pid()]));
+        server.finish();
+    }
+}
+
+#[test]
+fn an_exhausted_connection_pool_leads_and_its_slow_holders_follow() {
+    let place = with_downstream();
+    scenario(&place, "exhausted_pool");
+    let report = assert_leads(&place, ".checkout (in Queue.get)");
+    assert!(report.contains("[socket] service.py:16"), "{report}");
+    let remedies = ["remedy: enlarge that pool", "remedy: run fewer threads"];
+    assert!(remedies.iter().any(|it| report.contains(it)), "{report}");
+}
+
+#[test]
+fn a_sleeping_main_thread_leads_only_if_no_other_is_held_up_meanwhile() {
+    let place = with_downstream();
+    for (name, words) in [
+        ("own_pool", IN_DOWNSTREAM),
+        ("executor", IN_DOWNSTREAM),
+        ("sleep_after_work", " sleep_after_work (in clock_nanosleep)"),
+    ] {
+        scenario(&place, name);
+        assert_leads(&place, words);
+    }
+}
+
+#[test]
+fn a_launched_server_with_no_requests_is_idle() {
+    let place = with_downstream();
+    scenario(&place, "idle_server");
+    assert_leads(&place, "All threads were idle.");
+    let script = "require('fs').stat('.', () => {});
+        const server = require('http').createServer();
+        server.listen('web', () => setTimeout(() => server.close(), 2000))";
+    launch(&place, &["node", "-e", script]);
+    assert_leads(&place, " idle");
+}
