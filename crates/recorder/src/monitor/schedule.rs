@@ -134,10 +134,7 @@ impl Schedule {
         near_limit: bool,
         now: u64,
     ) -> Option<Reason> {
-        let (used, is_idle) = history.has_used(vitals::process_cpu_time(pid), now);
-        (self.used, self.is_wanting) = (self.used + used, self.is_wanting || is_runnable);
-        // A ledger of a process at rest slows nothing.
-        let (highest, resting) = (history.highest_rss, is_idle && !is_runnable);
+        let highest = history.highest_rss;
         let step = if near_limit {
             highest / 200
         } else {
@@ -145,7 +142,17 @@ impl Schedule {
         };
         let usual = (now.saturating_sub(self.first_from) / PERIODS_PER_AGE)
             .clamp(*USUAL_PERIOD.start(), *USUAL_PERIOD.end());
-        let (reason, budget) = if highest == 0 || rss > highest + step {
+        let has_grown = highest == 0 || rss > highest + step;
+        let is_time = now - history.last_ts >= self.period.unwrap_or(usual);
+        // The kernel adds up the times of all threads, which is dear for a large pool.
+        if !(has_grown || is_time || is_runnable) {
+            return None;
+        }
+        let (used, is_idle) = history.has_used(vitals::process_cpu_time(pid), now);
+        (self.used, self.is_wanting) = (self.used + used, self.is_wanting || is_runnable);
+        // A ledger of a process at rest slows nothing.
+        let resting = is_idle && !is_runnable;
+        let (reason, budget) = if has_grown {
             let pressing = near_limit || resting || rss >= LARGE.max(2 * highest);
             (
                 Reason::Growth,
@@ -155,7 +162,7 @@ impl Schedule {
                     &self.growth
                 },
             )
-        } else if now - history.last_ts >= self.period.unwrap_or(usual) {
+        } else if is_time {
             (
                 Reason::Periodic,
                 // Coming to rest is worth one early ledger, and staying there is not.
