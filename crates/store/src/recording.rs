@@ -27,6 +27,7 @@ pub struct Recording {
     pub(crate) layout: Layout,
     /// Set once our views are defined, which only the user's SQL needs.
     pub(crate) views: OnceCell<()>,
+    processes: OnceCell<Vec<Process>>,
     pub(crate) sites: OnceCell<Sites>,
     pub(crate) stack_tree: OnceCell<StackTree>,
     pub(crate) heap_totals: OnceCell<HeapTotals>,
@@ -92,6 +93,7 @@ fn connect(name: &Path) -> Result<Recording, Error> {
         db,
         layout,
         views: OnceCell::new(),
+        processes: OnceCell::new(),
         sites: OnceCell::new(),
         stack_tree: OnceCell::new(),
         heap_totals: OnceCell::new(),
@@ -212,6 +214,13 @@ impl Recording {
 
     /// Every process image, oldest first.
     pub fn processes(&self) -> Result<Vec<Process>, Error> {
+        if self.processes.get().is_none() {
+            let _ = self.processes.set(self.read_processes()?);
+        }
+        Ok(self.processes.get().cloned().unwrap_or_default())
+    }
+
+    fn read_processes(&self) -> Result<Vec<Process>, Error> {
         let sql = "SELECT upid, pid, name, start_ts, end_ts, parent_upid, cmdline, heap_unseen, heap_peak,
             heap_peak_ts, peak_rss, ifnull(peak_rss_final, 0), ifnull(mapped_anonymous, 0), ifnull(mapped_files, 0)
             FROM process LEFT JOIN process_coverage USING (upid) ORDER BY upid";
