@@ -18,9 +18,9 @@ pub fn run(bench: &Bench) -> Result<()> {
          by itself.\n"
     );
     println!(
-        "| Workload | The program | All | All, with the summary | ptally's threads, by itself | Added memory |"
+        "| Workload | The program | All | All, with the summary | ptally's threads, by itself | Added memory | Without files' pages |"
     );
-    println!("|---|--:|--:|--:|--:|--:|");
+    println!("|---|--:|--:|--:|--:|--:|--:|");
     for (name, workload) in workloads::all(bench)? {
         if !bench.wants(name) || name == "churn-2-threads" {
             continue;
@@ -29,14 +29,19 @@ pub fn run(bench: &Bench) -> Result<()> {
         let workload = [words("env PYTHONMALLOC=pymalloc"), workload].concat();
         if name == "churn" {
             let (own, all) = measure::slowdown(bench, bench.command(&["env"]), &workload)?;
-            println!("| control | {own:.3}x | {all:.3}x | | | |");
+            println!("| control | {own:.3}x | {all:.3}x | | | | |");
         }
         let (own, all) = measure::slowdown(bench, ptally(), &workload)?;
         let (_, told) = measure::slowdown(bench, bench.record("", "cost.ptally"), &workload)?;
         let share = measure::wrappers_share(bench, ptally(), &workload)? * 100.0;
-        let memory = measure::tree_memory(ptally().args(&workload))?
-            - measure::tree_memory(&mut bench.command(&workload))?;
-        println!("| {name} | {own:.3}x | {all:.3}x | {told:.3}x | {share:.1}% | {memory:.0} MiB |");
+        let added = |most: fn(&mut Command) -> Result<f64>| -> Result<f64> {
+            Ok(most(ptally().args(&workload))? - most(&mut bench.command(&workload))?)
+        };
+        let memory = added(measure::tree_memory)?;
+        let unfiled = added(measure::tree_memory_without_files)?;
+        println!(
+            "| {name} | {own:.3}x | {all:.3}x | {told:.3}x | {share:.1}% | {memory:.0} MiB | {unfiled:.0} MiB |"
+        );
     }
     short_processes(bench)
 }

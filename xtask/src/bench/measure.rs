@@ -85,19 +85,27 @@ pub fn median_interval(figures: impl Iterator<Item = f64>) -> (f64, f64) {
 
 /// The most memory, in MiB, that `command` and its descendants hold together, as PSS.
 pub fn tree_memory(command: &mut Command) -> Result<f64> {
-    fn kib(pid: &str) -> f64 {
+    most_of_tree(command, &["Pss:"])
+}
+
+/// The same without the pages of files, which the kernel can drop.
+pub fn tree_memory_without_files(command: &mut Command) -> Result<f64> {
+    most_of_tree(command, &["Pss_Anon:", "Pss_Shmem:"])
+}
+
+fn most_of_tree(command: &mut Command, fields: &[&str]) -> Result<f64> {
+    fn kib(pid: &str, fields: &[&str]) -> f64 {
         let read = |path: String| std::fs::read_to_string(path).unwrap_or_default();
-        let own = read(format!("/proc/{pid}/smaps_rollup"))
-            .lines()
-            .find_map(|line| {
-                line.strip_prefix("Pss:")?
-                    .trim_end_matches("kB")
-                    .trim()
-                    .parse()
-                    .ok()
-            });
+        let size = |line: &str| {
+            let value = fields.iter().find_map(|field| line.strip_prefix(field))?;
+            value.trim_end_matches("kB").trim().parse::<f64>().ok()
+        };
+        let own: f64 = (read(format!("/proc/{pid}/smaps_rollup")).lines())
+            .filter_map(size)
+            .sum();
         let children = read(format!("/proc/{pid}/task/{pid}/children"));
-        own.unwrap_or(0.0) + children.split_whitespace().map(kib).sum::<f64>()
+        let children = children.split_whitespace().map(|child| kib(child, fields));
+        own + children.sum::<f64>()
     }
     let mut child = command
         .stdout(Stdio::null())
@@ -105,7 +113,7 @@ pub fn tree_memory(command: &mut Command) -> Result<f64> {
         .spawn()?;
     let mut most = 0.0;
     while child.try_wait()?.is_none() {
-        most = kib(&child.id().to_string()).max(most);
+        most = kib(&child.id().to_string(), fields).max(most);
         std::thread::sleep(Duration::from_millis(5));
     }
     Ok(most / 1024.0)
