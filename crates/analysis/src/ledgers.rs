@@ -213,7 +213,7 @@ fn describe_moment(recording: &Recording, moment: &Moment) -> anyhow::Result<Str
             format!("this is the last ledger near the peak, taken {when}; --at picks another")
         }
         (When::Nearest, _) => format!("this is the nearest ledger, taken {when}"),
-        (When::End, Some(end)) if info.reason != Reason::End => {
+        (When::End, Some(end)) if !moment.is_at_end() => {
             format!(
                 "this is the last ledger, taken {when} and {} before the process ended",
                 elapsed(info.ts, end)

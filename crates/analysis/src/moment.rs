@@ -110,7 +110,10 @@ impl Moment {
         // The best comes last. A walk is better than an estimate.
         match when {
             When::Peak => own.sort_by_key(|one| one.rss),
-            _ => own.sort_by_key(|one| (one.reason != Reason::Peak, *one == last, one.ts)),
+            _ => own.sort_by_key(|one| {
+                let is_estimate = matches!(one.reason, Reason::Peak | Reason::Death);
+                (!is_estimate, *one == last, one.ts)
+            }),
         }
         for &ledger in own.iter().rev() {
             if moment.is_before_teardown(recording, &ledger)? {
@@ -135,7 +138,7 @@ impl Moment {
         let is_short =
             (coverage.peak_rss.as_ref()).is_some_and(|peak| peak.is_above(self.info.rss));
         Ok(match (self.when, self.process.end_ts) {
-            (When::End, _) if self.info.reason == Reason::End => {
+            (When::End, _) if self.is_at_end() => {
                 format!("Ledger at the end ({at})")
             }
             (When::End, Some(end)) => {
@@ -146,6 +149,11 @@ impl Moment {
             (When::Peak, _) => format!("Ledger at the peak, at {at}"),
             _ => format!("Ledger at {at}"),
         })
+    }
+
+    /// Whether its ledger is of the moment at which the process ended, and not merely the last.
+    pub(crate) fn is_at_end(&self) -> bool {
+        self.info.is_at_end_of(&self.process) && !self.is_rewound
     }
 
     /// The time that was asked for, if one was.
@@ -213,6 +221,7 @@ impl Moment {
             rss: end.rss,
             file_rss: 0,
             shared_rss: 0,
+            stack_size: 0,
             holdings: holdings(Metric::Peak)?,
         };
         let Some(mut rewound) = walk.carry_to(&peak) else {

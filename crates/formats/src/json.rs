@@ -62,7 +62,7 @@ mirror! {
         overlaps: Vec<Overlap>,
         findings: Vec<Finding>,
         notes: Vec<String>,
-        ..(regions)
+        ..(regions, mapped)
     }
 
     /// A leaf of a ledger.

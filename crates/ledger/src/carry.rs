@@ -3,9 +3,12 @@
 //! The kernel tells the RSS of that moment, and the hooks what was allocated and mapped. Requested
 //! is not resident, so no row gains more than RSS did. What events do not cover is `unexplained`.
 
+mod untouched;
+
 use crate::{Entry, Explanation, SiteId, StackBytes, path, touched};
 use ptally_process::How;
 use std::collections::BTreeMap;
+use untouched::{Place, Spare};
 
 /// The name of the rows for mapped pages that no walk saw. A walk might have put them elsewhere.
 pub const NOT_WALKED: &str = "(not walked)";
@@ -42,6 +45,8 @@ pub struct Holdings {
     pub stacks: Vec<Held>,
     /// The bytes of its direct anonymous mappings, by who made them.
     pub anonymous: BTreeMap<String, u64>,
+    /// The bytes of all its direct mappings, by site.
+    pub mapped: Vec<(SiteId, u64)>,
     /// The bytes of its direct mappings of files.
     pub files: u64,
     /// The bytes of the arenas that its small objects lie in.
@@ -78,6 +83,9 @@ pub struct Walk {
     holdings: Holdings,
     /// What the walk of a running process found in use beyond `holdings`, which were copied before it.
     ahead: [(&'static str, u64); 3],
+    spare: Spare,
+    /// The places whose resident bytes had grown since the walk before.
+    filling: Vec<Place>,
 }
 
 /// A moment without a walk.
@@ -89,6 +97,8 @@ pub struct Moment {
     pub file_rss: u64,
     /// And this much to shared memory.
     pub shared_rss: u64,
+    /// The main thread's stack was no larger than this.
+    pub stack_size: u64,
     /// What the hooks know of it.
     pub holdings: Holdings,
 }
@@ -264,6 +274,8 @@ impl Walk {
             runtimes,
             holdings,
             ahead: ahead_of_events(walked),
+            spare: Spare::of(walked),
+            filling: untouched::filling(walked, &before.totals),
         }
     }
 
@@ -368,14 +380,17 @@ impl Walk {
                 total(&SiteChange::lost_blocks) * self.header,
             );
         let (mut mapped, mut untouched) = (Vec::new(), Vec::new());
+        let in_variables = self.spare.in_variables(moment.stack_size);
+        let mut elsewhere = in_variables + self.spare.thread_stacks;
         let bytes_of = |holdings: &Holdings, owner| holdings.anonymous.get(owner).map_or(0, |&b| b);
         for (owner, &before) in &then.anonymous {
             let (row, after) = (mapping_row(owner), bytes_of(now, owner));
             rows.take(&[&row], scaled(rows.of(&row), 1.0 - ratio(after, before)));
             // A mapping with no row is a runtime's, and may be resident under that name.
-            if rows.of(&row) > 0 {
-                let bytes = before.min(after).saturating_sub(rows.of(&row));
-                untouched.push((row, bytes));
+            let bytes = before.min(after).saturating_sub(rows.of(&row));
+            match rows.of(&row) {
+                0 => elsewhere = elsewhere.saturating_add(bytes),
+                _ => untouched.push((Place::Mappings(row), bytes)),
             }
         }
         for (owner, &after) in &now.anonymous {
@@ -426,10 +441,27 @@ impl Walk {
         rows.take(&[path::CACHED, path::RELEASABLE, path::FRAGMENTED], reused);
         let reused = objects_gained.min(wanted.saturating_sub(rows.room()));
         rows.take(&ARENAS_FREE, reused);
+        // Large new blocks and mappings that are not all resident may not be so at all.
+        if wanted - wanted / 10 > rows.room() {
+            let large = total(&SiteChange::gained) - small;
+            let sure = sum(gained.iter().map(|want| want.1)).saturating_sub(large);
+            let doubtful = rows.room().saturating_sub(sure);
+            rows.give(path::UNEXPLAINED, doubtful.min(in_variables));
+        }
         let gained_share = rows.share_out(&gained);
         rows.share_out(&mapped);
-        untouched.push((path::REQUESTED.to_owned(), total(&SiteChange::untouched)));
-        let touched_share = rows.share_out(&untouched);
+        let in_heap = changes.iter().filter(|(_, change)| !change.is_in_arenas());
+        let in_heap = in_heap.map(|(&site, change)| (Place::Blocks(site), change.untouched()));
+        untouched.extend(in_heap.filter(|one| one.1 > 0));
+        let placed = untouched::place(rows.room(), untouched, elsewhere, &self.filling);
+        rows.give(path::REQUESTED, placed.in_blocks);
+        let mut newly_touched = BTreeMap::new();
+        for (place, bytes) in placed.each {
+            match place {
+                Place::Blocks(site) => _ = newly_touched.insert(site, bytes),
+                Place::Mappings(row) => rows.give(&row, bytes),
+            }
+        }
         // Only a walk could tell what has become of the freed blocks' pages.
         rows.give(&in_arenas, objects_freed);
         rows.give(path::UNSPLIT, freed);
@@ -448,7 +480,7 @@ impl Walk {
             stack,
             resident: change.kept()
                 + scaled(change.gained(), gained_share)
-                + scaled(change.untouched(), touched_share),
+                + newly_touched.get(&stack).map_or(0, |&bytes| bytes),
             pinned: match change.is_in_arenas() {
                 true => scaled(change.walked.pinned, arenas_share * change.kept_share()),
                 false => scaled(change.walked.pinned, pinned_share * change.kept_share()),
@@ -470,6 +502,7 @@ impl Walk {
             carried_from: Some(walked.rss),
             private: Entry::private_of(&entries),
             entries,
+            mapped: now.mapped.clone(),
             stacks: stacks.filter(|s| s.resident + s.pinned > 0).collect(),
             ..Explanation::default()
         };
@@ -527,6 +560,7 @@ mod tests {
             rss: rss * MIB,
             file_rss: 4 * MIB,
             shared_rss: 0,
+            stack_size: 0,
             holdings: now,
         })
     }
@@ -609,6 +643,7 @@ mod tests {
                 rss: 19 * MIB,
                 file_rss: 0,
                 shared_rss: 0,
+                stack_size: 0,
                 holdings: holdings(&[(19, 19 * 1024)], 0),
             };
             let ledger = walk.carry_to(&now).unwrap();
@@ -674,6 +709,7 @@ mod tests {
             rss: 112 * MIB,
             file_rss: 0,
             shared_rss: 10 * MIB,
+            stack_size: 0,
             holdings: holdings(&[], 200),
         };
         let peak = last.carry_to(&moment).unwrap();
@@ -688,6 +724,67 @@ mod tests {
     fn growth_that_no_event_covers_is_unexplained() {
         let rows = "files 4, fragmented 30, requested 60, unexplained 60";
         check(154, holdings(&[(60, 1)], 0), rows, &[60]);
+    }
+
+    #[test]
+    fn growth_that_could_lie_in_several_places_goes_to_none() {
+        // Stack 0 has 20 MiB resident of 60. Returns the MiB that 40 more leave to it and to nobody.
+        let placed = |label: &str, spare: u64, stack: u64, now: &[(u64, u64)], is_filling| {
+            let mut region = ptally_process::Region {
+                end: ptally_process::Address(spare * MIB),
+                ..Default::default()
+            };
+            region.protection.write = true;
+            let walked = Explanation {
+                rss: 20 * MIB,
+                anonymous: 20 * MIB,
+                entries: vec![Entry {
+                    path: path::REQUESTED.to_owned(),
+                    resident: 20 * MIB,
+                    ..Entry::default()
+                }],
+                stacks: vec![StackBytes {
+                    resident: 20 * MIB,
+                    ..StackBytes::default()
+                }],
+                regions: vec![crate::MapRegion {
+                    region,
+                    label: label.to_owned(),
+                    parts: Vec::new(),
+                }],
+                ..Explanation::default()
+            };
+            let then = || holdings(&[(60, 1)], 0);
+            let first = Walk::new(&walked, then(), &Walk::default());
+            let second = Walk::new(&walked, then(), &first);
+            let moment = Moment {
+                rss: 60 * MIB,
+                file_rss: 0,
+                shared_rss: 0,
+                stack_size: stack * MIB,
+                holdings: holdings(now, 0),
+            };
+            let ledger = if is_filling { first } else { second }.carry_to(&moment);
+            let ledger = ledger.unwrap();
+            let heap = ledger.resident_under("heap");
+            assert_eq!(sum(ledger.stacks.iter().map(|one| one.resident)), heap);
+            [heap, ledger.resident_under(path::UNEXPLAINED)].map(|bytes| bytes / MIB)
+        };
+        let same = [(60, 1)];
+        assert_eq!(placed("bss: app", 0, 0, &same, false), [60, 0]);
+        assert_eq!(placed("bss: app", 50, 0, &same, false), [20, 40]);
+        assert_eq!(placed("bss: app", 10, 0, &same, false), [50, 10]);
+        assert_eq!(placed("stack: worker", 8, 0, &same, false), [52, 8]);
+        assert_eq!(placed("bss: app", 0, 6, &same, false), [54, 6]);
+        assert_eq!(placed("bss: app", 50, 0, &same, true), [60, 0]);
+        assert_eq!(
+            placed("bss: app", 50, 0, &[(60, 1), (40, 1)], false),
+            [60, 0]
+        );
+        assert_eq!(
+            placed("bss: app", 50, 0, &[(60, 1), (200, 1)], false),
+            [20, 40]
+        );
     }
 
     #[test]

@@ -70,6 +70,8 @@ pub struct Explanation {
     pub stacks: Vec<StackBytes>,
     /// The sites that lose the most to rounding, each with those bytes.
     pub most_rounded: Vec<(SiteId, u64)>,
+    /// The bytes that each site had mapped, resident or not. Only a recording of the heap knows.
+    pub mapped: Vec<(SiteId, u64)>,
     /// Where in the heap the live and the free bytes lie.
     pub picture: Option<crate::PagePicture>,
     /// Whose the allocated bytes are. Only a recording of the heap knows.

@@ -43,6 +43,16 @@ pub fn is_under(path: &str, ancestor: &str) -> bool {
         .is_some_and(|rest| rest.is_empty() || ancestor.is_empty() || rest.starts_with('/'))
 }
 
+/// Whether `path` is the zero-initialized variables of a file.
+pub fn is_bss(path: &str) -> bool {
+    is_under(path, "files") && path.ends_with("/bss")
+}
+
+/// Whether `path` is those, or the pages of a file's data that the process wrote to.
+pub fn is_written(path: &str) -> bool {
+    is_bss(path) || (is_under(path, "files") && path.ends_with("/data/dirty"))
+}
+
 /// The paths above `path`, from the top.
 pub fn ancestors(path: &str) -> impl Iterator<Item = &str> {
     path.match_indices('/').map(|(end, _)| &path[..end])

@@ -28,8 +28,7 @@ pub struct Touches {
 fn is_bare(row: &str) -> bool {
     let rows = ["mmap", path::UNEXPLAINED, path::UNSPLIT];
     row != "mmap/dynamic-loader"
-        && (rows.iter().any(|bare| path::is_under(row, bare))
-            || (path::is_under(row, "files") && row.ends_with("/bss")))
+        && (rows.iter().any(|bare| path::is_under(row, bare)) || path::is_bss(row))
 }
 
 /// The resident bytes of `ledger` that are sure to have come past the hooks.

@@ -208,15 +208,18 @@ impl Tree {
         }
     }
 
-    /// Closes the rows whose parts would add little: a file, and live blocks that are nearly all
-    /// requested bytes.
+    /// Closes the rows whose parts would add little: a file that is not mostly variables, and live
+    /// blocks that are nearly all requested bytes.
     fn close_details(&mut self) {
         let requested = self.children.iter().find(|row| row.path == path::REQUESTED);
         if requested.is_some_and(|row| row.weight >= self.weight / 10 * 9) {
             // Estimated parts add up to a counted whole.
             (self.is_closed, self.how) = (true, How::Counted);
         }
-        self.is_closed |= self.path.starts_with("files/");
+        if self.path.starts_with("files/") {
+            let variables = self.leaves().filter(|row| path::is_written(&row.path));
+            self.is_closed |= variables.map(|row| row.weight).sum::<u64>() <= self.weight / 2;
+        }
         self.children.iter_mut().for_each(Self::close_details);
     }
 

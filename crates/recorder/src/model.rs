@@ -44,8 +44,16 @@ pub struct Place {
 impl Model {
     /// Adds `value` to a figure of `place`.
     pub fn count(&mut self, place: Place, metric: Metric, value: i64) {
+        let site = self.site_of(place);
+        let total = self.changes.entry((site, metric)).or_default();
+        *total = total.saturating_add(value);
+    }
+
+    /// The site that has the figures of `place`, other than the heap's.
+    #[inline]
+    pub(crate) fn site_of(&mut self, place: Place) -> SiteId {
         let key = (place.utid, place.callsite);
-        let site = match self
+        match self
             .sites
             .get(&place.upid)
             .and_then(|sites| sites.get(&key))
@@ -56,9 +64,7 @@ impl Model {
                 self.sites.entry(place.upid).or_default().insert(key, site);
                 site
             }
-        };
-        let total = self.changes.entry((site, metric)).or_default();
-        *total = total.saturating_add(value);
+        }
     }
 
     /// Records that the recording of `command` began at `ts`, which is now.

@@ -63,6 +63,8 @@ mirror! {
         #[serde(skip_serializing_if = "Option::is_none")]
         hooks: Option<HookCoverage>,
         most_rounded: Vec<(u32, u64)>,
+        #[serde(skip_serializing_if = "Vec::is_empty")]
+        mapped: Vec<(u32, u64)>,
         #[serde(skip_serializing_if = "Option::is_none")]
         picture: Option<PagePicture>,
         #[serde(skip_serializing_if = "Option::is_none")]

@@ -66,11 +66,21 @@ pub struct LedgerInfo {
     pub pss: u64,
 }
 
-/// Adds a ledger. A process has one peak, so a new ledger of that replaces the old.
+impl LedgerInfo {
+    /// Whether it is of the moment at which `process`, its own, ended.
+    pub fn is_at_end_of(&self, process: &Process) -> bool {
+        match self.reason {
+            Reason::Death => process.end_ts.is_some_and(|end| self.ts >= end),
+            reason => reason == Reason::End,
+        }
+    }
+}
+
+/// Adds a ledger. A process has one peak and one death, so a new ledger of either replaces the old.
 pub(crate) fn write(db: &Connection, ledger: &Ledger) -> Result<(), Error> {
-    if ledger.reason == Reason::Peak {
-        let (upid, peak) = (ledger.upid, Reason::Peak.name());
-        let old = format!("FROM ledger WHERE upid = {upid} AND reason = '{peak}'");
+    if matches!(ledger.reason, Reason::Peak | Reason::Death) {
+        let (upid, reason) = (ledger.upid, ledger.reason.name());
+        let old = format!("FROM ledger WHERE upid = {upid} AND reason = '{reason}'");
         db.execute_batch(&format!(
             "DELETE FROM ledger_entry WHERE ledger_id IN (SELECT id {old});
              DELETE FROM packed_ledger_site WHERE ledger_id IN (SELECT id {old});

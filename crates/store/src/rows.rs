@@ -362,10 +362,13 @@ pub enum Reason {
     Report,
     /// RSS was at its highest. No walk was made then, so an earlier one is carried forward.
     Peak,
+    /// The image ended without a word, as a killed one does. A walk is carried forward to its end,
+    /// if the kernel tells its RSS then, and otherwise to its last poll.
+    Death,
 }
 
 impl Reason {
-    const NAMES: [(Self, &str); 7] = [
+    const NAMES: [(Self, &str); 8] = [
         (Self::Periodic, "periodic"),
         (Self::Growth, "growth"),
         (Self::End, "end"),
@@ -373,6 +376,7 @@ impl Reason {
         (Self::AfterPurge, "after-purge"),
         (Self::Report, "report"),
         (Self::Peak, "peak"),
+        (Self::Death, "death"),
     ];
 
     /// The value in the `reason` column.

@@ -8,8 +8,8 @@ use crate::stacks::{Blamed, Held, Ranking, Reader, blame};
 use crate::workers;
 use anyhow::Result;
 use ptally_allocators::Host;
-use ptally_ledger::{Explanation, Finding, FindingKind, SiteId, findings, path};
-use ptally_store::{Metric, Process, Reason};
+use ptally_ledger::{Entry, Explanation, Finding, FindingKind, SiteId, findings, path};
+use ptally_store::{Metric, Process};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 /// Memory in use is a finding from this size, and from this share of RSS.
@@ -33,9 +33,9 @@ pub(super) fn all(
     });
     let until = subject.as_ref().and_then(|(moment, _)| moment.asked_time());
     // Snapshots go on while a process waits for its last walk.
-    let time_of = |moment: &Moment| match moment.info.reason {
-        Reason::End if !moment.is_rewound => u64::MAX,
-        _ => moment.info.ts,
+    let time_of = |moment: &Moment| match moment.is_at_end() {
+        true => u64::MAX,
+        false => moment.info.ts,
     };
     let search = Search {
         processes,
@@ -175,8 +175,7 @@ fn within(ledger: &Explanation, moment: &Moment, metric: Metric, finding: Findin
         .iter()
         .filter(|row| ledger.resident_under(row) > 0);
     let measured = ledger.stacks.iter().map(|one| (one.stack, one.resident));
-    let is_final = moment.info.reason == Reason::End && !moment.is_rewound;
-    let measured: FxHashMap<_, _> = measured.filter(|_| is_final).collect();
+    let measured: FxHashMap<_, _> = measured.filter(|_| moment.is_at_end()).collect();
     let resident =
         |&(site, bytes): &(SiteId, u64)| measured.get(&site).map_or(bytes, |&its| bytes.min(its));
     let saves = finding.sites.iter().map(resident);
@@ -190,10 +189,15 @@ fn within(ledger: &Explanation, moment: &Moment, metric: Metric, finding: Findin
 fn first_touched(ledger: &Explanation, cause: &Blamed) -> Finding {
     let rows = touched::ROWS.into_iter();
     let rows = rows.filter(|row| ledger.resident_under(row) > 0);
+    let is_large_bss = |row: &&Entry| path::is_bss(&row.path) && row.resident >= ledger.rss / 100;
+    let bss = ledger.entries.iter().filter(is_large_bss);
+    let rows = rows
+        .map(str::to_owned)
+        .chain(bss.map(|row| row.path.clone()));
     let finding = holding(cause);
     Finding {
         text: format!("was first touched {cause}, by an estimate from page faults"),
-        rows: rows.map(str::to_owned).collect(),
+        rows: rows.collect(),
         saves: Some(finding.bytes),
         ..finding
     }

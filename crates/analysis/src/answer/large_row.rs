@@ -2,11 +2,12 @@
 
 use super::if_present;
 use crate::Source;
+use crate::coverage::LEAST_SECOND_HEAP;
 use crate::moment::{Moment, is_of_walked_heap};
 use crate::stacks::{Held, Ranking, Reader};
 use ptally_ledger::{Entry, Explanation, path};
 use ptally_process::How;
-use ptally_store::{At, Error, EventKind, Filter, Metric, Reason, Recording, Sample, key};
+use ptally_store::{At, Error, EventKind, Filter, Metric, Recording, Sample, key};
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -69,6 +70,10 @@ const PARTS: [(&str, &str, Option<Metric>); 22] = [
     (path::UNEXPLAINED, "unexplained", Some(Metric::Peak)),
 ];
 
+/// The parts that lie in the row of every file. They are no files' contents, but the process's own.
+pub(super) const BSS: &str = "files/*/bss";
+const DIRTY_DATA: &str = "files/*/data/dirty";
+
 /// The largest part of a ledger.
 #[derive(Clone, Copy, Debug)]
 pub struct LargeRow {
@@ -84,7 +89,29 @@ pub struct LargeRow {
 
 impl LargeRow {
     pub(super) fn of(ledger: &Explanation) -> Option<Self> {
+        let sum_of = |is_in: fn(&str) -> bool| -> u64 {
+            let rows = ledger.entries.iter().filter(|row| is_in(&row.path));
+            rows.map(|row| row.resident).sum()
+        };
+        let (bss, written) = (sum_of(path::is_bss), sum_of(path::is_written));
+        let in_files = [
+            (BSS, bss, "global variables (bss)"),
+            (
+                DIRTY_DATA,
+                written - bss,
+                "global variables and other written pages of files",
+            ),
+        ];
+        let in_files = in_files.map(|(path, bytes, phrase)| Self {
+            path,
+            bytes,
+            phrase,
+            metric: None,
+        });
         let in_inner_parts = |outer: &str| -> u64 {
+            if outer == "files" {
+                return written;
+            }
             let inner = PARTS.iter().map(|part| part.0);
             let inner = inner.filter(|&inner| inner != outer && path::is_under(inner, outer));
             inner.map(|inner| ledger.resident_under(inner)).sum()
@@ -95,7 +122,18 @@ impl LargeRow {
             phrase,
             metric,
         });
-        rows.filter(|row| row.bytes > 0).max_by_key(|row| row.bytes)
+        let rows = rows.chain(in_files).filter(|row| row.bytes > 0);
+        rows.max_by_key(|row| row.bytes)
+    }
+
+    /// Whether it is large, and known to hold none of the blocks that the hooks saw in `ledger`.
+    fn is_beside_heap(&self, ledger: &Explanation) -> bool {
+        let is_beside = match self.path {
+            // An allocator that no walk knows may lie there.
+            path::UNEXPLAINED => ledger.carried_from.is_some(),
+            row => !path::is_under(row, "heap") && !path::is_under(row, "runtime"),
+        };
+        is_beside && self.bytes >= LEAST_SECOND_HEAP
     }
 }
 
@@ -125,6 +163,25 @@ impl Profile {
         Self::filtered(source, reader, metric, &filter)
     }
 
+    /// As [`Self::of`]. Mappings of which much was gone by the end are also given at their most.
+    pub fn all_of(
+        source: &Source,
+        reader: &mut Reader,
+        metric: Metric,
+    ) -> Result<Vec<Self>, Error> {
+        let mut all = Vec::from_iter(Self::of(source, reader, metric)?);
+        if metric == Metric::Mapped {
+            let at_end = all.first().map_or(0, |end| end.ranking.total.value);
+            let most = source.coverage.most_mapped.iter().copied();
+            let most = Ranking::of_bytes(reader, metric, most)?;
+            if most.total.value - most.total.value / 10 > at_end {
+                let title = "Mapped when each process had the most";
+                all.extend(Self::titled(source, reader.recording, title, most)?);
+            }
+        }
+        Ok(all)
+    }
+
     fn filtered(
         source: &Source,
         reader: &mut Reader,
@@ -134,10 +191,15 @@ impl Profile {
         let Some(ranking) = if_present(Ranking::of(reader, metric, filter))? else {
             return Ok(None);
         };
+        let (is_estimated, is_old) = match metric {
+            Metric::Resident | Metric::Pinned => state_of_ledgers(reader.recording, filter)?,
+            _ => (false, false),
+        };
         let title = match metric {
             Metric::Peak => "Live at the heap's peak",
             Metric::Live => "Live at the end",
             Metric::Allocated => "Allocated in all",
+            Metric::Resident if is_old => "Resident in the last ledger",
             Metric::Resident => "Resident at the end",
             Metric::Pinned => PINNED,
             Metric::Mapped => "Still mapped at the end",
@@ -149,8 +211,6 @@ impl Profile {
             Metric::SyscallErrors => "System calls that failed",
             Metric::Faults => "Page faults",
         };
-        let is_estimated = matches!(metric, Metric::Resident | Metric::Pinned)
-            && has_unsettled_ledger(reader.recording, filter)?;
         let profile = Self::titled(source, reader.recording, title, ranking)?;
         Ok(profile.map(|profile| Self {
             is_estimated,
@@ -217,7 +277,7 @@ fn samples_at(
 ) -> Result<Option<Vec<Sample>>, Error> {
     let Moment { process, info, .. } = moment;
     let mut filter = Filter::of_process(process.upid);
-    if info.reason != Reason::End || moment.is_rewound {
+    if !moment.is_at_end() {
         let gone = (moment.teardown.map(|teardown| teardown.ts + 1)).or(process.end_ts);
         let is_alive = |ts: &u64| *ts > process.start_ts && gone.is_none_or(|gone| *ts < gone);
         let distance = |ts: &u64| ts.abs_diff(info.ts);
@@ -253,16 +313,17 @@ pub(super) fn held(
     Ok(Held::of(measured.chain(others)))
 }
 
-fn has_unsettled_ledger(recording: &Recording, filter: &Filter) -> Result<bool, Error> {
+/// Whether any ledger that `filter` selects is unsettled, and whether any is older than its process's end.
+fn state_of_ledgers(recording: &Recording, filter: &Filter) -> Result<(bool, bool), Error> {
     let (ledgers, start) = (recording.ledgers()?, recording.start()?);
+    let (mut has_unsettled, mut has_old) = (false, false);
     for process in recording.select(filter.process.as_deref())? {
-        if let Some(ledger) = filter.at.choose(&ledgers, process.upid, start)
-            && is_unsettled(&recording.ledger_figures(ledger.id)?)
-        {
-            return Ok(true);
+        if let Some(ledger) = filter.at.choose(&ledgers, process.upid, start) {
+            has_unsettled = has_unsettled || is_unsettled(&recording.ledger_figures(ledger.id)?);
+            has_old |= !ledger.is_at_end_of(&process);
         }
     }
-    Ok(false)
+    Ok((has_unsettled, has_old))
 }
 
 /// Whether the live blocks of `ledger` were not walked as they were at its moment.
@@ -286,40 +347,50 @@ pub(super) fn stacks(
         let title = "Allocated since attaching and still live";
         return Ok(since.map(|since| Profile { title, ..since }));
     }
+    let in_use = |reader: &mut Reader| match held {
+        Some(held) => {
+            let ranking = Rc::clone(held.ranking(reader)?);
+            Profile::titled(source, recording, "Memory in use", ranking)
+        }
+        None => Ok(None),
+    };
     let profile = match row.and_then(|row| row.metric) {
-        Some(Metric::Resident) => match held {
-            Some(held) => {
-                let ranking = Rc::clone(held.ranking(reader)?);
-                Profile::titled(source, recording, "Memory in use", ranking)?
-            }
-            None => None,
-        },
+        Some(Metric::Resident) => in_use(reader)?,
         Some(Metric::Pinned) => {
             let pinned = ledger.stacks.iter().map(|one| (one.stack, one.pinned));
             let ranking = Ranking::of_bytes(reader, Metric::Pinned, pinned)?;
             Profile::titled(source, recording, PINNED, ranking)?
         }
         Some(Metric::Mapped) => {
-            let samples = samples_at(recording, moment, Metric::Mapped)?.unwrap_or_default();
-            let amounts = samples.iter().map(|sample| (sample.site.id, sample.amount));
-            let ranking = Ranking::of_sites(reader, Metric::Mapped, amounts)?;
+            // The ledgers of older recordings do not tell.
+            let ranking = if ledger.mapped.is_empty() {
+                let samples = samples_at(recording, moment, Metric::Mapped)?.unwrap_or_default();
+                let amounts = samples.iter().map(|sample| (sample.site.id, sample.amount));
+                Ranking::of_sites(reader, Metric::Mapped, amounts)?
+            } else {
+                Ranking::of_bytes(reader, Metric::Mapped, ledger.mapped.iter().copied())?
+            };
             Profile::titled(source, recording, "Mapped, resident or not", ranking)?
         }
         _ => None,
     };
-    let least = row.map_or(0, |row| row.bytes / 10);
-    match profile.filter(|profile| profile.ranking.total.value.unsigned_abs() >= least) {
-        None => Profile::filtered(
-            source,
-            reader,
-            Metric::Peak,
-            &Filter::of_process(moment.process.upid),
-        ),
-        Some(profile) => Ok(Some(Profile {
-            is_estimated: profile.ranking.metric != Metric::Mapped && is_unsettled(ledger),
-            ..profile
-        })),
-    }
+    let bytes = row.map_or(0, |row| row.bytes);
+    let has = |least| move |profile: &Profile| profile.ranking.total.value.unsigned_abs() >= least;
+    let profile = match profile.filter(has(bytes / 10)) {
+        // Blocks that are few beside it, or were never touched, would be taken for its cause.
+        None if row.is_some_and(|row| row.is_beside_heap(ledger)) => {
+            in_use(reader)?.filter(has(bytes / 4))
+        }
+        None => {
+            let filter = Filter::of_process(moment.process.upid);
+            return Profile::filtered(source, reader, Metric::Peak, &filter);
+        }
+        profile => profile,
+    };
+    Ok(profile.map(|profile| Profile {
+        is_estimated: profile.ranking.metric != Metric::Mapped && is_unsettled(ledger),
+        ..profile
+    }))
 }
 
 #[cfg(test)]

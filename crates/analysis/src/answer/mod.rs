@@ -10,7 +10,7 @@ pub use large_row::{LargeRow, Profile};
 pub use next::Step;
 pub use verdict::of_group as verdict_of_group;
 
-use crate::coverage::{self, Gap};
+use crate::coverage::{self, Coverage, Gap, Place};
 use crate::moment::{Moment, take_first_touches};
 use crate::owners::Rules;
 use crate::stacks::{Held, Reader, StackRow};
@@ -150,6 +150,7 @@ impl Answer {
             answer.waiting = Waiting::of(reader, source.process.as_deref())?;
             (answer.notes).splice(..0, coverage::limits(recording, &processes, coverage)?);
         }
+        answer.excuse_named_mappings(coverage);
         answer.verdict = verdict::of_recording(&answer, source, &processes)?;
         if let Some(waiting) = &answer.waiting {
             answer.notes.extend_from_slice(&waiting.notes);
@@ -172,13 +173,39 @@ impl Answer {
 
     /// Shows who first touched the memory that no hook explains, where that says the most.
     fn add_touched(&mut self, touched: Touched) {
-        self.notes.splice(..0, touched.note());
-        if touched.says_more(self.memory.as_ref(), self.large_row.as_ref()) {
+        let says_more = touched.says_more(self.memory.as_ref(), self.large_row.as_ref());
+        if says_more || self.mapped().is_none() {
+            self.notes.splice(..0, touched.note());
+        }
+        if says_more {
             self.memory = Some(touched.into_profile());
             if let Some(row) = &mut self.large_row {
-                row.metric = touched::ROWS
-                    .contains(&row.path)
-                    .then_some(Metric::Resident);
+                let has_them = touched::ROWS.contains(&row.path) || row.path == large_row::BSS;
+                row.metric = has_them.then_some(Metric::Resident);
+            }
+        }
+    }
+
+    /// The bytes of the stacks that it shows, if those are of mappings.
+    fn mapped(&self) -> Option<u64> {
+        let ranking = &self.memory.as_ref()?.ranking;
+        (ranking.metric == Metric::Mapped).then_some(ranking.total.value.unsigned_abs())
+    }
+
+    /// Mappings whose stacks it shows are no cause for a warning, only for a note.
+    fn excuse_named_mappings(&mut self, coverage: &Coverage) {
+        let (Some(mapped), Some(moment)) = (self.mapped(), &self.moment) else {
+            return;
+        };
+        let is_named = |share: &coverage::ProcessBytes| {
+            share.process.upid == moment.process.upid && mapped >= share.bytes / 4 * 3
+        };
+        for gap in coverage.major_heap_gaps() {
+            if matches!(gap, Gap::UnseenHeap { place: Place::Mappings, processes } if processes.iter().all(is_named))
+            {
+                let text = gap.to_string();
+                self.caveats.retain(|caveat| *caveat != text);
+                self.notes.push(text);
             }
         }
     }

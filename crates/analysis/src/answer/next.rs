@@ -1,8 +1,9 @@
 //! The commands that lead on from an answer.
 
+use super::large_row::BSS;
 use super::{Answer, LargeRow};
 use crate::Source;
-use ptally_ledger::{Explanation, Finding, FindingKind};
+use ptally_ledger::{Explanation, Finding, FindingKind, path};
 use ptally_store::Metric;
 
 /// A command to type.
@@ -32,6 +33,21 @@ fn trial<'a>(mut findings: impl Iterator<Item = &'a Finding>) -> Option<Step> {
     })
 }
 
+/// Leads on from a large `row` of global variables.
+fn variables(ledger: &Explanation, row: Option<&LargeRow>) -> Option<Step> {
+    row.filter(|row| row.path == BSS)?;
+    let rows = ledger.entries.iter().filter(|row| path::is_bss(&row.path));
+    let name = rows
+        .max_by_key(|row| row.resident)?
+        .path
+        .split('/')
+        .nth(1)?;
+    let mut regions = ledger.regions.iter().map(|row| &row.region);
+    let file = regions.find(|region| region.file_name() == name);
+    let words = ["nm", "--size-sort", file.map_or(name, |file| &file.name)];
+    Some(step(&words, "the largest variables"))
+}
+
 pub(super) fn after_ledger(
     ledger: &Explanation,
     row: Option<&LargeRow>,
@@ -59,7 +75,9 @@ pub(super) fn after_ledger(
             ]
         }
         (true, Some(_)) => vec![record],
-        (true, None) => vec![step(&["map", &pid], "each mapping")],
+        (true, None) => {
+            vec![variables(ledger, row).unwrap_or_else(|| step(&["map", &pid], "each mapping"))]
+        }
         (false, _) if ledger.regions.is_empty() || source == "-" => return Vec::new(),
         (false, _) => return vec![step(&["map", source], "each mapping")],
     };
@@ -81,6 +99,8 @@ pub(super) fn after_recording(
     }
     let page = format!("{}.html", source.name.trim_end_matches(".ptally"));
     let mut steps = Vec::from_iter(trial(answer.findings.iter().map(|one| &one.finding)));
+    let row = answer.large_row.as_ref();
+    steps.extend((answer.ledger.as_ref()).and_then(|ledger| variables(ledger, row)));
     steps.push(with(&["--html", &page], "flame graphs and a timeline"));
     let runs = (answer.waiting.as_ref()).is_some_and(|it| it.verdict.is_mostly_running);
     if runs && answer.activity.is_empty() {

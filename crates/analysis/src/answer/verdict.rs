@@ -173,10 +173,14 @@ pub(super) fn of_recording(
         let ledgers = recording.ledgers()?;
         let last = At::End.choose(&ledgers, upid, 0).unwrap_or(&moment.info);
         let ledger = &recording.explanation(last.id)?;
+        let when = match moment.process.end_ts.is_none() || last.is_at_end_of(&moment.process) {
+            true => "the end".to_owned(),
+            false => elapsed(recording.start()?, last.ts),
+        };
         let since = answer.memory.as_ref();
         let kept = since.map_or(0, |since| since.ranking.total.value.unsigned_abs());
         return Ok(format!(
-            "{head} {} was allocated since attaching and is still live{}; of its {} of RSS at the end, {} was allocated earlier and has no stacks.",
+            "{head} {} was allocated since attaching and is still live{}; of its {} of RSS at {when}, {} was allocated earlier and has no stacks.",
             size(kept),
             since
                 .and_then(|since| mostly(since, kept))
@@ -197,7 +201,7 @@ pub(super) fn of_recording(
     });
     let (who, held) = (name(&(&moment.process).into()), size(ledger.rss));
     let when = match moment.when {
-        When::End => "at the end".to_owned(),
+        When::End if moment.is_at_end() => "at the end".to_owned(),
         _ => format!("at {}", elapsed(recording.start()?, moment.info.ts)),
     };
     Ok(match peaked {

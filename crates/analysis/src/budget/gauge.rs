@@ -423,7 +423,7 @@ fn ledgers_of(recording: &Recording, process: Option<&str>, at: Option<At>) -> R
         };
         for info in own {
             let time = elapsed(start, info.ts);
-            let is_carried = matches!(info.reason, Reason::Peak | Reason::End)
+            let is_carried = matches!(info.reason, Reason::Peak | Reason::End | Reason::Death)
                 && recording.ledger_figures(info.id)?.carried_from.is_some();
             ledgers.push(Ledger {
                 upid: Some(process.upid),

@@ -11,9 +11,9 @@ pub use words::{limits, whose};
 
 use ptally_base::Mirror;
 use ptally_formats::json;
-use ptally_ledger::{Explanation, Incomplete};
+use ptally_ledger::{Explanation, Incomplete, SiteId};
 use ptally_process::Pid;
-use ptally_store::{Error, EventKind, LedgerInfo, Process, Reason, Recording, Upid, key};
+use ptally_store::{Amount, Error, EventKind, LedgerInfo, Process, Reason, Recording, Upid, key};
 use rustc_hash::FxHashMap;
 use serde::{Serialize, Serializer};
 use std::cmp::Reverse;
@@ -180,6 +180,8 @@ pub struct Coverage {
     pub peak_rss: Option<PeakRss>,
     /// Where a process was once larger than its ledgers show.
     pub(crate) spikes: Vec<Spike>,
+    /// What each site had mapped, in the ledger in which its process had the most.
+    pub(crate) most_mapped: Vec<(SiteId, u64)>,
     /// The most that the hooks saw live in one process.
     largest_heap: u64,
     /// When each process started and ended, by upid.
@@ -196,6 +198,13 @@ impl Examined<'_> {
     /// Whether it got a ledger as it exited or exec'd, which a killed process does not.
     fn has_last_ledger(&self) -> bool {
         (self.ledgers.iter()).any(|(info, _)| info.reason == Reason::End)
+    }
+
+    fn most_mapped(&self) -> &[(SiteId, u64)] {
+        let each = self.ledgers.iter().map(|(_, ledger)| &ledger.mapped[..]);
+        let most =
+            each.max_by_key(|sites| sites.iter().map(|site| u128::from(site.1)).sum::<u128>());
+        most.unwrap_or_default()
     }
 }
 
@@ -243,6 +252,7 @@ impl Coverage {
             gaps,
             spikes: peak::spikes(&examined, &all, peak_rss.as_ref()),
             peak_rss,
+            most_mapped: (examined.iter().flat_map(Examined::most_mapped).copied()).collect(),
             largest_heap: selected.iter().map(|p| p.heap_peak).max().unwrap_or(0),
             lifetimes: selected.iter().map(lifetime).collect(),
         })
@@ -282,6 +292,18 @@ impl Coverage {
         })
     }
 
+    /// Whether `requested` is surely more than `processes` can have had resident together.
+    pub fn exceeds_rss(&self, processes: &[Process], requested: Amount) -> bool {
+        let of_any = self.peak_rss.as_ref().and_then(|peak| peak.at_most);
+        let most = |process: &Process| match process.peak_rss_final || process.end_ts.is_none() {
+            true => process.peak_rss,
+            false => of_any.unwrap_or(u64::MAX),
+        };
+        let most = processes.iter().map(most).fold(0, u64::saturating_add);
+        let doubt = requested.standard_error().saturating_mul(3).max(NOISE);
+        (1..requested.value.unsigned_abs().saturating_sub(doubt)).contains(&most)
+    }
+
     /// The most that processes can have held at one time, of so many bytes by upid.
     pub fn most_at_once(&self, bytes: impl Iterator<Item = (Upid, u64)>) -> u64 {
         let mut changes = Vec::new();
@@ -310,12 +332,14 @@ impl Coverage {
 /// The largest of a process's ledgers, those that it waited for, and each at which its size had
 /// changed. Reading every ledger of a steady server would only slow each view.
 fn worth_reading(own: &[LedgerInfo]) -> impl Iterator<Item = LedgerInfo> {
-    let walks = own.iter().filter(|ledger| ledger.reason != Reason::Peak);
+    let walks = own
+        .iter()
+        .filter(|ledger| !matches!(ledger.reason, Reason::Peak | Reason::Death));
     let largest = walks.max_by_key(|ledger| ledger.rss).map(|walk| walk.id);
     let last = own.last().map(|ledger| ledger.id);
     let mut read_at = 0;
     own.iter().copied().filter(move |ledger| {
-        let is_read = matches!(ledger.reason, Reason::End | Reason::Peak)
+        let is_read = matches!(ledger.reason, Reason::End | Reason::Peak | Reason::Death)
             || [largest, last].contains(&Some(ledger.id))
             || ledger.rss.abs_diff(read_at) > (read_at / 8).max(NOISE);
         if is_read {

@@ -45,7 +45,7 @@ impl Display for Place {
                 "in CPython's arenas for small objects; PYTHONMALLOC=malloc sends those through the hooks",
             ),
             Self::Mappings => f.write_str(
-                "in mappings of its own, which may hold an allocator; the metric `mapped` has the stacks of those made during the recording",
+                "in mappings of its own, which may hold an allocator that the hooks do not see; the metric `mapped` has the stacks of those made during the recording",
             ),
         }
     }
@@ -101,6 +101,9 @@ impl Display for Gap {
                 "the hooks could not see the heap of {}: {why}",
                 names(processes)
             ),
+            Self::UnseenHeap { place: place @ Place::Mappings, processes } => {
+                write!(f, "{} is {place}", amount_of(processes))
+            }
             Self::UnseenHeap { place, processes } => write!(
                 f,
                 "the hooks did not see {}: it is {place}",

@@ -61,6 +61,8 @@ pub struct Sizes {
     pub files: u64,
     /// The part of that in shared memory.
     pub shared: u64,
+    /// The size of its main thread's stack, which grows as it is used and never shrinks.
+    pub stack: u64,
     /// Its main thread runs, or waits only for a CPU.
     pub is_runnable: bool,
 }
@@ -77,6 +79,7 @@ impl Sizes {
             peak: size("VmHWM")?,
             files: rss.saturating_sub(size("RssAnon").unwrap_or(rss)),
             shared: size("RssShmem").unwrap_or(0),
+            stack: size("VmStk").unwrap_or(0),
             is_runnable,
         })
     }

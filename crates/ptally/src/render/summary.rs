@@ -162,7 +162,7 @@ fn add_end(
         return Ok(());
     }
     let last = annotated(recording, &source.coverage, &end.info, all.then_some(rules))?;
-    screen.add(4, "the ledger at the end", |out| {
+    screen.add(4, "the last ledger", |out| {
         let rows = if all {
             usize::MAX
         } else {

@@ -38,9 +38,7 @@ pub fn write(out: &mut dyn Write, source: &Source, is_short: bool) -> Result<()>
             _ => None,
         };
         let amounts = [peak, live, allocated];
-        let most_rss = processes.iter().map(|one| one.peak_rss);
-        let most_rss = most_rss.fold(0, u64::saturating_add);
-        let is_over_rss = (1..peak.value.unsigned_abs()).contains(&most_rss);
+        let is_over_rss = coverage.exceeds_rss(&processes, peak);
         write_heap(
             out,
             recording,

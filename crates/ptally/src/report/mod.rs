@@ -94,20 +94,17 @@ impl Args {
         recording.require(metric, &recording.select(self.process.as_deref())?)?;
         render::warn(&source.coverage, metric.event() == EventKind::Heap);
         let mut reader = Reader::showing(recording, all_frames);
-        let Some(shown) = Profile::of(&source, &mut reader, metric)? else {
-            return Ok(writeln!(out, "No stack has any `{}`.", metric.name())?);
-        };
-        let total = metric
-            .unit()
-            .format(shown.ranking.total.value.unsigned_abs());
-        writeln!(out, "{}: {total}", shown.title)?;
-        profile::write_functions(out, &shown, room.functions, false)?;
-        Ok(profile::write_stacks(
-            out,
-            &shown,
-            [room.stacks, room.frames],
-            false,
-        )?)
+        let profiles = Profile::all_of(&source, &mut reader, metric)?;
+        if profiles.is_empty() {
+            writeln!(out, "No stack has any `{}`.", metric.name())?;
+        }
+        for (shown, gap) in profiles.iter().zip(["", "\n"]) {
+            let total = shown.ranking.total.value.unsigned_abs();
+            writeln!(out, "{gap}{}: {}", shown.title, metric.unit().format(total))?;
+            profile::write_functions(out, shown, room.functions, false)?;
+            profile::write_stacks(out, shown, [room.stacks, room.frames], false)?;
+        }
+        Ok(())
     }
 
     fn room(&self) -> Room {

@@ -5,14 +5,21 @@ use crate::*;
 
 const MIB: u64 = 1 << 20;
 
-/// Records a scenario that waits at `steady` until it has a ledger. Returns its next line.
-fn from_steady(scratch: &Scratch, flags: &str, scenario: &str) -> String {
+/// Records a scenario that waits at `steady`, and lets it go on once it has a ledger.
+fn past_steady(scratch: &Scratch, flags: &str, scenario: &str) -> Running {
+    let _ = std::fs::remove_file(scratch.path(RECORDING));
     let mut program = Running::start(&mut recorder(scratch, flags, &["./peaks", scenario]));
     assert_eq!(program.line(), "steady");
     eventually("there is a ledger", || {
         shows(scratch, "select count(*) from ledger where rss > 20e6")
     });
     proceed(&mut program);
+    program
+}
+
+/// The same, to its end. Returns its next line.
+fn from_steady(scratch: &Scratch, flags: &str, scenario: &str) -> String {
+    let mut program = past_steady(scratch, flags, scenario);
     let line = program.line();
     assert!(program.finish().success());
     line
@@ -27,7 +34,6 @@ fn a_burst_is_explained_at_the_kernels_peak() {
         ("block_burst", EXACT, "heap/live", 140 * MIB),
         ("mapping_burst", "-q", "mmap", 90 * MIB),
     ] {
-        let _ = std::fs::remove_file(scratch.path(RECORDING));
         let kernel = from_steady(&scratch, flags, scenario)
             .trim()
             .parse()
@@ -96,4 +102,80 @@ fn a_last_ledger_that_comes_too_late_is_carried_forward() {
     let json = stdout_of(&mut scratch.ptally(&["explain", RECORDING, "--at", "peak", "--json"]));
     let ledger = ptally_formats::json::read_ledger(&json).unwrap();
     assert_near("live", ledger.resident_under("heap/live"), 120 * MIB, 5.0);
+}
+
+/// What ptally prints for the words of `line` and the recording.
+fn view(scratch: &Scratch, line: &str) -> String {
+    let words: Vec<_> = line.split(' ').chain([RECORDING]).collect();
+    stdout_of(&mut scratch.ptally(&words))
+}
+
+fn ledger_at(scratch: &Scratch, moment: &str) -> ptally_ledger::Explanation {
+    let json = view(scratch, &format!("explain --json --at {moment}"));
+    ptally_formats::json::read_ledger(&json).unwrap()
+}
+
+#[test]
+fn a_killed_process_ends_with_what_it_held_last() {
+    let scratch = with_program("peaks");
+    for scenario in ["is_killed", "worker_is_killed"] {
+        past_steady(&scratch, "-q -e heap", scenario).finish();
+        let live = ledger_at(&scratch, "end").resident_under("heap/live");
+        assert_near(scenario, live, 20 * MIB + 80_000_000, 8.0);
+        let screen = view(&scratch, "explain --at end");
+        let verdict = screen.lines().next().unwrap();
+        assert!(verdict.ends_with(" last_burst."), "{screen}");
+        assert!(!report(&scratch).contains("not all resident"));
+    }
+}
+
+#[test]
+fn a_ledger_from_before_a_kill_is_not_called_the_end() {
+    let scratch = with_program("peaks");
+    past_steady(&scratch, "-q -e heap", "shrinks_and_is_killed").finish();
+    let screens = view(&scratch, "explain --at end") + &report(&scratch);
+    for claim in ["; at the end", "Ledger at the end", "Resident at the end"] {
+        assert!(!screens.contains(claim), "{screens}");
+    }
+    assert!(screens.contains("before the process ended"), "{screens}");
+}
+
+#[test]
+fn global_variables_are_neither_files_nor_an_untouched_block() {
+    let scratch = Scratch::new();
+    scratch.compile("record/peaks.c", "peaks", &["-DWITH_TABLE"]);
+    from_steady(&scratch, "-q -e heap", "variables_burst");
+    let heap = ledger_at(&scratch, "peak").resident_under("heap");
+    assert_near("the heap", heap, 20 * MIB, 15.0);
+
+    from_steady(&scratch, "-q -e heap --max-wait 10s", "variables_stay");
+    let screen = view(&scratch, "report");
+    let verdict = screen.lines().next().unwrap();
+    assert!(verdict.contains("% is global variables (bss)"), "{screen}");
+    assert!(
+        screen.contains("─ bss") && screen.contains("nm --size-sort"),
+        "{screen}"
+    );
+    assert!(!screen.contains("Live at the heap's peak"), "{screen}");
+}
+
+#[test]
+fn a_mapping_that_no_snapshot_saw_has_its_line() {
+    let scratch = with_program("peaks");
+    from_steady(&scratch, "-q -e heap", "mapping_burst");
+    // A snapshot may have come in time, by chance.
+    let forget = "DELETE FROM packed_metric_change";
+    stdout_of(&mut scratch.command("sqlite3", &[RECORDING, forget]));
+    let screen = view(&scratch, "report");
+    let verdict = screen.lines().next().unwrap();
+    assert!(verdict.contains(" one_mapping"), "{screen}");
+    assert!(
+        !screen.contains("warning") || screen.contains("first touched"),
+        "{screen}"
+    );
+    let mapped = view(&scratch, "report --metric mapped");
+    assert!(
+        mapped.contains("the most: 90.0 MiB") && mapped.contains("one_mapping"),
+        "{mapped}"
+    );
 }

@@ -6,7 +6,7 @@ use crate::model::Model;
 use crate::modules::ModuleFile;
 use crate::stacks::Frame;
 use ptally_binary::Detail;
-use ptally_ledger::carry;
+use ptally_ledger::{SiteId, carry};
 use ptally_store::CallsiteId;
 
 /// The code that made a mapping, not yet named.
@@ -56,25 +56,35 @@ pub(crate) struct Holdings {
     pub ts: Option<u64>,
     stacks: Vec<carry::Held>,
     mappings: Vec<(MappingCaller, Content, u64)>,
+    mapped: Vec<(SiteId, u64)>,
 }
 
 impl Holdings {
     pub(super) fn of(image: &mut Image, when: When, model: &Model) -> Self {
-        let mappings = image.mappings.by_stack(when).map(|(key, bytes)| {
-            let (callsite, content) = key;
-            (MappingCaller::of(callsite, content, model), content, bytes)
-        });
+        let (mut mappings, mut mapped) = (Vec::new(), Vec::new());
+        for ((callsite, content), site, bytes) in image.mappings.by_stack(when) {
+            mappings.push((MappingCaller::of(callsite, content, model), content, bytes));
+            mapped.extend(site.map(|site| (site, bytes)));
+        }
         Self {
             ts: image.tally.window_ts().filter(|_| when == When::WindowHigh),
             stacks: image.tally.held(when).collect(),
-            mappings: mappings.collect(),
+            mappings,
+            mapped,
         }
+    }
+
+    /// The bytes of its blocks and mappings.
+    pub fn total(&self) -> u64 {
+        let blocks = self.stacks.iter().map(|held| held.requested);
+        (blocks.chain(self.mappings.iter().map(|mapping| mapping.2))).fold(0, u64::saturating_add)
     }
 
     /// Naming reads files, so it is left to the thread that takes ledgers.
     pub fn named(self) -> carry::Holdings {
         let mut holdings = carry::Holdings {
             stacks: self.stacks,
+            mapped: self.mapped,
             ..carry::Holdings::default()
         };
         for (caller, content, bytes) in self.mappings {

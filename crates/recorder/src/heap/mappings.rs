@@ -4,6 +4,7 @@ use super::holdings::When;
 use super::owners::NameId;
 use crate::model::{Model, Place};
 use crate::ranges::{Ranged, cut_out};
+use ptally_ledger::SiteId;
 use ptally_store::{CallsiteId, MappedBytes, Metric};
 use rustc_hash::FxHashMap;
 use std::collections::BTreeMap;
@@ -56,6 +57,8 @@ struct Sums {
 
 #[derive(Default)]
 struct StackSums {
+    /// That of the first thread to map there. Arenas have none.
+    site: Option<SiteId>,
     now: i64,
     highest: i64,
     /// The most at the moment of any ledger.
@@ -68,11 +71,12 @@ impl Sums {
             (mapped.place.callsite, mapped.content),
             sign * bytes(&mapped.range),
         );
-        if mapped.content != Content::Arena {
-            model.count(mapped.place, Metric::Mapped, bytes);
-        }
         self.total += bytes;
         let own = self.by_stack.entry(key).or_default();
+        if mapped.content != Content::Arena {
+            model.count(mapped.place, Metric::Mapped, bytes);
+            own.site.get_or_insert_with(|| model.site_of(mapped.place));
+        }
         own.now += bytes;
         own.highest = own.highest.max(own.now);
         *self.since_high.entry(key).or_default() += bytes;
@@ -141,16 +145,16 @@ impl Mappings {
     }
 
     /// The mapped bytes at a moment that is to have a ledger.
-    pub fn by_stack(&mut self, when: When) -> impl Iterator<Item = (Key, u64)> {
+    pub fn by_stack(&mut self, when: When) -> impl Iterator<Item = (Key, Option<SiteId>, u64)> {
         let since_high = &self.sums.since_high;
         let since = move |key| since_high.get(key).filter(|_| when == When::WindowHigh);
         (self.sums.by_stack.iter_mut())
             .map(move |(key, own)| {
                 let bytes = own.now - since(key).unwrap_or(&0);
                 own.in_ledgers = own.in_ledgers.max(bytes);
-                (*key, bytes as u64)
+                (*key, own.site, bytes as u64)
             })
-            .filter(|&(_, bytes)| bytes > 0)
+            .filter(|&(.., bytes)| bytes > 0)
     }
 
     /// What each stack once had mapped beyond what it had at any ledger, added up.

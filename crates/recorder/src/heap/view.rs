@@ -70,6 +70,11 @@ impl HeapView {
         self.ask(|heap| (!heap.pauses.is_empty()).then(|| heap.pauses.remove(0)))
     }
 
+    /// Whether the events of an image's heap are at hand.
+    pub(crate) fn follows(&self, upid: Upid) -> bool {
+        self.ask(|heap| heap.options.is_some()) && self.ask_image(upid, |_| true)
+    }
+
     /// Whether the image has said that it is exiting.
     pub(crate) fn is_leaving(&self, upid: Upid) -> bool {
         self.ask_image(upid, |image| image.tally.has_ended())

@@ -143,6 +143,8 @@ struct Past {
     peak: Option<(Moment, u64)>,
     /// The time of the last walk.
     last_ts: u64,
+    /// It has a ledger of its death, which a later word on that must replace.
+    has_death: bool,
 }
 
 impl Past {
@@ -172,14 +174,15 @@ impl Past {
         if request.walk.is_some() {
             self.last_ts = walked_at;
         }
-        let walked = request.walk.map(|asked| walk(pid, asked));
+        let mut walked = request.walk.map(|asked| walk(pid, asked));
         let ts = request.holdings.ts.unwrap_or(now);
         let holdings = carry::Holdings {
             touched: request.touched,
             ..request.holdings.named()
         };
         let mut carried = Vec::new();
-        if let Some(Ok(walked)) = &walked {
+        if let Some(Ok(walked)) = &mut walked {
+            walked.mapped.clone_from(&holdings.mapped);
             self.last = Walk::new(walked, holdings, &self.last);
             let is_nearer = walked.rss > self.highest_rss;
             if is_nearer || is_close(walked.rss, self.highest_rss) {
@@ -197,6 +200,7 @@ impl Past {
                 rss: sizes.rss,
                 file_rss: sizes.files.saturating_sub(sizes.shared),
                 shared_rss: sizes.shared,
+                stack_size: sizes.stack,
                 holdings,
             };
             let nearest = match reason {
@@ -207,6 +211,7 @@ impl Past {
                 if reason == Reason::Peak {
                     self.peak = Some((moment, ts));
                 } else {
+                    self.has_death |= reason == Reason::Death;
                     self.highest_rss = self.highest_rss.max(sizes.rss);
                 }
                 carried.push(ledger(ts, reason, named(explanation)));
@@ -225,7 +230,7 @@ impl Past {
     fn misses(&self, reason: Reason, rss: u64) -> bool {
         match reason {
             Reason::Peak => rss > self.highest_rss && !is_close(self.highest_rss, rss),
-            _ => !is_close(self.last.rss(), rss),
+            _ => self.has_death || !is_close(self.last.rss(), rss),
         }
     }
 }

@@ -1,5 +1,6 @@
 //! The [`Monitor`] source: polls each process's RSS and its cgroup's limit, and takes ledgers.
 
+mod death;
 mod first_touch;
 mod last_ledger;
 mod ledgers;
@@ -13,6 +14,7 @@ use crate::heap::HeapView;
 use crate::model::Model;
 use crate::session::nanos;
 use crate::source::Source;
+use death::Death;
 use first_touch::FirstTouch;
 use last_ledger::Waiting;
 use ledgers::Ledgers;
@@ -66,6 +68,8 @@ pub struct Monitor {
     pressure: Pressure,
     /// If the command is our child: the peak of those that this process waited for before it.
     earlier_children: Option<u64>,
+    /// The first image to end without a word.
+    first_death: Option<Death>,
     last_polled: Upid,
     /// Ended images and when they ended.
     ended: VecDeque<(Upid, u64)>,
@@ -90,6 +94,7 @@ impl Monitor {
             pressure: Pressure::default(),
             earlier_children: matches!(options.relation, Relation::Child)
                 .then(vitals::peak_of_children),
+            first_death: None,
             last_polled: Upid(0),
             ended: VecDeque::new(),
             time_to_change: 0,
@@ -199,12 +204,20 @@ impl Source for Monitor {
         for upid in model.processes.running().clone() {
             self.poll_process(model, upid, now);
         }
+        let watched: Vec<_> = self.watched.keys().copied().collect();
+        self.heap.catch_up(model);
+        for &upid in &watched {
+            if !model.processes.running().contains(&upid) {
+                self.report_death(model, upid);
+            }
+        }
         if self.command_has_ended {
             self.settle_peaks(model);
         }
-        for upid in self.watched.keys().copied().collect::<Vec<_>>() {
+        for upid in watched {
             self.report_peak(model, upid);
         }
+        self.settle_death(model);
         self.collect_ledgers(model, true);
     }
 }

@@ -29,6 +29,8 @@ pub(super) struct Watched {
     vitals: Vitals,
     pub history: History,
     pub peak: RssPeak,
+    /// When it was last polled, and its sizes then.
+    pub last_poll: Option<(u64, Sizes)>,
     /// A walk of it has been asked for.
     pub has_walk: bool,
     /// Its ledgers fail, and the user has been told.
@@ -96,6 +98,7 @@ impl Monitor {
         }
         for upid in ended {
             self.report_peak(model, upid);
+            self.report_death(model, upid);
             self.watched.remove(&upid);
             self.ended.push_back((upid, now));
         }
@@ -104,7 +107,9 @@ impl Monitor {
             .pop_front_if(|&mut (_, ended)| now - ended > LATE_EVENT_WINDOW)
         {
             model.release(upid);
-            self.ledgers.forget(upid);
+            if (self.first_death.as_ref()).is_none_or(|death| death.upid != upid) {
+                self.ledgers.forget(upid);
+            }
             self.first_touch.forget(upid);
         }
     }
@@ -139,6 +144,7 @@ impl Monitor {
             vitals: Vitals::of(pid),
             history: History::default(),
             peak: RssPeak::default(),
+            last_poll: None,
             has_walk: false,
             refused: false,
         };
@@ -170,6 +176,7 @@ impl Monitor {
         let sizes = self.sizes_of(model, upid);
         match sizes {
             Some(sizes) => {
+                (self.watched.entry(upid)).and_modify(|one| one.last_poll = Some((now, sizes)));
                 raise_peak_rss(model, upid, sizes.peak);
                 self.follow_peak(model, upid, sizes, now);
             }

@@ -29,6 +29,11 @@ impl RssPeak {
     pub fn start_from(&mut self, peak: u64) {
         self.reported = peak;
     }
+
+    /// The bytes that the image held at a peak near this one, if they are known.
+    pub fn held(&self) -> u64 {
+        (self.captured.as_ref()).map_or(0, |(holdings, _)| holdings.total())
+    }
 }
 
 impl Monitor {

@@ -58,7 +58,7 @@ export function stepsUntil(time, steps = head.steps) {
   // The step after a peak has already lost what made it.
   if (isOf("peak") && steps[next] > time && next > 0) return next;
   const isNearer = steps[next] - time <= time - (steps[next - 1] ?? 0);
-  return isNearer || isOf("end") ? next + 1 : next;
+  return isNearer || isOf("end") || isOf("death") ? next + 1 : next;
 }
 
 /**

@@ -112,6 +112,50 @@ static void grows_and_ends(void) {
     puts("grown");
 }
 
+static void last_burst(void) {
+    for (int i = 0; i < 80000; i++)
+        kept = memset(malloc(1000), 1, 1000);
+}
+
+static void is_killed(void) {
+    steady();
+    meet("steady");
+    last_burst();
+    raise(SIGKILL);
+}
+
+static void worker_is_killed(void) {
+    if (fork() == 0)
+        is_killed();
+    wait(NULL);
+}
+
+static void shrinks_and_is_killed(void) {
+    void *block = filled(60 * MIB);
+    meet("steady");
+    free(block);
+    raise(SIGKILL);
+}
+
+#ifdef WITH_TABLE
+static char scratch[60 * MIB] __attribute__((aligned(1 << 16)));
+
+static void never_touched(void) { kept = malloc(200 * MIB); }
+
+static void variables(int are_kept) {
+    steady();
+    never_touched();
+    meet("steady");
+    kept = memset(scratch, 1, sizeof scratch);
+    if (!are_kept)
+        madvise(scratch, sizeof scratch, MADV_DONTNEED);
+    puts("done");
+}
+
+static void variables_burst(void) { variables(0); }
+static void variables_stay(void) { variables(1); }
+#endif
+
 int main(int argc, char **argv) {
     SCENARIO(block_burst)
     SCENARIO(small_burst)
@@ -122,5 +166,12 @@ int main(int argc, char **argv) {
     SCENARIO(flat)
     SCENARIO(forks_to_exec)
     SCENARIO(grows_and_ends)
+    SCENARIO(is_killed)
+    SCENARIO(worker_is_killed)
+    SCENARIO(shrinks_and_is_killed)
+#ifdef WITH_TABLE
+    SCENARIO(variables_burst)
+    SCENARIO(variables_stay)
+#endif
     return 2;
 }
