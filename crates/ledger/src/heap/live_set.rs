@@ -191,11 +191,29 @@ impl PageTally<'_> {
         }
     }
 
+    /// The samples that stand for themselves alone and lie in no allocator's addresses, if the
+    /// process ran on: `realloc` may have moved such a block between the map and the walk.
+    fn samples_moved_under_walk(&self) -> BlockList {
+        const SURE: f64 = 1.001;
+        let is_running = !self.is_waiting && self.finished.iter().any(|one| !one.is_bypassed);
+        let (LiveSet::Sampled { blocks, .. }, true) = (self.live_set, is_running) else {
+            return BlockList::default();
+        };
+        let territories = std::cell::LazyCell::new(|| self.territories());
+        let sure = blocks.iter().filter(|sample| sample.weight < SURE);
+        let mut moved: Vec<_> = (sure.map(|sample| sample.block))
+            .filter(|block| self.mapped_directly.bytes_in(block.usable_range()) == 0)
+            .filter(|block| matches!(self.place_of(block, &territories), Place::Unread(None)))
+            .collect();
+        moved.sort_unstable_by_key(|block| block.address);
+        moved.into_iter().collect()
+    }
+
     /// Counts the recorded blocks that lie where no walk reached, as the blocks of one more
     /// allocator.
     pub(crate) fn add_unwalked_blocks(&mut self) {
         let unmatched = self.matcher.as_ref().map(Matcher::unmatched);
-        let blocks = unmatched.unwrap_or_default();
+        let blocks = unmatched.unwrap_or_else(|| self.samples_moved_under_walk());
         if blocks.is_empty() || self.process.snapshot().pages.is_none() {
             return;
         }

@@ -109,6 +109,16 @@ fn a_heap_without_hooks_is_unseen_with_its_unsplit_pages() {
 }
 
 #[test]
+fn a_large_block_that_moved_under_the_walk_is_still_heap() {
+    let mut blocks = pages(8);
+    blocks.push(block(BUILT_IN, 16 * PAGE));
+    for ledger in ledgers(&target(), &[hooked], &blocks, false) {
+        assert_eq!(ledger.resident_under("heap/live"), 24 * PAGE);
+        assert_eq!(ledger.unexplained(), 0);
+    }
+}
+
+#[test]
 fn recorded_blocks_that_are_free_or_unmapped_are_stale() {
     let mut blocks = pages(8);
     blocks.extend([block(HOOKED + 9 * PAGE, 1016), block(UNMAPPED, 50_016)]);
