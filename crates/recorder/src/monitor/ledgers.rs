@@ -4,7 +4,7 @@ use crate::Waker;
 use crate::heap::{Holdings, LiveHeap, Ticket};
 use ptally_ledger::carry::{self, Moment, Touched, Walk};
 use ptally_ledger::touched::Touches;
-use ptally_ledger::{Explanation, Recorded};
+use ptally_ledger::{Explanation, Recorded, path};
 use ptally_os::OpenError;
 use ptally_process::Pid;
 use ptally_store::{Ledger, Reason, Upid};
@@ -235,6 +235,16 @@ impl Past {
     }
 }
 
+/// The bytes of a walk that it could not place, or that changed under it.
+fn unread(walked: &Explanation) -> u64 {
+    let in_heap = walked.hooks.map_or(0, |hooks| {
+        // A heap that the hooks do not cover may be unsplit at any time.
+        let unsplit = (walked.resident_under(path::UNSPLIT)).saturating_sub(hooks.unseen);
+        unsplit.max(hooks.unsettled)
+    });
+    walked.unexplained().saturating_add(in_heap)
+}
+
 fn walk(pid: Pid, request: WalkRequest) -> Result<Explanation, OpenError> {
     let is_late = || request.deadline.is_some_and(|end| ptally_os::now() >= end);
     if is_late() {
@@ -247,7 +257,7 @@ fn walk(pid: Pid, request: WalkRequest) -> Result<Explanation, OpenError> {
     recorded.is_waiting = request.ticket.is_some();
     let explanation = ptally_ledger::explain(&target, &recorded);
     // Memory that was unmapped under the walk is in its RSS, and was not there to be read.
-    let is_torn = explanation.unexplained() > explanation.rss / 20
+    let is_torn = unread(&explanation) > explanation.rss / 20
         && (Vitals::of(pid).resident())
             .is_some_and(|now| now < explanation.rss && !is_close(explanation.rss, now));
     if target.has_ended() || is_late() || (is_torn && request.ticket.is_none()) {
