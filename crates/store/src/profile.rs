@@ -85,6 +85,11 @@ fn plain(value: i64) -> Amount {
     }
 }
 
+/// Whether `site` is of one of `processes`, and has something.
+fn counts(processes: &[Process], site: &Site, amount: &Amount) -> bool {
+    (amount.value != 0 || amount.count != 0) && includes(processes, site.upid)
+}
+
 impl Recording {
     /// Fails unless the recording can tell `metric` for at least one of `processes`.
     pub fn require(&self, metric: Metric, processes: &[Process]) -> Result<(), Error> {
@@ -138,10 +143,10 @@ impl Recording {
         filter: &Filter,
         count: usize,
     ) -> Result<Vec<(CallsiteId, Amount)>, Error> {
-        let (sites, (amounts, counts)) = (self.sites()?.all(), self.counted(metric, filter)?);
+        let (sites, (amounts, processes)) = (self.sites()?.all(), self.counted(metric, filter)?);
         // Places in `sites`, which are far less to move than their figures.
         let mut all: Vec<_> = (0..amounts.len() as u32)
-            .filter(|&at| counts(&sites[at as usize], &amounts[at as usize]))
+            .filter(|&at| counts(&processes, &sites[at as usize], &amounts[at as usize]))
             .map(|at| (sites[at as usize].callsite, at))
             .collect();
         // Sites are made soon after their stacks, so they are nearly in this order already.
@@ -177,23 +182,20 @@ impl Recording {
         metric: Metric,
         filter: &Filter,
     ) -> Result<impl Iterator<Item = (&Site, Amount)> + use<'_>, Error> {
-        let (sites, (amounts, counts)) = (self.sites()?.all(), self.counted(metric, filter)?);
+        let (sites, (amounts, processes)) = (self.sites()?.all(), self.counted(metric, filter)?);
         let all = (0..amounts.len()).map(move |at| (&sites[at], amounts[at]));
-        Ok(all.filter(move |(site, amount)| counts(site, amount)))
+        Ok(all.filter(move |(site, amount)| counts(&processes, site, amount)))
     }
 
-    /// The amounts of all sites, and what tells those that are selected and not zero.
+    /// The amounts of all sites, and the processes that `filter` selects.
     fn counted(
         &self,
         metric: Metric,
         filter: &Filter,
-    ) -> Result<(Cow<'_, [Amount]>, impl Fn(&Site, &Amount) -> bool + use<>), Error> {
+    ) -> Result<(Cow<'_, [Amount]>, Vec<Process>), Error> {
         let processes = self.select(filter.process.as_deref())?;
         let amounts = self.amounts(metric, filter, &processes)?;
-        let counts = move |site: &Site, amount: &Amount| {
-            (amount.value != 0 || amount.count != 0) && includes(&processes, site.upid)
-        };
-        Ok((amounts, counts))
+        Ok((amounts, processes))
     }
 
     fn amounts(
