@@ -53,8 +53,9 @@ pub(crate) struct Search<'a> {
 struct Cause {
     upid: Upid,
     blamed: Blamed,
-    /// In bytes a second.
+    /// In bytes a second, since the snapshot `from`.
     rate: u64,
+    from: u64,
     /// What mending it frees of each site.
     sites: Vec<(SiteId, u64)>,
 }
@@ -144,12 +145,13 @@ impl Search<'_> {
                 let held = self.held.filter(|&(whose, ts, _)| {
                     (whose, metric) == (upid, Metric::Live) && window.marks.last() <= Some(&ts)
                 });
-                for (blamed, rate) in growing(reader, metric, window, &sites)? {
+                for (blamed, rate, from) in growing(reader, metric, window, &sites)? {
                     let mut cause = Cause {
                         upid,
                         sites: blamed.sites(),
                         blamed,
                         rate,
+                        from,
                     };
                     if let Some(((_, ts, held), last)) = held.zip(window.marks.last()) {
                         cause.measure(held.ranking(reader)?, ts - last, &sites);
@@ -174,7 +176,7 @@ impl Search<'_> {
                 (&blamed.line, blamed.stacks.metric) != (&cause.blamed.line, metric)
             });
             let (start, marks) = (reader.recording.start()?, &windows[&upid].marks);
-            let [from, to] = [marks[0], marks[marks.len() - 1]].map(|ts| elapsed(start, ts));
+            let [from, to] = [cause.from, marks[marks.len() - 1]].map(|ts| elapsed(start, ts));
             let how = format!("{}/s from {from} to {to}", size(cause.rate));
             let finding = self.describe(cause, &how, before - found.len());
             told.push(Growth {
@@ -297,13 +299,14 @@ impl Search<'_> {
     }
 }
 
-/// The causes of steady growth among the `sites` of one process, each with its bytes a second.
+/// The causes of steady growth among the `sites` of one process, each with its bytes a second and
+/// the time since which that is measured.
 fn growing(
     reader: &mut Reader,
     metric: Metric,
     window: &Window,
     sites: &BTreeMap<SiteId, History>,
-) -> Result<Vec<(Blamed, u64)>> {
+) -> Result<Vec<(Blamed, u64, u64)>> {
     let (spans, marks) = (window.marks.len() - 1, &window.marks);
     let measured = (marks[spans] - marks[0]) as f64;
     // The spans that were left out count as far as they gained no faster than the rest.
@@ -323,14 +326,15 @@ fn growing(
     {
         return Ok(Vec::new());
     }
-    let gain_of = |rows: &[StackRow]| {
+    let gains_of = |rows: &[StackRow]| {
         let mut sums = vec![0_i64; spans];
         for (site, _) in rows.iter().flat_map(|row| &row.sites) {
             let gains = sums.iter_mut().zip(sites[site].gains);
             gains.for_each(|(sum, gain)| *sum = sum.saturating_add(gain));
         }
-        steady_gain(&sums)
+        sums
     };
+    let gain_of = |rows: &[StackRow]| steady_gain(&gains_of(rows));
     // Code that is compiled again goes on at another site, which reads the same.
     let mut alike = FxHashMap::<_, Vec<StackRow>>::default();
     for row in Ranking::of_bytes(reader, metric, lasting)?.rows {
@@ -353,8 +357,16 @@ fn growing(
     let pooled = by_line.into_values().filter(|rows| gain_of(rows).is_some());
     steady.extend(pooled.flatten());
     let with_rate = |cause: Blamed| {
-        let rate = gain_of(&cause.stacks.rows)? as f64 * 1e9 / measured;
-        Some((cause, rate as u64))
+        let gains = gains_of(&cause.stacks.rows);
+        let least = least_gain(steady_gain(&gains)? as i64, &gains);
+        // A growth that begins late has only a part of its first span.
+        let first = match gains.iter().position(|&gain| gain > least)? {
+            0 => 0,
+            late => late + 1,
+        };
+        let gain = gains[first..].iter().copied().fold(0, i64::saturating_add);
+        let rate = gain as f64 * 1e9 / (marks[spans] - marks[first]) as f64;
+        Some((cause, rate as u64, marks[first]))
     };
     let causes = blame(&Ranking::of_rows(metric, steady), LEAST_BYTES);
     Ok(causes.into_iter().filter_map(with_rate).collect())
@@ -370,11 +382,16 @@ fn marks(snapshots: &[u64], from: u64, to: u64) -> Option<Vec<u64>> {
     (marks.len() > FEWEST_SPANS).then_some(marks)
 }
 
+/// What a span must gain to count. It goes by the mean, so that a growth that dies away does not
+/// count for its last few bytes.
+fn least_gain(total: i64, gains: &[i64]) -> i64 {
+    total / gains.len() as i64 / 8
+}
+
 /// The sum of `gains`, if they are steady.
 fn steady_gain(gains: &[i64]) -> Option<u64> {
     let total = gains.iter().copied().fold(0, i64::saturating_add);
-    // Against the mean, so that a growth that dies away does not count for its last few bytes.
-    let is_gain = |gain: &&i64| **gain > total / gains.len() as i64 / 8;
+    let is_gain = |gain: &&i64| **gain > least_gain(total, gains);
     let is_steady = total > 0
         && gains.iter().filter(is_gain).count() * 4 >= gains.len() * 3
         && gains.last().is_some_and(|last| is_gain(&last))

@@ -314,10 +314,10 @@ pub fn cut_short(source: &Path) -> Fixture {
     fixture
 }
 
-/// One line leaks 1 MiB a second for 20 s, and its code is compiled again after 7.
-pub fn recompiled() -> Fixture {
+/// One line leaks 1 MiB a second from `start` to 20 s, and its code is compiled again after 10.
+pub fn recompiled(start: u64) -> Fixture {
     let mut fixture = Fixture::new(20, 20);
-    for (code, seconds) in [("interpreted", 1..=7), ("compiled", 8..=20)] {
+    for (code, seconds) in [("interpreted", start + 1..=10), ("compiled", 11..=20)] {
         fixture.symbolize(code, "/srv/app.js", &[("remember", 2)]);
         let site = fixture.site(1, &["main", code]);
         seconds.for_each(|second| _ = fixture.heap(second, site, MIB));

@@ -37,12 +37,14 @@ fn make_page(scratch: &Scratch, name: &str, flags: &[&str]) {
 }
 
 #[test]
-fn a_leak_keeps_its_whole_rate_when_its_code_is_compiled_again() {
-    let scratch = Scratch::new();
-    fixture::recompiled().write(&scratch.path("r.ptally"));
-    let report = stdout_of(&mut scratch.ptally(&["report", "r.ptally"]));
-    let finding = "is a likely leak at app.js:2 remember: 1.0 MiB/s";
-    assert!(report.contains(finding), "{report}");
+fn a_leak_has_its_true_rate_though_it_begins_late_or_is_compiled_again() {
+    for (start, measured_from) in [(0, 2), (7, 8)] {
+        let scratch = Scratch::new();
+        fixture::recompiled(start).write(&scratch.path("r.ptally"));
+        let report = stdout_of(&mut scratch.ptally(&["report", "r.ptally"]));
+        let finding = format!("leak at app.js:2 remember: 1.0 MiB/s from {measured_from}.00 s");
+        assert!(report.contains(&finding), "{report}");
+    }
 }
 
 /// A file whose line N reads `text_of_line(N) < 1;`.
