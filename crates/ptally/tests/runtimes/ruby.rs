@@ -46,15 +46,11 @@ fn other_rubies_do_too() {
 fn yjits_code_is_named() {
     let options = ["--yjit", "--yjit-call-threshold=1"];
     let mut ruby = Explained::start(&mut ruby(conda("rubies/4.0/bin/ruby"), &options));
-    // The first answer's own code was compiled after its figure was taken.
+    // Code is compiled after each figure is taken, so a ledger lies between that and the next.
+    let (least, code) = (ruby.truth("jit"), ruby.under("runtime/ruby/jit"));
     ruby.tell("");
-    assert!(ruby.truth("jit") > 0);
-    assert_near(
-        "code",
-        ruby.under("runtime/ruby/jit"),
-        ruby.truth("jit"),
-        10.0,
-    );
+    let bounds = least..=ruby.truth("jit");
+    assert!(least > 0 && bounds.contains(&code), "{code}: {bounds:?}");
 }
 
 #[test]
