@@ -1,7 +1,7 @@
 //! Ledgers into and out of recordings.
 
 use crate::Source;
-use crate::coverage::{Coverage, Gap, whose};
+use crate::coverage::{Coverage, Gap, PeakRss, whose};
 use crate::moment::{Moment, When};
 use crate::owners::{self, Rules};
 use crate::stacks::{Ranking, Reader, StackRow};
@@ -38,7 +38,10 @@ pub fn at(source: &Source, at: At, rules: &Rules, wanted: Wanted) -> anyhow::Res
                 .help("`ptally explain` shows its estimated ledger"),
         )?;
         if walk != moment.info || moment.is_rewound {
-            moment = Moment::of_ledger(moment.process, walk);
+            moment = Moment {
+                lead: moment.lead,
+                ..Moment::of_ledger(moment.process, walk)
+            };
         }
     }
     let mut ledger = read(recording, &source.coverage, &moment, Some(rules))?;
@@ -68,14 +71,16 @@ pub(crate) fn add_notes(
     let mut notes = vec![describe_moment(recording, moment)?];
     if moment.when == When::Peak {
         ledger.peak_rss = Some(moment.process.peak_rss.max(info.rss));
-        notes.extend(shortfall(coverage, info));
+        notes.extend(moment.peak(coverage).and_then(|peak| short_of(&peak, info)));
     }
     ledger.notes.splice(..0, notes);
     let concerns = |gap: &&Gap| gap.shares().is_empty() || gap.share_of(info.upid).is_some();
     let gaps = coverage.gaps.iter().filter(|gap| !gap.is_warning());
     (ledger.notes).extend(gaps.filter(concerns).map(Gap::to_string));
     let is_another = |other: &LedgerInfo| other.upid != info.upid;
-    if source.process.is_none() && recording.ledgers()?.iter().any(is_another) {
+    if let Some(lead) = &moment.lead {
+        ledger.notes.push(lead.to_string());
+    } else if source.process.is_none() && recording.ledgers()?.iter().any(is_another) {
         ledger.notes.push(
             "this is the largest of the recording's processes; --process picks another".to_owned(),
         );
@@ -188,13 +193,18 @@ pub(crate) fn estimate_note(ledger: &Explanation) -> Option<String> {
 
 /// Says that the peak is higher than the `largest` ledger, if it is.
 pub fn shortfall(coverage: &Coverage, largest: &LedgerInfo) -> Option<String> {
-    let peak = (coverage.peak_rss.as_ref()).filter(|peak| peak.is_above(largest.rss))?;
-    Some(format!(
-        "RSS peaked at {} in {}, and no ledger is of that moment: the largest has {}",
-        units::size(peak.bytes),
-        whose(peak.process.as_ref()),
-        units::size(largest.rss)
-    ))
+    short_of(coverage.peak_rss.as_ref()?, largest)
+}
+
+fn short_of(peak: &PeakRss, largest: &LedgerInfo) -> Option<String> {
+    peak.is_above(largest.rss).then(|| {
+        format!(
+            "RSS peaked at {} in {}, and no ledger is of that moment: the largest has {}",
+            units::size(peak.bytes),
+            whose(peak.process.as_ref()),
+            units::size(largest.rss)
+        )
+    })
 }
 
 fn describe_moment(recording: &Recording, moment: &Moment) -> anyhow::Result<String> {

@@ -13,6 +13,7 @@ pub mod coverage;
 pub mod diff;
 pub mod growth;
 pub mod holders;
+mod lead;
 pub mod ledgers;
 pub mod live;
 pub mod modules;

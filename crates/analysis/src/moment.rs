@@ -3,12 +3,15 @@
 //! Many programs free all that they have just before they exit, and every interpreter does. RSS
 //! may stay near its peak through that teardown, but the ledger after it shows only free pages.
 
-use crate::coverage::Coverage;
+use crate::coverage::{Coverage, PeakRss};
+use crate::lead::Lead;
 use crate::stacks::is_interpreter;
 use ptally_base::units::elapsed;
 use ptally_ledger::carry::{self, Held, Holdings, Walk};
 use ptally_ledger::{Entry, Explanation, StackBytes, path};
-use ptally_store::{At, Error, Filter, LedgerInfo, Metric, Process, Reason, Recording, Sample};
+use ptally_store::{
+    At, Error, Filter, LedgerInfo, Metric, Process, Reason, Recording, Sample, Upid,
+};
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 
@@ -60,6 +63,8 @@ pub struct Moment {
     pub is_rewound: bool,
     /// Known unless the end or a time was asked for.
     pub teardown: Option<Teardown>,
+    /// Why this process, if it was not simply the largest.
+    pub(crate) lead: Option<Lead>,
 }
 
 fn is_near(rss: u64, highest: u64, percent: u64) -> bool {
@@ -80,18 +85,27 @@ impl Moment {
             when: When::Nearest,
             is_rewound: false,
             teardown: None,
+            lead: None,
         }
     }
 
-    /// The moment `at` of the largest process that `selector` selects. With `None` it is the steady
-    /// state if that is near the peak, and else the peak. The peak is never after a teardown.
+    /// The moment `at` of the largest process that `selector` selects, or of the one that leads the
+    /// family of a named pid. With `None` it is the steady state if that is near the peak, and else
+    /// the peak. The peak is never after a teardown.
     pub fn choose(
         recording: &Recording,
         selector: Option<&str>,
         at: Option<At>,
     ) -> Result<Self, Error> {
+        let lead = match selector {
+            None => Lead::by_memory(recording)?,
+            Some(_) => None,
+        };
+        let of_lead = (lead.as_ref()).map(|lead| format!("upid:{}", lead.process.upid));
+        let selector = of_lead.as_deref().or(selector);
         let (process, info) = recording.find_ledger(selector, at.unwrap_or(At::Peak))?;
         let mut moment = Self::of_ledger(process, info);
+        moment.lead = lead;
         let (percent, when) = match at {
             Some(At::Time(_)) => return Ok(moment),
             Some(At::End) => {
@@ -132,11 +146,31 @@ impl Moment {
         Ok(moment)
     }
 
+    /// The same, of the image `upid`.
+    pub fn of_image(recording: &Recording, upid: Upid, at: Option<At>) -> Result<Self, Error> {
+        Self::choose(recording, Some(&format!("upid:{upid}")), at)
+    }
+
+    /// The peak to set beside it: that of all processes, unless this one was chosen over a larger.
+    pub(crate) fn peak(&self, coverage: &Coverage) -> Option<PeakRss> {
+        let peak = coverage.peak_rss.clone()?;
+        let is_own = (peak.process.as_ref()).is_some_and(|its| its.upid == self.process.upid);
+        if is_own || self.lead.is_none() {
+            return Some(peak);
+        }
+        let bytes = self.process.peak_rss.max(self.info.rss);
+        Some(PeakRss {
+            bytes,
+            process: Some((&self.process).into()),
+            at_most: self.process.peak_rss_final.then_some(bytes),
+            unread: None,
+        })
+    }
+
     /// A heading for its ledger.
     pub fn title(&self, recording: &Recording, coverage: &Coverage) -> Result<String, Error> {
         let (ts, at) = (self.info.ts, elapsed(recording.start()?, self.info.ts));
-        let is_short =
-            (coverage.peak_rss.as_ref()).is_some_and(|peak| peak.is_above(self.info.rss));
+        let is_short = (self.peak(coverage)).is_some_and(|peak| peak.is_above(self.info.rss));
         Ok(match (self.when, self.process.end_ts) {
             (When::End, _) if self.is_at_end() => {
                 format!("Ledger at the end ({at})")

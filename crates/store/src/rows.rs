@@ -27,6 +27,8 @@ pub mod key {
     pub const INTERVAL: &str = "heap_interval";
     /// When ptally attached to a running process. Its stacks are of what it allocated since.
     pub const ATTACHED: &str = "heap_attached_ts";
+    /// The pid of the running process that the user asked to record.
+    pub const NAMED_PID: &str = "named_pid";
     /// 1 if the events that were named are not about memory, so that any ledgers are a by-product.
     pub const TIME_ONLY: &str = "time_only";
     /// When the heaps of all processes together were largest.

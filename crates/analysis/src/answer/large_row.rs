@@ -1,6 +1,7 @@
 //! The largest part of a ledger, and its stacks in whichever metric holds them.
 
 use super::if_present;
+use super::verdict::percent;
 use crate::Source;
 use crate::coverage::LEAST_SECOND_HEAP;
 use crate::moment::{Moment, is_of_walked_heap};
@@ -149,6 +150,8 @@ pub struct Profile {
     pub is_partial: bool,
     /// Whether any are estimated from page faults.
     pub is_from_faults: bool,
+    /// The RSS that they stand beside, if they are less than half of it.
+    pub small_part_of: Option<u64>,
     /// The stacks. [`Ranking::functions`] makes a table of them.
     pub ranking: Rc<Ranking>,
 }
@@ -230,7 +233,18 @@ impl Profile {
             () if self.is_estimated => " (estimated)",
             () => "",
         };
-        format!("{extent}{basis}")
+        let part = self.small_part_of.map_or(String::new(), |rss| {
+            let share = percent(self.ranking.total.value.unsigned_abs(), rss);
+            format!("; together only {share} of RSS")
+        });
+        format!("{extent}{basis}{part}")
+    }
+
+    /// Keeps blocks that are a small part of `rss` from being taken for its cause.
+    pub(super) fn compare_with(&mut self, rss: u64) {
+        let is_in_use = matches!(self.ranking.metric, Metric::Resident | Metric::Peak);
+        let is_small = self.ranking.total.value.unsigned_abs() < rss / 2;
+        self.small_part_of = (is_in_use && is_small).then_some(rss);
     }
 
     /// Whether any stack leads with a function of Python, Java, JavaScript or Go.
@@ -256,6 +270,7 @@ impl Profile {
             title,
             is_sampled,
             is_estimated: false,
+            small_part_of: None,
             is_partial: is_of_blocks(ranking.metric)
                 && source.coverage.major_heap_gaps().next().is_some(),
             ranking,

@@ -1,5 +1,6 @@
 //! The answer that every view leads with: why a process is large, and what to do about it.
 
+mod busy;
 mod from_stacks;
 mod large_row;
 mod next;
@@ -11,6 +12,7 @@ pub use next::Step;
 pub use verdict::of_group as verdict_of_group;
 
 use crate::coverage::{self, Coverage, Gap, Place};
+use crate::lead::Lead;
 use crate::moment::{Moment, take_first_touches};
 use crate::owners::Rules;
 use crate::stacks::{Held, Reader, StackRow};
@@ -52,6 +54,10 @@ pub struct Answer {
     pub warnings: Vec<String>,
     /// One sentence: how large the process is or was, and what most of that is.
     pub verdict: String,
+    /// What its process is to the one that the user named, and how to see another.
+    pub relation: Option<String>,
+    /// Whether only time was asked for, so that `activity` comes before all that is about memory.
+    pub is_about_time: bool,
     /// What keeps the stacks from being the whole heap's. It follows the verdict.
     pub caveats: Vec<String>,
     /// The one whose remedy saves the most is first. No byte is in two.
@@ -103,14 +109,27 @@ impl Answer {
             caveats: coverage.major_heap_gaps().map(Gap::to_string).collect(),
             ..Self::default()
         };
-        answer.moment = match question.is_of_one_process {
-            true => Some(ledgers::moment_of(source, question.at)?),
-            false => if_present(Moment::choose(
+        let busy = match question.is_of_one_process {
+            true => Vec::new(),
+            false => busy::processes(source, &processes)?,
+        };
+        answer.is_about_time = !busy.is_empty();
+        answer.moment = match busy.first() {
+            Some((busiest, _)) => {
+                if_present(Moment::of_image(recording, busiest.upid, question.at))?
+            }
+            None if question.is_of_one_process => Some(ledgers::moment_of(source, question.at)?),
+            None => if_present(Moment::choose(
                 recording,
                 source.process.as_deref(),
                 question.at,
             ))?,
         };
+        let lead = match answer.is_about_time && source.process.is_none() {
+            true => Lead::by_time(recording, &busy)?,
+            false => (answer.moment.as_ref()).and_then(|moment| moment.lead.clone()),
+        };
+        answer.relation = lead.as_ref().map(Lead::to_string);
         let mut held = None;
         if let Some(moment) = &answer.moment {
             let mut ledger = ledgers::read(recording, coverage, moment, question.rules)?;
@@ -128,8 +147,13 @@ impl Answer {
             answer.large_row = LargeRow::of(&ledger);
             answer.memory = large_row::stacks(source, reader, moment, &ledger, held.as_ref())?;
             answer.notes = notes_of(&ledger);
-            answer.notes.retain(|note| !answer.caveats.contains(note));
+            answer.notes.retain(|note| {
+                !answer.caveats.contains(note) && Some(note) != answer.relation.as_ref()
+            });
             answer.add_touched(Touched::of(reader, &of_pages)?);
+            if let Some(memory) = &mut answer.memory {
+                memory.compare_with(ledger.rss);
+            }
             ledger.stacks.extend(of_pages);
             ledger.stacks.sort_by_key(|one| one.stack);
             answer.ledger = Some(ledger);
@@ -151,7 +175,7 @@ impl Answer {
             (answer.notes).splice(..0, coverage::limits(recording, &processes, coverage)?);
         }
         answer.excuse_named_mappings(coverage);
-        answer.verdict = verdict::of_recording(&answer, source, &processes)?;
+        answer.verdict = verdict::of_recording(&answer, source, &processes, &busy)?;
         if let Some(waiting) = &answer.waiting {
             answer.notes.extend_from_slice(&waiting.notes);
             if answer.moment.is_none() {

@@ -76,6 +76,7 @@ impl Touched {
 
     pub fn into_profile(self) -> Profile {
         Profile {
+            small_part_of: None,
             title: "First touch of resident pages that no hook explains",
             is_sampled: true,
             is_estimated: true,

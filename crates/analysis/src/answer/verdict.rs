@@ -4,6 +4,7 @@ use super::{Answer, LargeRow, Profile};
 use crate::Source;
 use crate::attached::{NetChange, earlier};
 use crate::coverage::{ProcessName, whose};
+use crate::lead::Why;
 use crate::live::Group;
 use crate::moment::When;
 use crate::stacks::blame;
@@ -14,7 +15,7 @@ use ptally_ledger::{Explanation, Incomplete};
 use ptally_store::{At, Metric, Process, key};
 use std::cmp::Ordering;
 
-fn percent(part: u64, whole: u64) -> String {
+pub(super) fn percent(part: u64, whole: u64) -> String {
     // Only all of it is 100%.
     let share = (part as f64 * 100.0 / whole.max(1) as f64).round();
     format!("{}%", share.min(if part < whole { 99.0 } else { 100.0 }))
@@ -122,28 +123,38 @@ pub(super) fn of_recording(
     answer: &Answer,
     source: &Source,
     processes: &[Process],
+    busy: &[(Process, u64)],
 ) -> Result<String> {
-    let (recording, peak) = (
-        source.require_recording()?,
-        source.coverage.peak_rss.as_ref(),
-    );
+    let recording = source.require_recording()?;
+    let peak = match &answer.moment {
+        Some(moment) => moment.peak(&source.coverage),
+        None => source.coverage.peak_rss.clone(),
+    };
+    let peak = peak.as_ref();
     let name = |process: &ProcessName| match processes.len() {
         1 => process.name.clone(),
         _ => process.to_string(),
     };
     let peaked = peak.map(|peak| {
         let who = peak.process.as_ref().map_or(whose(None), name);
-        let or_more = if peak.at_most.is_none() {
+        let or_more = if peak.is_lower_bound() {
             " or more"
         } else {
             ""
         };
         format!("{who} peaked at {}{or_more}", size(peak.bytes))
     });
-    if recording.number(key::TIME_ONLY)?.is_some()
+    if let Some((busiest, time)) = busy.first()
         && let Some(verdict) = of_activity(&answer.activity)
     {
-        return Ok(verdict);
+        if processes.iter().all(|one| one.pid == busiest.pid) {
+            return Ok(verdict);
+        }
+        let total = busy.iter().map(|one| one.1).fold(0, u64::saturating_add);
+        let (who, share) = (ProcessName::from(busiest), percent(*time, total));
+        return Ok(format!(
+            "{verdict} The busiest process is {who}, with {share}."
+        ));
     }
     let (Some(moment), Some(ledger)) = (&answer.moment, &answer.ledger) else {
         let rest = "no ledger of its memory was taken";
@@ -204,6 +215,15 @@ pub(super) fn of_recording(
         When::End if moment.is_at_end() => "at the end".to_owned(),
         _ => format!("at {}", elapsed(recording.start()?, moment.info.ts)),
     };
+    if let Some(Why::Grew { from, to }) = moment.lead.as_ref().map(|lead| lead.why)
+        && moment.when != When::Nearest
+    {
+        let grew = format!("{who} grew from {} to {}", size(from), size(to));
+        return Ok(match ledger.rss == to {
+            true => format!("{grew}{share}."),
+            false => format!("{grew}; {when} it held {held}{share}."),
+        });
+    }
     Ok(match peaked {
         Some(peaked) if is_its_peak && moment.when != When::Nearest => format!("{peaked}{share}."),
         Some(peaked) if !is_its_peak => format!("{peaked}; {when} {who} held {held}{share}."),

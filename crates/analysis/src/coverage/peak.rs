@@ -51,6 +51,11 @@ impl Examined<'_> {
 }
 
 impl PeakRss {
+    /// Whether the process may have been larger than was seen.
+    pub(crate) fn is_lower_bound(&self) -> bool {
+        self.at_most.is_none() || (self.process.is_some() && self.process == self.unread)
+    }
+
     /// Whether a ledger of `rss` bytes falls short of the peak by more than the recorder lets pass.
     pub fn is_above(&self, rss: u64) -> bool {
         beyond(self.bytes, rss, NOISE.max(rss / 32)) > 0

@@ -132,10 +132,11 @@ fn largest_group<'a>(censuses: impl IntoIterator<Item = &'a Census>, bytes: u64)
     let Some((census, row)) = groups.max_by_key(|(_, row)| row.bytes.ilog2()) else {
         return String::new();
     };
-    // A census counts whole blocks, resident or not.
-    let part = match row.bytes <= bytes {
-        true => format!(", with {}", size(row.bytes)),
-        false => String::new(),
+    // A census counts whole blocks, also where they are not resident, shared or in another finding.
+    let part = match row.bytes.saturating_sub(bytes) {
+        0 => format!(", with {}", size(row.bytes)),
+        more if more <= bytes / 100 => String::new(),
+        _ => ", of which only a part counts here".to_owned(),
     };
     let (group, title) = (in_words(row), &census.title);
     format!("; the largest group is {group}{part} (see \"{title}\")")
@@ -169,6 +170,7 @@ mod tests {
                 "204 blocks of up to 32 B, with 100.0 MiB",
             ),
             ("(no object)", 100, "204 blocks (no object), with"),
+            ("1310720 B", 255, "MiB, of which only a part counts here"),
             ("str", 100, "204 × str, with"),
         ] {
             let rows = vec![CensusRow {

@@ -31,7 +31,7 @@ pub fn record(plan: &Plan, pid: Pid) -> Result<ExitCode> {
         let upid = session.follow(pid, &vitals::command_line(pid), None);
         wrapper::take_all_descriptors();
         plan.add_sources(&mut session, pid, Subject::Running)?;
-        monitor.take_ledger(session.model(), upid);
+        monitor.begin_with(session.model(), upid);
         session.add_source(Box::new(monitor));
         if plan.records(Event::Heap) {
             let placer = Placer::attach(&view, pid, session.waker(), session.model());

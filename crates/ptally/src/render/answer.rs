@@ -1,7 +1,7 @@
 //! An [`Answer`] as the first screen of `record`, `report` and `explain`.
 
 use super::screen::{ALWAYS, Screen};
-use super::{ledger, profile, shell_word, write_finding};
+use super::{ledger, profile, shell_word, waiting, write_finding};
 use anyhow::Result;
 use ptally_analysis::answer::{Answer, Profile, Step};
 use ptally_analysis::stacks::StackRow;
@@ -83,12 +83,19 @@ pub fn add_lines(
     Ok(())
 }
 
-/// Adds the verdict and the findings.
+/// Adds the verdict, the findings and the waits. An answer about time has its tables before the findings.
 pub fn add_head(screen: &mut Screen, answer: &Answer, room: &Room) -> Result<()> {
     screen.add(ALWAYS, "", |out| {
-        Ok(writeln!(out, "{}", printable(&answer.verdict))?)
+        let mut lines = std::iter::once(&answer.verdict).chain(&answer.relation);
+        Ok(lines.try_for_each(|line| writeln!(out, "{}", printable(line)))?)
     })?;
     add_lines(screen, "warning", &answer.caveats, room)?;
+    if answer.is_about_time {
+        waiting::add(screen, answer, room)?;
+        for profile in &answer.activity {
+            add_profile(screen, profile, 1, room)?;
+        }
+    }
     for (index, found) in answer.findings.iter().enumerate() {
         let rank = [ALWAYS, 2, 3].get(index).copied().unwrap_or(4);
         // It saves nothing, so it comes last, and it is the most urgent.
@@ -110,6 +117,9 @@ pub fn add_head(screen: &mut Screen, answer: &Answer, room: &Room) -> Result<()>
             let stacks: Vec<_> = found.stacks.iter().take(room.culprits).map(line).collect();
             Ok(write_finding(out, &found.finding, &stacks, 10)?)
         })?;
+    }
+    if !answer.is_about_time {
+        waiting::add(screen, answer, room)?;
     }
     Ok(())
 }

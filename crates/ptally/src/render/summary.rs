@@ -2,7 +2,7 @@
 
 use super::answer::{Room, add_head, add_lines, add_next, add_profile};
 use super::screen::{ALWAYS, Screen};
-use super::{ledger, totals, waiting, write_finding};
+use super::{ledger, totals, write_finding};
 use anyhow::Result;
 use ptally_analysis::Source;
 use ptally_analysis::answer::{Answer, Profile, Question};
@@ -30,7 +30,6 @@ pub fn write_short(
     let mut screen = Screen::default();
     add_lines(&mut screen, "warning", &answer.warnings, &room)?;
     add_head(&mut screen, &answer, &room)?;
-    waiting::add(&mut screen, &answer, &room)?;
     if let Some(ledger) = &answer.ledger {
         screen.add(2, "", |out| {
             Ok(ledger::write_tree(out, "", ledger, room.tree_rows)?)
@@ -43,7 +42,7 @@ pub fn write_short(
     {
         add_profile(&mut screen, memory, 2, &room)?;
     }
-    for profile in &answer.activity {
+    for profile in answer.activity.iter().filter(|_| !answer.is_about_time) {
         let ranking = &profile.ranking;
         if answer.memory.is_none() || ranking.metric != Metric::Cpu {
             add_profile(&mut screen, profile, 1, &room)?;
@@ -84,7 +83,6 @@ pub fn write(
     let mut screen = Screen::default();
     add_lines(&mut screen, "warning", &answer.warnings, room)?;
     add_head(&mut screen, &answer, room)?;
-    waiting::add(&mut screen, &answer, room)?;
     if let Some(memory) = &answer.memory {
         add_profile(&mut screen, memory, 1, room)?;
     }
@@ -107,7 +105,7 @@ pub fn write(
         add_end(&mut screen, source, moment, rules, room)?;
     }
     add_purges(&mut screen, recording, answer.moment.as_ref())?;
-    for profile in &answer.activity {
+    for profile in answer.activity.iter().filter(|_| !answer.is_about_time) {
         let is_aside = answer.memory.is_some() && room.lines < usize::MAX;
         let functions = if is_aside {
             room.functions / 2 + 1
@@ -157,7 +155,7 @@ fn add_end(
     room: &Room,
 ) -> Result<()> {
     let (recording, all) = (source.require_recording()?, room.is_all());
-    let end = Moment::choose(recording, source.process.as_deref(), Some(At::End))?;
+    let end = Moment::of_image(recording, moment.process.upid, Some(At::End))?;
     if moment.when == When::End || (moment.teardown.is_some() && !all) {
         return Ok(());
     }

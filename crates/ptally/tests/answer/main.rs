@@ -1,6 +1,7 @@
 //! The first screen of `record`, `report` and `explain`, on programs with one known cause.
 #![cfg(target_os = "linux")]
 
+mod family;
 mod findings;
 mod screens;
 #[path = "../support/mod.rs"]

@@ -130,6 +130,31 @@ fn a_killed_process_ends_with_what_it_held_last() {
 }
 
 #[test]
+fn a_killed_worker_among_short_processes_has_the_kernels_peak_and_is_said_not_to_have_exited() {
+    let scratch = with_program("peaks");
+    let kernel = from_steady(&scratch, "-q -e heap", "grows_until_killed");
+    let recorded = number(&scratch, "select max(peak_rss) from process");
+    assert_near("the peak", recorded, kernel.parse().unwrap(), 0.5);
+    let pid = number(
+        &scratch,
+        "select pid from process order by peak_rss desc limit 1",
+    );
+    let screen = view(&scratch, "report");
+    let worker = format!("peaks (pid {pid})");
+    assert!(
+        screen.starts_with(&format!("{worker} peaked at ")),
+        "{screen}"
+    );
+    let note = format!("note: {worker}: it ended with no call of exit seen");
+    assert!(screen.contains(&note), "{screen}");
+
+    for scenario in ["child_exits", "forks_to_exec"] {
+        silently(&mut recorder(&scratch, "-q", &["./peaks", scenario]));
+        assert!(!report(&scratch).contains("no call of exit"), "{scenario}");
+    }
+}
+
+#[test]
 fn a_ledger_from_before_a_kill_is_not_called_the_end() {
     let scratch = with_program("peaks");
     past_steady(&scratch, "-q -e heap", "shrinks_and_is_killed").finish();
@@ -147,6 +172,11 @@ fn global_variables_are_neither_files_nor_an_untouched_block() {
     from_steady(&scratch, "-q -e heap", "variables_burst");
     let heap = ledger_at(&scratch, "peak").resident_under("heap");
     assert_near("the heap", heap, 20 * MIB, 15.0);
+    let screen = view(&scratch, "explain --at peak");
+    let mut tables = screen
+        .lines()
+        .filter(|line| line.starts_with("Memory in use"));
+    assert!(tables.all(|title| title.ends_with("% of RSS")), "{screen}");
 
     from_steady(&scratch, "-q -e heap --max-wait 10s", "variables_stay");
     let screen = view(&scratch, "report");

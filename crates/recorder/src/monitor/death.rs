@@ -3,14 +3,15 @@
 //! Its events are all there, but its RSS is known only from the last poll. If it died at its peak,
 //! the kernel tells that to its parent, and the ledger is of its very end.
 
-use super::Monitor;
 use super::ledgers::{Request, is_close};
 use super::polling::{SMALL_BYTES, is_first};
+use super::{Monitor, Relation};
 use crate::heap::{Holdings, When};
 use crate::model::Model;
 use ptally_ledger::carry::Touched;
 use ptally_os::linux::vitals::Sizes;
 use ptally_store::{Reason, Upid};
+use rustc_hash::FxHashSet;
 
 /// What is known of the end of an image.
 pub(super) struct Death {
@@ -27,6 +28,15 @@ pub(super) struct Death {
 }
 
 impl Death {
+    /// The bytes that its events say it held last.
+    pub fn held(&self) -> u64 {
+        self.holdings.total()
+    }
+
+    fn size(&self) -> u64 {
+        self.last_poll.1.peak.max(self.held())
+    }
+
     /// Its sizes at its end, if it died at its final `peak`.
     fn at_peak(&self, peak: u64) -> Option<Sizes> {
         let last = self.last_poll.1;
@@ -61,13 +71,44 @@ impl Monitor {
             is_own: watched.has_walk || !self.heap.is_mostly_inherited(upid, last_poll.1),
         };
         self.request_last(model, &death, last_poll);
-        // The kernel's peak can be told to be a process's only if no other has died.
-        self.first_death.get_or_insert(death);
+        if death.size() >= SMALL_BYTES {
+            self.deaths.push(upid);
+        }
+        // The kernel tells only the highest peak.
+        if (self.largest_death.as_ref()).is_none_or(|other| other.size() < death.size())
+            && let Some(Death { upid: other, .. }) = self.largest_death.replace(death)
+            && !self.watched.contains_key(&other)
+            && !self.ended.iter().any(|&(ended, _)| ended == other)
+        {
+            self.ledgers.forget(other);
+        }
+    }
+
+    /// Notes each process that ended without a word. The command's own status says more.
+    pub(super) fn note_deaths(&mut self, model: &mut Model) {
+        const TEXT: &str = "it ended with no call of exit seen, as a killed process does; only its parent learns its status";
+        if self.deaths.is_empty() {
+            return;
+        }
+        let before_exec = model.processes.rows().filter_map(|row| {
+            (row.parent_upid).filter(|&parent| model.processes.get(parent).row.pid == row.pid)
+        });
+        let before_exec: FxHashSet<_> = before_exec.collect();
+        let has_status = matches!(self.options.relation, Relation::Child);
+        for upid in std::mem::take(&mut self.deaths) {
+            let row = &model.processes.get(upid).row;
+            let is_told = row.peak_rss_final
+                || before_exec.contains(&upid)
+                || (has_status && is_first(model, upid));
+            if let Some(ts) = row.end_ts.filter(|_| !is_told) {
+                model.note(ts, Some(upid), TEXT.to_owned());
+            }
+        }
     }
 
     /// Moves a last ledger to the very end, once the kernel has told the peak.
     pub(super) fn settle_death(&mut self, model: &Model) {
-        let Some(death) = self.first_death.take() else {
+        let Some(death) = self.largest_death.take() else {
             return;
         };
         let row = &model.processes.get(death.upid).row;

@@ -23,7 +23,7 @@ use pressure::Pressure;
 use ptally_os::Backoff;
 use ptally_os::linux::vitals;
 use ptally_process::Pid;
-use ptally_store::{Reason, Upid};
+use ptally_store::{Reason, Upid, Value, key};
 use rustc_hash::FxHashMap;
 use schedule::Schedule;
 use std::collections::VecDeque;
@@ -68,8 +68,10 @@ pub struct Monitor {
     pressure: Pressure,
     /// If the command is our child: the peak of those that this process waited for before it.
     earlier_children: Option<u64>,
-    /// The first image to end without a word.
-    first_death: Option<Death>,
+    /// The largest image to end without a word.
+    largest_death: Option<Death>,
+    /// All that did so and were worth a ledger.
+    deaths: Vec<Upid>,
     last_polled: Upid,
     /// Ended images and when they ended.
     ended: VecDeque<(Upid, u64)>,
@@ -94,13 +96,21 @@ impl Monitor {
             pressure: Pressure::default(),
             earlier_children: matches!(options.relation, Relation::Child)
                 .then(vitals::peak_of_children),
-            first_death: None,
+            largest_death: None,
+            deaths: Vec::new(),
             last_polled: Upid(0),
             ended: VecDeque::new(),
             time_to_change: 0,
             has_seen_end: false,
             command_has_ended: false,
         })
+    }
+
+    /// Notes that the user named `upid`, which runs already, and asks for its first ledger.
+    pub fn begin_with(&mut self, model: &mut Model, upid: Upid) {
+        let pid = Value::Number(model.processes.get(upid).row.pid.0.into());
+        model.batch.metadata.push((key::NAMED_PID, pid));
+        self.take_ledger(model, upid);
     }
 
     /// Asks for a ledger of `upid` whatever it costs.
@@ -211,6 +221,7 @@ impl Source for Monitor {
                 self.report_death(model, upid);
             }
         }
+        self.note_deaths(model);
         if self.command_has_ended {
             self.settle_peaks(model);
         }

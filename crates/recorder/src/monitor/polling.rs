@@ -107,7 +107,7 @@ impl Monitor {
             .pop_front_if(|&mut (_, ended)| now - ended > LATE_EVENT_WINDOW)
         {
             model.release(upid);
-            if (self.first_death.as_ref()).is_none_or(|death| death.upid != upid) {
+            if (self.largest_death.as_ref()).is_none_or(|death| death.upid != upid) {
                 self.ledgers.forget(upid);
             }
             self.first_touch.forget(upid);

@@ -4,12 +4,13 @@
 //! and the hooks know what the process held at its high in that span.
 
 use super::Monitor;
+use super::death::Death;
 use super::ledgers::{Request, is_close};
 use super::polling::{SMALL_BYTES, is_first};
 use crate::heap::{Holdings, When};
 use crate::model::Model;
 use ptally_os::linux::vitals::{self, Sizes};
-use ptally_store::{Reason, Upid, Value, key};
+use ptally_store::{Process, Reason, Upid, Value, key};
 
 /// One image's peak of RSS.
 #[derive(Default)]
@@ -134,20 +135,56 @@ impl Monitor {
         }
         let rows = || model.processes.rows();
         let known = rows().map(|row| row.peak_rss).max().unwrap_or(0);
-        let open: Vec<_> = rows()
-            .filter(|row| !row.peak_rss_final && row.end_ts.is_some())
-            .map(|row| row.upid)
-            .take(2)
-            .collect();
-        let is_news = highest > known && !is_close(known, highest);
-        let highest = if is_news { highest } else { known };
-        if let &[upid] = &open[..]
-            && (is_news || rows().count() == 1)
-        {
+        let is_open = |row: &&Process| !row.peak_rss_final && row.end_ts.is_some();
+        let others = rows().filter(|row| !is_open(row)).map(|row| row.peak_rss);
+        let others = others.max().unwrap_or(0);
+        let is_above = |peak| highest > peak && !is_close(peak, highest);
+        // It is lower than a poll's if nobody waited for that process.
+        let is_of_open = is_above(others) && (highest >= known || is_close(known, highest));
+        let held = |upid| {
+            let death = self.largest_death.as_ref().filter(|its| its.upid == upid);
+            death.map_or(0, Death::held)
+        };
+        let open = rows().filter(is_open);
+        let open: Vec<_> = (open.map(|row| (row.upid, [row.peak_rss, held(row.upid)]))).collect();
+        let owner = owner_of(highest, &open).filter(|_| is_of_open || rows().count() == 1);
+        let highest = match owner.is_some() || is_above(known) {
+            true => highest.max(known),
+            false => known,
+        };
+        if let Some(upid) = owner {
             let row = model.processes.row_mut(upid);
             (row.peak_rss, row.peak_rss_final) = (highest, true);
         }
         let metadata = &mut model.batch.metadata;
         metadata.push((key::PEAK_RSS, Value::Number(highest)));
+    }
+}
+
+/// Which of the images whose own peaks were not read had the `peak`: the only one, or the only one
+/// that came within a quarter of it. Each has its highest RSS at a poll, and the bytes that it held.
+fn owner_of(peak: u64, open: &[(Upid, [u64; 2])]) -> Option<Upid> {
+    let is_near = |size: &u64| size.abs_diff(peak) <= peak / 4;
+    let mut near = (open.iter()).filter(|(_, sizes)| open.len() == 1 || sizes.iter().any(is_near));
+    let &(upid, _) = near.next()?;
+    near.next().is_none().then_some(upid)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_peak_has_an_owner_only_if_no_other_came_near() {
+        for (sizes, owner) in [
+            (&[[0, 0]][..], Some(0)),
+            (&[[0, 0], [96, 70], [1, 0]], Some(1)),
+            (&[[0, 0], [20, 95]], Some(1)),
+            (&[[0, 0], [20, 900]], None),
+            (&[[90, 0], [96, 0]], None),
+        ] {
+            let open: Vec<_> = (0..).map(Upid).zip(sizes.to_vec()).collect();
+            assert_eq!(owner_of(100, &open), owner.map(Upid), "{sizes:?}");
+        }
     }
 }

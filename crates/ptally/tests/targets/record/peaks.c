@@ -130,6 +130,23 @@ static void worker_is_killed(void) {
     wait(NULL);
 }
 
+static void grows_until_killed(void) {
+    struct rusage usage;
+    for (int i = 0; i < 3; i++) {
+        if (fork() == 0)
+            execl("/usr/bin/env", "env", "true", NULL);
+        wait(NULL);
+    }
+    if (fork() == 0) {
+        filled(100 * MIB);
+        meet("steady");
+        filled(2 * MIB);
+        raise(SIGKILL);
+    }
+    wait3(NULL, 0, &usage);
+    printf("%ld\n", usage.ru_maxrss * 1024);
+}
+
 static void shrinks_and_is_killed(void) {
     void *block = filled(60 * MIB);
     meet("steady");
@@ -168,6 +185,7 @@ int main(int argc, char **argv) {
     SCENARIO(grows_and_ends)
     SCENARIO(is_killed)
     SCENARIO(worker_is_killed)
+    SCENARIO(grows_until_killed)
     SCENARIO(shrinks_and_is_killed)
 #ifdef WITH_TABLE
     SCENARIO(variables_burst)
