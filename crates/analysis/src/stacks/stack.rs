@@ -63,6 +63,21 @@ impl Stack {
         self.wait.as_ref().is_some_and(|wait| wait.is_checkout)
     }
 
+    /// Whether it waited for room to write, send or put something.
+    pub(crate) fn is_output(&self) -> bool {
+        self.wait.as_ref().is_some_and(|wait| wait.is_output)
+    }
+
+    /// Whether it waited for room in a queue.
+    pub(crate) fn is_put(&self) -> bool {
+        self.reason() == WaitReason::Condition && self.is_output()
+    }
+
+    /// Whether it waited for a process to end, and not for a thread.
+    pub(crate) fn is_for_process(&self) -> bool {
+        self.reason() == WaitReason::Child && self.call().is_some_and(|it| it.starts_with("wait"))
+    }
+
     /// How many source frames of others called the user's code that waited.
     pub(crate) fn framing(&self) -> usize {
         self.wait.as_ref().map_or(0, |wait| wait.framing)

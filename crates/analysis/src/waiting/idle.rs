@@ -3,15 +3,17 @@
 //! Idleness belongs to a wait: a thread *rests* where it awaits work. Its other waits count,
 //! however small a share of its time they are. A thread is idle if it did nothing but rest.
 
+use super::commands::Commands;
 use super::{Candidate, DEPTH, Times, Wait, sum};
 use crate::stacks::Stack;
 use ptally_ledger::SiteId;
-use ptally_store::Upid;
 use ptally_store::WaitReason::{
     Child, Condition, Disk, Listening, Lock, Other, Pipe, Sleep, Socket, Unknown,
 };
-use rustc_hash::FxHashMap;
+use ptally_store::{Process, Upid, Utid};
+use rustc_hash::{FxHashMap, FxHashSet};
 use std::cmp::Reverse;
+use std::collections::BTreeMap;
 
 const MILLISECOND: u64 = 1_000_000;
 /// An idle thread runs for less than this part of its time.
@@ -49,11 +51,18 @@ pub(super) fn is_for_work(stack: &Stack) -> bool {
             .any(|it| call.contains(it))
     };
     match stack.reason() {
+        _ if stack.is_output() => false,
         Condition => !stack.is_checkout(),
         Listening | Other => true,
         Socket => stack.call().is_some_and(is_for_any),
         _ => false,
     }
+}
+
+/// Whether a rest there may just as well be slow work: a timer's sleep looks like that of a
+/// consumer that never finds its queue empty.
+fn is_doubtful(stack: &Stack) -> bool {
+    stack.is_own() && (matches!(stack.reason(), Sleep | Pipe) || stack.is_for_process())
 }
 
 /// The waits of all threads at one stack.
@@ -65,9 +74,19 @@ struct Place {
     settled: u64,
 }
 
+/// Whether `one` is there for most of a recording of that `length`.
+fn lasts(one: &Candidate, length: u64) -> bool {
+    one.times.total() >= length / 4 * 3
+}
+
 /// What one thread is judged against.
 struct Scene {
     places: FxHashMap<usize, Place>,
+    /// How many threads of a process are at a place.
+    peers: FxHashMap<(Upid, usize), u64>,
+    /// The processes in which a full queue holds a thread up.
+    backlogs: FxHashSet<Upid>,
+    commands: Commands,
     length: u64,
     first: Option<Upid>,
     is_server: bool,
@@ -76,21 +95,31 @@ struct Scene {
 }
 
 impl Scene {
-    fn of(all: &[Candidate], length: u64) -> Self {
+    fn of(all: &[Candidate], processes: &[Process], length: u64) -> Self {
         let mut places = FxHashMap::<_, Place>::default();
+        let (mut peers, mut backlogs) = (FxHashMap::<_, u64>::default(), FxHashSet::default());
         for one in all {
             for wait in &one.waits {
                 let place = places.entry(wait.place).or_default();
                 place.threads = sum([place.threads, one.times.count]);
                 place.nanos = sum([place.nanos, wait.nanos]);
                 place.settled = sum([place.settled, wait.nanos.saturating_sub(wait.starting)]);
+                let peers = peers.entry((one.thread.upid, wait.place)).or_default();
+                *peers = sum([*peers, one.times.count]);
+                if wait.stack.is_put() && wait.nanos >= HOLD_UP {
+                    backlogs.insert(one.thread.upid);
+                }
             }
         }
+        let is_server = all.iter().any(|one| one.times.of(&[Listening]) > 0);
         let mut scene = Self {
             places,
+            peers,
+            backlogs,
+            commands: Commands::of(all, processes, |one| is_server && lasts(one, length)),
             length,
             first: all.iter().map(|one| one.thread.upid).min(),
-            is_server: all.iter().any(|one| one.times.of(&[Listening]) > 0),
+            is_server,
             counts_daemons: true,
         };
         // A shell that only waits for such a process would be left to say so alone.
@@ -104,7 +133,20 @@ impl Scene {
     }
 
     fn lasts(&self, one: &Candidate) -> bool {
-        one.times.total() >= self.length / 4 * 3
+        lasts(one, self.length)
+    }
+
+    /// Whether no other thread of its process shares that `wait`. Each worker of a server has its
+    /// own background threads.
+    fn is_alone(&self, one: &Candidate, wait: &Wait) -> bool {
+        self.peers[&(one.thread.upid, wait.place)] == 1
+    }
+
+    /// Whether `wait` is likely a step of the consumer that a full queue waits for. A timer sleeps
+    /// in its thread's outermost function.
+    fn is_consuming(&self, one: &Candidate, wait: &Wait) -> bool {
+        let stack = wait.stack;
+        self.backlogs.contains(&one.thread.upid) && is_doubtful(stack) && stack.lines.len() > 1
     }
 
     fn is_slight(&self, one: &Candidate, wait: &Wait) -> bool {
@@ -155,7 +197,7 @@ impl Scene {
         let is_outermost = stack.framing() <= THREAD_FRAMES && stack.lines.len() <= 2;
         let is_in_background = self.is_server && self.lasts(one);
         // Such as a main thread that only keeps its server alive.
-        let stands_by = is_in_background && is_outermost && threads == 1;
+        let stands_by = is_in_background && is_outermost && self.is_alone(one, wait);
         let may_pool = !one.thread.is_main_thread || self.is_daemon(one);
         let is_pooled = |least, frames| may_pool && threads >= least && stack.framing() <= frames;
         match stack.reason() {
@@ -180,6 +222,8 @@ impl Scene {
         let serves = listens || one.waits.iter().any(takes_work);
         let rests = |wait: &Wait| match wait.stack.reason() {
             Listening => true,
+            _ if wait.stack.is_output() || self.is_consuming(one, wait) => false,
+            _ if self.commands.are_awaited(one, wait) && wait.stack.is_own() => false,
             _ if !wait.stack.is_own() => self.rests_in_library(one, wait, serves),
             _ => !serves && self.is_all_of(one, wait) && self.rests_in_own(one, wait),
         };
@@ -220,6 +264,7 @@ impl Scene {
     /// Whether `one` does nothing but sleep and wait for other threads, all along.
     fn stands_by(&self, one: &Candidate) -> bool {
         let is_passive = |wait: &Wait| match wait.stack.reason() {
+            _ if self.is_consuming(one, wait) => false,
             Sleep | Child => wait.stack.framing() <= THREAD_FRAMES,
             Condition => is_for_work(wait.stack) && wait.stack.framing() <= THREAD_FRAMES,
             _ => false,
@@ -230,6 +275,48 @@ impl Scene {
         self.lasts(one)
             && one.times.of(&[Listening]) == 0
             && passive > sum([blocked, one.settled_running()]) / 10 * 9
+    }
+
+    /// Whether `wait`, which counts, holds `one` up in the midst of a request or a job.
+    fn delays_work(&self, one: &Candidate, wait: &Wait) -> bool {
+        let takes_work = |it: &Wait| {
+            is_for_work(it.stack) && it.stack.reason() != Other && !self.is_slight(one, it)
+        };
+        (self.holds_up(one, wait, false)
+            || (wait.stack.is_for_process() && self.places[&wait.place].nanos >= HOLD_UP))
+            && (wait.stack.framing() > TASK_FRAMES || one.waits.iter().any(takes_work))
+    }
+
+    /// Whether `wait` is all that a lone background thread does, as in a long poll.
+    fn is_background(&self, one: &Candidate, wait: &Wait) -> bool {
+        matches!(wait.stack.reason(), Socket | Pipe | Sleep)
+            && !wait.stack.is_output()
+            && !one.thread.is_main_thread
+            && wait.stack.framing() <= THREAD_FRAMES
+            && self.lasts(one)
+            && self.is_alone(one, wait)
+            && self.is_all_of(one, wait)
+    }
+
+    /// Puts aside the waits of background threads, if a request or a job is held up.
+    fn defer_to_work(&self, all: &[Candidate], bearings: &mut [Vec<Bearing>]) {
+        let mut delays = FxHashSet::default();
+        for (one, bearings) in all.iter().zip(&*bearings) {
+            let waits = (one.waits.iter().zip(bearings)).filter(|&(wait, &bearing)| {
+                bearing == Bearing::Counts && self.delays_work(one, wait)
+            });
+            delays.extend(waits.map(|it| it.0.place));
+        }
+        for (one, bearings) in all.iter().zip(bearings).filter(|_| !delays.is_empty()) {
+            for (wait, bearing) in one.waits.iter().zip(bearings) {
+                if *bearing == Bearing::Counts
+                    && !delays.contains(&wait.place)
+                    && self.is_background(one, wait)
+                {
+                    *bearing = Bearing::Aside;
+                }
+            }
+        }
     }
 
     /// Puts aside the waits of those who stand by, and of pools for their jobs, if others are held up.
@@ -282,6 +369,10 @@ pub(super) struct Split {
     pub idle: Vec<Times>,
     /// That of each site of the busy threads at which they were blocked.
     pub bearings: FxHashMap<SiteId, Bearing>,
+    /// The rests that may be slow work, each with its number of threads. The most are first.
+    pub doubts: Vec<(Stack, u64)>,
+    /// For the busy threads of commands, where the user's code waits for them.
+    pub callers: FxHashMap<Utid, SiteId>,
 }
 
 /// The stack at which `one` rested for longest, if it is idle.
@@ -297,13 +388,30 @@ fn idle_at<'a>(one: &Candidate<'a>, own: &[Bearing], scene: &Scene) -> Option<&'
     Some(longest.stack)
 }
 
+fn doubts(all: &[Candidate], bearings: &[Vec<Bearing>]) -> Vec<(Stack, u64)> {
+    let mut doubts = BTreeMap::new();
+    for (one, bearings) in all.iter().zip(bearings) {
+        for (wait, &bearing) in one.waits.iter().zip(bearings) {
+            if bearing == Bearing::Rest && is_doubtful(wait.stack) {
+                let doubt = (doubts.entry(wait.place)).or_insert_with(|| (wait.stack.clone(), 0));
+                doubt.1 = sum([doubt.1, one.times.count]);
+            }
+        }
+    }
+    let mut doubts: Vec<_> = doubts.into_values().collect();
+    doubts.sort_by_key(|it| Reverse(it.1));
+    doubts
+}
+
 /// `length` is that of the recording.
-pub(super) fn split(all: &[Candidate], length: u64) -> Split {
-    let scene = Scene::of(all, length);
+pub(super) fn split(all: &[Candidate], processes: &[Process], length: u64) -> Split {
+    let scene = Scene::of(all, processes, length);
     let mut bearings: Vec<_> = all.iter().map(|one| scene.bearings(one)).collect();
+    scene.defer_to_work(all, &mut bearings);
     scene.defer_to_hold_ups(all, &mut bearings);
 
     let (mut split, mut busy) = (Split::default(), Vec::new());
+    split.doubts = doubts(all, &bearings);
     let mut idle = FxHashMap::<String, Vec<&Times>>::default();
     for (one, own) in all.iter().zip(bearings) {
         if let Some(stack) = idle_at(one, &own, &scene) {
@@ -311,6 +419,8 @@ pub(super) fn split(all: &[Candidate], length: u64) -> Split {
             idle.entry(place).or_default().push(&one.times);
             continue;
         }
+        let caller = scene.commands.caller_of(one);
+        (split.callers).extend(caller.map(|site| (one.thread.utid, site)));
         let mut weight = one.weight;
         for (wait, bearing) in one.waits.iter().zip(own) {
             (split.bearings).extend(wait.sites.iter().map(|&site| (site, bearing)));

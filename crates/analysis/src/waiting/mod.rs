@@ -1,5 +1,6 @@
 //! Where threads spent their time: which were busy, which idle, and the wait that matters most.
 
+mod commands;
 mod idle;
 mod shortage;
 mod start_up;
@@ -184,7 +185,7 @@ impl Waiting {
         for one in &mut candidates {
             one.introduce(names.get(&one.thread.upid).unwrap_or(&""), length);
         }
-        let split = idle::split(&candidates, length);
+        let split = idle::split(&candidates, &processes, length);
         let busy = &split.busy;
 
         let by_utid: FxHashMap<_, _> = busy.iter().map(|times| (times.threads[0], times)).collect();
@@ -215,6 +216,7 @@ impl Waiting {
             busy,
             idle,
             bearings,
+            ..
         } = split;
         Ok(Some(Self {
             verdict,

@@ -34,6 +34,8 @@ pub(super) fn weight(stack: &Stack, nanos: u64) -> u64 {
     match stack.reason() {
         Lock | Disk | Throttled => nanos,
         Condition if stack.is_checkout() => nanos,
+        // What the consumer waits for tells more.
+        Condition if stack.is_put() => nanos / 8,
         Listening => routine(128),
         _ if idle::is_for_work(stack) => routine(32),
         Child => routine(16),
@@ -94,6 +96,9 @@ fn without_lead(split: &Split, running: u64, rested: u64, length: u64) -> String
     let starting = sum(split.idle.iter().map(|times| times.running));
     let ran = time(running);
     match (&split.busy[..], &split.idle[..]) {
+        _ if !split.doubts.is_empty() && running < length / 50 => {
+            "No thread was clearly held up.".to_owned()
+        }
         ([], [_, ..]) if starting > length / 50 => {
             format!(
                 "All threads were idle. They ran for {} in all.",
@@ -110,6 +115,53 @@ fn without_lead(split: &Split, running: u64, rested: u64, length: u64) -> String
         }
         _ => format!("The program ran for {ran}, and hardly waited."),
     }
+}
+
+/// A further sentence on the rests that may be slow work, or nothing.
+fn doubts(split: &Split) -> String {
+    const MOST: usize = 3;
+    let words = |(stack, threads): &(Stack, u64)| {
+        let who = match threads {
+            1 => "1 thread".to_owned(),
+            _ => format!("{} threads", count(*threads)),
+        };
+        let (what, place) = (phrase(stack.reason()), stack.without_reason().head());
+        format!("{who} waited all along{what}, in {place}")
+    };
+    let mut all: Vec<_> = split.doubts.iter().take(MOST).map(words).collect();
+    if split.doubts.len() > MOST {
+        all.push("and others".to_owned());
+    }
+    match all.is_empty() {
+        true => String::new(),
+        false => format!(" This may be a rest or slow work: {}.", all.join("; ")),
+    }
+}
+
+/// The site that has the most of `row`.
+fn longest(row: &StackRow) -> Option<(SiteId, u64)> {
+    row.sites.iter().copied().max_by_key(|site| site.1)
+}
+
+/// Who waited at `row`, for how long, for what and where.
+fn clause<'a>(row: &StackRow, thread_of: impl Fn(SiteId) -> Option<&'a Times>) -> String {
+    let (reason, nanos) = (row.stack.reason(), nanos_of(row));
+    let sites = (row.sites.iter()).filter(|site| site.1 >= nanos / 20 / row.sites.len() as u64);
+    let mut threads: Vec<_> = sites.filter_map(|&(site, _)| thread_of(site)).collect();
+    threads.sort_by_key(|times| times.threads[0]);
+    threads.dedup_by_key(|times| times.threads[0]);
+    let who = match threads[..] {
+        [only] => only.label.clone(),
+        _ => {
+            let threads = count(sum(threads.iter().map(|times| times.count)));
+            format!("{threads} threads together")
+        }
+    };
+    let place = match reason {
+        Cpu | Throttled | Unknown => String::new(),
+        _ => format!(", in {}", row.stack.without_reason()),
+    };
+    format!("{who} waited {}{}{place}", time(nanos), phrase(reason))
 }
 
 fn phrase(reason: WaitReason) -> &'static str {
@@ -134,6 +186,10 @@ fn remedy(stack: &Stack) -> Option<&'static str> {
         Condition if stack.is_checkout() => {
             "enlarge that pool, or hold its connections for less time"
         }
+        Condition if stack.is_put() => {
+            "that queue is full: see what its consumers wait for, or whether they have stopped"
+        }
+        Pipe | Socket if stack.is_output() => "see why the other end reads slowly, or not at all",
         Lock => {
             "hold that lock for less time; what its holder ran or waited for meanwhile is the cause"
         }
@@ -180,45 +236,42 @@ impl Verdict {
         let shortage = if is_brief { 0 } else { shortage };
         let Some(lead) = lead(&rows, bearings, shortage, length) else {
             return Self {
-                text: without_lead(split, running, rested, length),
+                text: without_lead(split, running, rested, length) + &doubts(split),
                 remedy: None,
                 is_mostly_running: running > rested / 10,
                 site: None,
             };
         };
-        let (reason, nanos) = (lead.stack.reason(), lead.amount.value.unsigned_abs());
-        let sites = lead
-            .sites
-            .iter()
-            .filter(|site| site.1 >= nanos / 20 / lead.sites.len() as u64);
-        let mut threads: Vec<_> = sites.filter_map(|&(site, _)| thread_of(site)).collect();
-        threads.sort_by_key(|times| times.threads[0]);
-        threads.dedup_by_key(|times| times.threads[0]);
-        let who = match threads[..] {
-            [only] => format!("{} waited {}", only.label, time(nanos)),
-            _ => {
-                let threads = count(sum(threads.iter().map(|times| times.count)));
-                format!("{threads} threads together waited {}", time(nanos))
-            }
-        };
-        let place = match reason {
-            Cpu | Throttled | Unknown => String::new(),
-            _ => format!(", in {}", lead.stack.without_reason()),
-        };
+        let nanos = nanos_of(lead);
+        // The user's line that ran a command tells more than the command's own stack.
+        let caller = longest(lead).and_then(|(site, waited)| {
+            let caller = *split.callers.get(&thread_of(site)?.threads[0])?;
+            let row = (rows.iter()).find(|row| row.sites.iter().any(|it| it.0 == caller))?;
+            let is_blocked = !matches!(lead.stack.reason(), Cpu | Throttled);
+            (is_blocked && !lead.stack.is_own() && nanos_of(row) >= waited / 2).then_some(row)
+        });
+        let mut told = clause(lead, &thread_of);
+        if let Some(caller) = caller {
+            told = format!("{}; in its commands, {told}", clause(caller, &thread_of));
+        }
         let is_mostly_running = running > nanos;
         let ran = match is_mostly_running {
-            _ if is_brief && nanos < idle::HOLD_UP => {
+            _ if is_brief && nanos < idle::HOLD_UP && split.doubts.is_empty() => {
                 "The threads were nearly all idle; ".to_owned()
             }
             true => format!("The busy threads ran for {}; ", time(running)),
             false => String::new(),
         };
-        let stop = if place.ends_with('…') { "" } else { "." };
+        let stop = if told.ends_with('…') { "" } else { "." };
+        let doubts = match nanos < idle::HOLD_UP {
+            true => doubts(split),
+            false => String::new(),
+        };
         Self {
-            text: format!("{ran}{who}{}{place}{stop}", phrase(reason)),
+            text: format!("{ran}{told}{stop}{doubts}"),
             remedy: remedy(&lead.stack).filter(|_| nanos > running / 10),
             is_mostly_running,
-            site: (lead.sites.iter().max_by_key(|site| site.1)).map(|site| site.0),
+            site: longest(caller.unwrap_or(lead)).map(|site| site.0),
         }
     }
 }

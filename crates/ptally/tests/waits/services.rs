@@ -1,12 +1,12 @@
 //! Threads that mostly await work: what else they wait for leads, and with no work they are idle.
 
-use crate::support::{Running, eventually, stdout_of, target_source};
+use crate::support::{Running, eventually, is_asleep, stdout_of, target_source};
 use crate::{Place, RECORD};
 use std::io::{Read, Write};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::time::Duration;
 
-const IN_DOWNSTREAM: &str = "service.py:16 call_downstream (in recv)";
+const IN_DOWNSTREAM: &str = "service.py:18 call_downstream (in recv)";
 
 /// A place with `service.py`, and the downstream that it calls.
 fn with_downstream() -> Place {
@@ -28,7 +28,8 @@ fn with_downstream() -> Place {
 #[track_caller]
 fn assert_leads(place: &Place, words: &str) -> String {
     let report = place.ptally(&["report", "r.ptally"]);
-    let mut first = report.lines().next();
+    // A command may outlive the program that ran it.
+    let mut first = (report.lines()).find(|it| !it.starts_with("warning: still running"));
     if first.is_some_and(|line| line.ends_with(" for a CPU.")) {
         let waits = report.lines().skip_while(|it| !it.starts_with("Waits of"));
         first = waits.skip(1).find(|it| !it.contains("[waiting for a CPU]"));
@@ -41,8 +42,9 @@ fn launch(place: &Place, command: &[&str]) {
     stdout_of(place.0.ptally(&RECORD).arg("--").args(command));
 }
 
-fn scenario(place: &Place, name: &str) {
-    launch(place, &["/usr/bin/python3", "service.py", name]);
+fn scenario(place: &Place, words: &str) {
+    let command = ["/usr/bin/python3", "service.py"].into_iter();
+    launch(place, &command.chain(words.split(' ')).collect::<Vec<_>>());
 }
 
 #[test]
@@ -60,7 +62,7 @@ fn a_few_slow_requests_lead_in_a_gunicorn_that_is_otherwise_idle() {
         for (path, words) in [
             (None, " idle."),
             (Some("/downstream"), IN_DOWNSTREAM),
-            (Some("/sleep"), "service.py:20 back_off"),
+            (Some("/sleep"), "service.py:22 back_off"),
         ] {
             let script = format!(
                 "exec ./ptally {} -p {} 2>&1",
@@ -87,7 +89,7 @@ fn an_exhausted_connection_pool_leads_and_its_slow_holders_follow() {
     let place = with_downstream();
     scenario(&place, "exhausted_pool");
     let report = assert_leads(&place, ".checkout (in Queue.get)");
-    assert!(report.contains("[socket] service.py:16"), "{report}");
+    assert!(report.contains("[socket] service.py:18"), "{report}");
     let remedies = ["remedy: enlarge that pool", "remedy: run fewer threads"];
     assert!(remedies.iter().any(|it| report.contains(it)), "{report}");
 }
@@ -115,4 +117,75 @@ fn a_launched_server_with_no_requests_is_idle() {
         server.listen('web', () => setTimeout(() => server.close(), 2000))";
     launch(&place, &["node", "-e", script]);
     assert_leads(&place, " idle");
+}
+
+#[test]
+fn a_blocked_write_or_put_is_no_rest() {
+    let place = with_downstream();
+    for (name, words) in [
+        ("full_pipe", ".log (in write)"),
+        ("full_queue", ".produce (in Queue.put)"),
+    ] {
+        scenario(&place, name);
+        assert_leads(&place, words);
+    }
+}
+
+#[test]
+fn sleeps_that_may_be_timers_or_work_are_named_as_such() {
+    let place = with_downstream();
+    for (name, threads, function) in [
+        ("saturated 1", "1 thread", ".consume"),
+        ("saturated 8", "8 threads", ".consume"),
+        ("workers", "2 threads", " heartbeat"),
+    ] {
+        scenario(&place, name);
+        let report = place.ptally(&["report", "r.ptally"]);
+        let doubt = format!("a rest or slow work: {threads} waited all along in a sleep");
+        let first = report.lines().next().unwrap();
+        assert!(
+            first.contains(&doubt) && first.contains(function),
+            "{report}"
+        );
+        assert!(!first.contains("idle"), "{report}");
+    }
+}
+
+#[test]
+fn work_that_is_held_up_leads_over_timers_and_long_polls() {
+    let place = with_downstream();
+    for (name, words) in [
+        ("slow_consumer", "service.py:22 back_off"),
+        ("workers call_downstream", IN_DOWNSTREAM),
+        ("workers convert", " convert (in run)"),
+        ("commands", " convert (in run)"),
+    ] {
+        scenario(&place, name);
+        assert_leads(&place, words);
+    }
+}
+
+#[test]
+fn the_launcher_of_a_java_source_file_is_no_framework() {
+    let place = Place::new(&[]);
+    let source = r#"public class Idle {
+        public static void main(String[] args) throws Exception {
+            var server = new java.net.ServerSocket(0, 1, java.net.InetAddress.getLoopbackAddress());
+            new Thread(() -> { try { server.accept(); } catch (Exception e) {} }).start();
+            System.out.println("ready");
+            new java.util.concurrent.CountDownLatch(1).await();
+        }
+    }"#;
+    std::fs::write(place.0.path("Idle.java"), source).unwrap();
+    let mut server = Running::start(&mut place.0.command("java", &["Idle.java"]));
+    server.line();
+    eventually("all wait", || is_asleep(&server.pid()));
+    let args = ["--duration", "2s", "-p", &server.pid()];
+    stdout_of(place.0.ptally(&RECORD).args(args));
+    let report = place.ptally(&["report", "r.ptally"]);
+    let waits = report.lines().skip_while(|it| !it.starts_with("Waits of"));
+    let mut told = report.lines().take(1).chain(waits);
+    assert!(!told.any(|line| line.contains("Idle.main")), "{report}");
+    let recorded = place.read(String::new());
+    assert!(recorded.sum(&["Idle.main", "[condition]"]) > 0, "{report}");
 }

@@ -1,7 +1,9 @@
 """Programs that a slow downstream holds up. Its Unix socket answers each byte after 200 ms."""
 
+import os
 import queue
 import socket
+import subprocess
 import sys
 import threading
 import time
@@ -84,7 +86,93 @@ def idle_server() -> None:
         for _ in range(4):
             pool.submit(int)
         start(listener.accept)
-        time.sleep(2)
+        threading.Event().wait(2)
+
+
+def heartbeat() -> None:
+    while True:
+        time.sleep(0.5)
+
+
+def serve(request: Callable[[], object] = int) -> None:
+    """Listens for two seconds, and handles one request in between."""
+    listener = socket.create_server(("127.0.0.1", 0))
+    listener.settimeout(1)
+    for handle in (request, int):
+        try:
+            listener.accept()
+        except TimeoutError:
+            handle()
+
+
+def full_pipe() -> None:
+    _, pipe = os.pipe()
+
+    def log() -> None:
+        os.write(pipe, bytes(1 << 21))
+
+    start(log, 8)
+    serve()
+
+
+def full_queue() -> None:
+    jobs: queue.Queue[int] = queue.Queue(1)
+
+    def produce() -> None:
+        while True:
+            jobs.put(1)
+
+    start(produce, 4)
+    serve()
+
+
+def slow_consumer() -> None:
+    jobs: queue.Queue[int] = queue.Queue(1)
+
+    def consume() -> None:
+        while jobs.get():
+            back_off()
+
+    start(heartbeat)
+    start(consume)
+    for _ in range(12):
+        jobs.put(1)
+
+
+def saturated() -> None:
+    def consume() -> None:
+        while True:
+            time.sleep(0.2)
+
+    start(consume, int(sys.argv[2]))
+    serve()
+
+
+def convert() -> None:
+    subprocess.run(["sleep", "0.3"], check=True)
+
+
+def commands() -> None:
+    def consume() -> None:
+        while True:
+            convert()
+
+    start(consume)
+    serve()
+
+
+def workers() -> None:
+    """Two processes, each with a timer. With a request, each has a long poll too."""
+    child = os.fork()
+    start(heartbeat)
+    if sys.argv[2:]:
+        peers = socket.socketpair()
+        start(lambda: peers[0].recv(1))
+        serve(globals()[sys.argv[2]])
+    else:
+        serve()
+    if child:
+        os.waitpid(child, 0)
 
 
 if __name__ == "__main__":
