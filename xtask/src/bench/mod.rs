@@ -82,7 +82,15 @@ pub fn run(arguments: &[String]) -> Result<()> {
             _ => bail!("{}", usage()),
         }
     }
-    let (built, folder) = (ptally.map_or_else(build_release, Ok)?, tempfile::tempdir()?);
+    let built = ptally.map_or_else(build_release, Ok)?;
+    let chosen = BENCHMARKS
+        .iter()
+        .filter(|(name, _)| names.is_empty() || names.contains(name));
+    let chosen: Vec<_> = chosen.collect();
+    let &[(name, benchmark)] = &chosen[..] else {
+        return run_apart(chosen.iter().map(|one| one.0), runs, &only, &built);
+    };
+    let folder = tempfile::tempdir()?;
     // As it is installed. What a linker has just written lies in the page cache in smaller pieces
     // than any other file, which adds a fifth to the time that it takes to start.
     let ptally = folder.path().join("ptally");
@@ -93,18 +101,31 @@ pub fn run(arguments: &[String]) -> Result<()> {
         only,
         folder,
     };
+    println!("\n## {name}\n");
+    let started = Instant::now();
+    benchmark(&bench)?;
+    eprintln!("`{name}` took {} s", started.elapsed().as_secs());
+    Ok(())
+}
+
+/// Runs each benchmark in a process of its own. A child's peak of RSS is never less than its
+/// parent's, so one that grew would spoil the figures of the next.
+fn run_apart<'a>(
+    names: impl Iterator<Item = &'a str>,
+    runs: usize,
+    only: &[String],
+    ptally: &Path,
+) -> Result<()> {
     let mut failed = Vec::new();
-    for (name, benchmark) in BENCHMARKS
-        .iter()
-        .filter(|(name, _)| names.is_empty() || names.contains(name))
-    {
-        println!("\n## {name}\n");
-        let started = Instant::now();
-        if let Err(error) = benchmark(&bench) {
-            eprintln!("error: {error:#}");
-            failed.push(*name);
+    for name in names {
+        let mut command = Command::new(std::env::current_exe()?);
+        command.args(["bench", name, "--runs", &runs.to_string(), "--ptally"]);
+        command
+            .arg(ptally)
+            .args(only.iter().flat_map(|row| ["--only", row]));
+        if !command.status()?.success() {
+            failed.push(name);
         }
-        eprintln!("`{name}` took {} s", started.elapsed().as_secs());
     }
     ensure!(failed.is_empty(), "these failed: {}", failed.join(", "));
     Ok(())
