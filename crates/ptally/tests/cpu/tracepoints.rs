@@ -72,14 +72,15 @@ fn busy_threads_lose_no_call_and_no_frame() {
     assert_eq!(sql(&scratch, "SELECT text FROM note"), [""; 0]);
 }
 
+/// Long copies fill a buffer fast, and the readers of other recordings have the same priority.
 #[test]
-fn frequent_calls_from_a_deep_stack_are_completed_and_say_so() {
+fn alone_frequent_calls_from_a_deep_stack_are_completed_and_say_so() {
     let scratch = with_program();
     let found = calls(&scratch, &["./many", "deep", "30000"]);
     let path = format!("main;deep;{}ask;syscall;getppid", "descend;".repeat(10));
-    assert_eq!(found.sum(&path), 30_000);
     let completed = metadata(&scratch, "syscall_stacks_completed");
     let notes = sql(&scratch, "SELECT text FROM note").concat();
+    assert_eq!(found.sum(&path), 30_000, "{notes}\n{}", found.0);
     assert_eq!(
         completed.parse().unwrap_or(0) > found.sum("") / 100,
         notes.contains("outer frames from another call"),
