@@ -3,16 +3,19 @@
 use super::if_present;
 use crate::Source;
 use anyhow::Result;
-use ptally_store::{At, Filter, Metric, Process, Upid, key};
+use ptally_store::{At, EventKind, Filter, Metric, Process, Upid, key};
 use rustc_hash::FxHashMap;
 use std::cmp::Reverse;
 
 /// Those of `selected` that have CPU samples, or else time in system calls, each with that figure
-/// and the busiest first. It is empty if memory was asked for too.
-pub(super) fn processes(source: &Source, selected: &[Process]) -> Result<Vec<(Process, u64)>> {
+/// and the busiest first. It is `None` if memory was asked for too, or only waits have a word to say.
+pub(super) fn processes(
+    source: &Source,
+    selected: &[Process],
+) -> Result<Option<Vec<(Process, u64)>>> {
     let recording = source.require_recording()?;
     if recording.number(key::TIME_ONLY)?.is_none() {
-        return Ok(Vec::new());
+        return Ok(None);
     }
     let filter = Filter {
         process: source.process.clone(),
@@ -32,5 +35,6 @@ pub(super) fn processes(source: &Source, selected: &[Process]) -> Result<Vec<(Pr
     let with_sum = |one: &Process| sums.get(&one.upid).map(|&sum| (one.clone(), sum));
     let mut busy: Vec<_> = selected.iter().filter_map(with_sum).collect();
     busy.sort_by_key(|&(_, sum)| Reverse(sum));
-    Ok(busy)
+    let only_waited = busy.is_empty() && recording.has_event(EventKind::Wall)?;
+    Ok((!only_waited).then_some(busy))
 }

@@ -110,10 +110,11 @@ impl Answer {
             ..Self::default()
         };
         let busy = match question.is_of_one_process {
-            true => Vec::new(),
+            true => None,
             false => busy::processes(source, &processes)?,
         };
-        answer.is_about_time = !busy.is_empty();
+        answer.is_about_time = busy.is_some();
+        let busy = busy.unwrap_or_default();
         answer.moment = match busy.first() {
             Some((busiest, _)) => {
                 if_present(Moment::of_image(recording, busiest.upid, question.at))?

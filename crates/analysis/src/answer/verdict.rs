@@ -12,7 +12,7 @@ use anyhow::Result;
 use ptally_base::units::{count, elapsed, size};
 use ptally_formats::about_memory;
 use ptally_ledger::{Explanation, Incomplete};
-use ptally_store::{At, Metric, Process, key};
+use ptally_store::{At, EventKind, Metric, Process, Recording, key};
 use std::cmp::Ordering;
 
 pub(super) fn percent(part: u64, whole: u64) -> String {
@@ -119,6 +119,24 @@ fn of_activity(activity: &[Profile]) -> Option<String> {
     })
 }
 
+/// The verdict where CPU samples or system calls were asked for, and `processes` have none.
+fn of_no_activity(recording: &Recording, processes: &[Process]) -> Result<String> {
+    let what = match recording.has_event(EventKind::Cpu)? {
+        true => "No CPU sample was taken",
+        false => "No system call was seen",
+    };
+    let whose = match processes {
+        [only] => format!(" of {}", only.name),
+        _ => String::new(),
+    };
+    let start = recording.start()?;
+    let during = (recording.number(key::END)?).map(|end| format!(" in {}", elapsed(start, end)));
+    Ok(format!(
+        "{what}{whose}{}. If it is slow, `ptally record -e wall` tells what it waits for.",
+        during.unwrap_or_default()
+    ))
+}
+
 pub(super) fn of_recording(
     answer: &Answer,
     source: &Source,
@@ -144,6 +162,9 @@ pub(super) fn of_recording(
         };
         format!("{who} peaked at {}{or_more}", size(peak.bytes))
     });
+    if answer.is_about_time && busy.is_empty() {
+        return of_no_activity(recording, processes);
+    }
     if let Some((busiest, time)) = busy.first()
         && let Some(verdict) = of_activity(&answer.activity)
     {

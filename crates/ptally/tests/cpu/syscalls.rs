@@ -1,6 +1,6 @@
 //! `record -e syscalls`.
 
-use crate::support::{Running, Scratch, assert_near, output};
+use crate::support::{Running, Scratch, assert_near, eventually, is_asleep, output, stdout_of};
 use crate::{Folded, record, sql};
 
 #[test]
@@ -108,6 +108,20 @@ fn a_running_process_is_traced_and_let_go() {
     let report = output(&mut scratch.ptally(&["report", "r.ptally"])).stdout;
     assert!(report.starts_with(b"System calls took "));
     assert!(program.child.try_wait().unwrap().is_none());
+}
+
+#[test]
+fn a_process_that_never_ran_is_not_answered_with_its_memory() {
+    let scratch = Scratch::new();
+    let sleeper = Running::start(&mut scratch.command("sleep", &["100"]));
+    let pid = sleeper.pid();
+    eventually("it sleeps", || is_asleep(&pid));
+    record(&scratch, &["-e", "cpu", "--duration", "200ms", "-p", &pid]);
+    let report = stdout_of(&mut scratch.ptally(&["report", "r.ptally"]));
+    assert!(
+        report.starts_with("No CPU sample was taken of sleep in "),
+        "{report}"
+    );
 }
 
 #[test]
