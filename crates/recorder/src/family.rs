@@ -1,11 +1,11 @@
-//! The descendants that a process has from before the recording. In a server that forks workers,
-//! they do the work.
+//! The threads and descendants that a process has from before the recording. In a server that forks
+//! workers, those do the work.
 
 use crate::model::Model;
 use crate::processes::{ImageStart, Origin, SeenBy};
 use ptally_os::linux::waits::{Blocked, Status};
 use ptally_os::linux::{injection, tasks, vitals};
-use ptally_process::Pid;
+use ptally_process::{Pid, Tid};
 use rustc_hash::FxHashSet;
 use std::collections::VecDeque;
 use std::io::{self, ErrorKind::PermissionDenied, ErrorKind::QuotaExceeded};
@@ -54,6 +54,11 @@ impl Family {
         Ok(family)
     }
 
+    /// Those that are followed, parents first.
+    pub fn members(&self) -> impl Iterator<Item = Pid> {
+        self.members.iter().map(|&(pid, _)| pid)
+    }
+
     /// Those that are not followed.
     pub fn left_out(&self) -> impl Iterator<Item = Pid> {
         let closed = self.closed.iter().map(|&(pid, _)| pid);
@@ -95,4 +100,27 @@ impl Family {
             model.note(ts, None, text);
         }
     }
+}
+
+/// Calls `open` for each thread of `pid`, and gives those that had not ended.
+pub(crate) fn for_every_thread(
+    pid: Pid,
+    mut open: impl FnMut(Tid) -> io::Result<()>,
+) -> io::Result<FxHashSet<Tid>> {
+    /// A thread is missed only if it starts from one that has no events yet, so few remain after
+    /// one more scan. A process that starts threads without pause must not keep us here.
+    const SCANS: usize = 3;
+    let mut threads = FxHashSet::default();
+    for _ in 0..SCANS {
+        for tid in tasks::threads(pid) {
+            if !threads.contains(&tid) {
+                match open(tid) {
+                    Ok(()) => _ = threads.insert(tid),
+                    Err(error) if error.raw_os_error() == Some(libc::ESRCH) => {}
+                    Err(error) => return Err(error),
+                }
+            }
+        }
+    }
+    Ok(threads)
 }

@@ -123,6 +123,12 @@ pub fn cpu_timers_spare_calls() -> bool {
         .ge(SINCE)
 }
 
+/// Whether a thread of ours traces the thread `tid`.
+pub fn is_our_tracee(tid: Tid) -> bool {
+    let tracer = last_status_number(tid, "TracerPid").filter(|&tracer| tracer != 0);
+    tracer.is_some_and(|tracer| process_of(Tid(tracer)) == Some(Pid::own()))
+}
+
 /// Explains why seizing `pid` failed with `error`.
 pub fn why_untraceable(pid: Pid, error: &io::Error) -> Diagnostic {
     const VIRTUAL_SIZE: usize = 23;

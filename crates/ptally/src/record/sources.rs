@@ -70,16 +70,16 @@ impl Plan<'_> {
                 FAULTS_PER_SAMPLE
             };
             let why = |error| perf::why_unavailable(&error).context("cannot sample page faults");
-            session.add_source(Box::new(
-                Faults::start(pid, subject == Subject::Running, every).map_err(why)?,
-            ));
+            let faults = Faults::start(pid, subject == Subject::Running, every, session.model());
+            session.add_source(Box::new(faults.map_err(why)?));
         }
         if self.records(Event::Syscalls) {
             let (running, reaper) = (subject == Subject::Running, Reaper::clone(&self.reaper));
             // Placing the agent takes ptrace, which a tracer must not come between.
             let ptrace =
                 self.args.syscall_engine.is_some() || (running && self.records(Event::Heap));
-            session.add_source(Box::new(Syscalls::start(pid, running, ptrace, reaper)?));
+            let calls = Syscalls::start(pid, running, ptrace, reaper, session.model())?;
+            session.add_source(Box::new(calls));
         }
         Ok(())
     }

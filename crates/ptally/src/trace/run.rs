@@ -7,11 +7,11 @@ use crate::program::{self, NotRun, end_like};
 use anyhow::{Context, Result};
 use ptally_base::Diagnostic;
 use ptally_os::linux::ptrace::{self, Caught, Follow, HeldChild, Interruptions};
-use ptally_os::linux::{seccomp, tasks};
+use ptally_os::linux::{injection, seccomp, tasks};
 use ptally_process::{Pid, Tid};
 use ptally_recorder::syscalls::{MAPPING_CALLS, Progress, TICK, Tracer};
 use ptally_store::Reservation;
-use std::io;
+use std::io::{self, Write};
 use std::process::ExitCode;
 use std::time::Instant;
 
@@ -31,6 +31,8 @@ fn untraceable(pid: Pid, error: &io::Error) -> anyhow::Error {
 fn attach(args: &Args, pid: Pid) -> Result<ExitCode> {
     let interruptions = Interruptions::catch();
     let view = View::new(args, pid, tasks::threads(pid).len() > 1);
+    let mut older = injection::children(pid);
+    older.retain(|&child| child != Pid::own());
     let mut tracer = Tracer::attach(pid, view).map_err(|error| untraceable(pid, &error))?;
     let file = tracer.observer.open(args)?;
     file.iter().for_each(Reservation::confirm);
@@ -40,6 +42,12 @@ fn attach(args: &Args, pid: Pid) -> Result<ExitCode> {
     {}
     let written = tracer.finish().close();
     written.and(output::close_growing(file, None))?;
+    if let Some(child) = older.first() {
+        let _ = writeln!(
+            io::stderr(),
+            "note: the children that pid {pid} had before, such as pid {child}, were not traced; `ptally record -e syscalls -p {pid}` counts their calls too"
+        );
+    }
     Ok(ExitCode::SUCCESS)
 }
 

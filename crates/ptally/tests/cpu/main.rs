@@ -12,6 +12,7 @@ mod restricted;
 mod support;
 mod syscalls;
 mod tracepoints;
+mod workers;
 
 use support::{Scratch, stdout_of};
 

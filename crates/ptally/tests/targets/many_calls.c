@@ -1,6 +1,6 @@
 /* Makes known numbers of system calls, in ways that are hard to follow without stopping the thread.
  *
- *   many_calls (hot | deep) COUNT
+ *   many_calls (hot | deep | master) COUNT
  *   many_calls (refused | asleep)
  */
 #define _GNU_SOURCE
@@ -12,8 +12,10 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/syscall.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 #define APART __attribute__((noipa))
@@ -92,11 +94,35 @@ APART static void asleep(void) {
     sink = read(0, &byte, 1);
 }
 
+/* Once told to, makes as many calls and page faults as were asked for. */
+APART static void serve(void) {
+    const long page = sysconf(_SC_PAGESIZE), bytes = count * page;
+    volatile char *pages = mmap(NULL, bytes, PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    madvise((void *)pages, bytes, MADV_NOHUGEPAGE);
+    asleep();
+    for (long turn = 0; turn < count; turn++) {
+        pages[turn * page] = 1;
+        left();
+    }
+}
+
+/* Only a grandchild works. */
+APART static void master(void) {
+    for (int level = 0; level < 2; level++)
+        if (fork()) {
+            wait(NULL);
+            return;
+        }
+    serve();
+    sink++;
+}
+
 int main(int argc, char **argv) {
     static const struct {
         const char *name;
         void (*run)(void);
-    } modes[] = {{"hot", hot}, {"deep", deep}, {"refused", refused}, {"asleep", asleep}};
+    } modes[] = {
+        {"hot", hot}, {"deep", deep}, {"refused", refused}, {"asleep", asleep}, {"master", master}};
     count = argc > 2 ? atol(argv[2]) : 0;
     for (size_t i = 0; argc > 1 && i < sizeof modes / sizeof *modes; i++)
         if (strcmp(argv[1], modes[i].name) == 0)

@@ -18,11 +18,16 @@ pub struct Faults {
 }
 
 impl Faults {
-    /// Samples one in `every` faults of `pid`, which is either running or yet to exec.
-    pub fn start(pid: Pid, running: bool, every: u32) -> io::Result<Self> {
+    /// Samples one in `every` faults of `pid`, which is either running or yet to exec, and of its
+    /// descendants.
+    pub fn start(pid: Pid, running: bool, every: u32, model: &mut Model) -> io::Result<Self> {
         let trigger = Trigger::Faults(every);
         let (sampler, present) = match running {
-            true => super::start::attach(pid, trigger)?,
+            true => {
+                let (sampler, present, family) = super::start::attach_to_family(pid, trigger)?;
+                family.introduce("page faults", model);
+                (sampler, present)
+            }
             false => (
                 Sampler::open(pid.main_thread(), trigger, Begin::AtExec)?,
                 Vec::new(),

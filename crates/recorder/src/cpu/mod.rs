@@ -19,7 +19,7 @@ mod touches;
 pub use faults::Faults;
 pub(crate) use late_names::name_jit_frames;
 #[cfg(target_os = "linux")]
-pub(crate) use start::{for_every_thread, open_for_every_thread};
+pub(crate) use start::open_for_every_thread;
 #[cfg(target_os = "linux")]
 pub(crate) use {
     samples::Touch,

@@ -1,7 +1,7 @@
 //! Starting the engines that Linux has.
 
 use super::{Cpu, EarlyReaders, Engine};
-use crate::family::Family;
+use crate::family::{Family, for_every_thread};
 use crate::model::Model;
 use ptally_os::linux::perf::{Begin, Sampler, Trigger};
 use ptally_os::linux::ptrace::Suspender;
@@ -35,17 +35,7 @@ impl Cpu {
 
     /// Samples the running process `pid` and its descendants with perf events.
     pub fn attach_with_perf(pid: Pid, period: Duration, model: &mut Model) -> io::Result<Self> {
-        let (mut sampler, mut present) = attach(pid, period.into())?;
-        let family = Family::of(pid, |child| {
-            if !sampler.has_room_for(tasks::threads(child).len()) {
-                let why = "its threads would take too many of ptally's file descriptors";
-                return Err(io::Error::new(io::ErrorKind::QuotaExceeded, why));
-            }
-            let time = ptally_os::now();
-            let threads = for_every_thread(child, |tid| sampler.add(tid))?;
-            present.extend(records_of(child, &threads, time).unwrap_or_default());
-            Ok(true)
-        })?;
+        let (sampler, present, family) = attach_to_family(pid, period.into())?;
         family.introduce(FIGURES, model);
         let early = Arc::<EarlyReaders>::default();
         present.iter().for_each(|record| early.follow(record));
@@ -79,6 +69,22 @@ pub(super) fn attach(pid: Pid, trigger: Trigger) -> io::Result<(Sampler, Vec<Rec
     let (sampler, threads) = open_for_every_thread(pid, trigger)?;
     let present = records_of(pid, &threads, time).ok_or(io::ErrorKind::PermissionDenied)?;
     Ok((sampler, present))
+}
+
+/// The same for the process and its descendants.
+pub(super) fn attach_to_family(
+    root: Pid,
+    trigger: Trigger,
+) -> io::Result<(Sampler, Vec<Record>, Family)> {
+    let (mut sampler, mut present) = attach(root, trigger)?;
+    let family = Family::of(root, |child| {
+        sampler.check_room_for(tasks::threads(child).len())?;
+        let time = ptally_os::now();
+        let threads = for_every_thread(child, |tid| sampler.add(tid))?;
+        present.extend(records_of(child, &threads, time).unwrap_or_default());
+        Ok(true)
+    })?;
+    Ok((sampler, present, family))
 }
 
 /// Tells of the names and the code of `threads`. They must have their events, so that every later
@@ -115,27 +121,4 @@ pub(crate) fn open_for_every_thread(
     })?;
     let sampler = sampler.ok_or(io::Error::from_raw_os_error(libc::ESRCH))?;
     Ok((sampler, threads))
-}
-
-/// Calls `open` for each thread of `pid`, and gives those that had not ended.
-pub(crate) fn for_every_thread(
-    pid: Pid,
-    mut open: impl FnMut(Tid) -> io::Result<()>,
-) -> io::Result<FxHashSet<Tid>> {
-    /// A thread is missed only if it starts from one that has no events yet, so few remain after
-    /// one more scan. A process that starts threads without pause must not keep us here.
-    const SCANS: usize = 3;
-    let mut threads = FxHashSet::default();
-    for _ in 0..SCANS {
-        for tid in tasks::threads(pid) {
-            if !threads.contains(&tid) {
-                match open(tid) {
-                    Ok(()) => _ = threads.insert(tid),
-                    Err(error) if error.raw_os_error() == Some(libc::ESRCH) => {}
-                    Err(error) => return Err(error),
-                }
-            }
-        }
-    }
-    Ok(threads)
 }

@@ -42,13 +42,15 @@ struct Ids {
 }
 
 impl Syscalls {
-    /// Follows `pid`, which is `running` already or else held before its exec. That is done with
-    /// the kernel's tracepoints where they are allowed and suit it, unless `only_ptrace` is set.
+    /// Follows `pid`, which is `running` already or else held before its exec, and its descendants.
+    /// That is done with the kernel's tracepoints where they are allowed and suit it, unless
+    /// `only_ptrace` is set.
     pub fn start(
         pid: Pid,
         running: bool,
         only_ptrace: bool,
         reaper: Reaper,
+        model: &mut Model,
     ) -> Result<Self, Diagnostic> {
         reaper.expect(pid);
         let (sender, reports) = mpsc::channel();
@@ -57,11 +59,13 @@ impl Syscalls {
             true => None,
             false => Tracepoints::start(pid, running, &tracers).ok(),
         };
-        if tracepoints.is_none() {
-            tracers.trace(pid, running).map_err(|error| {
-                tasks::why_untraceable(pid, &error).context(format!("cannot trace pid {pid}"))
-            })?;
-        }
+        let why =
+            |error| tasks::why_untraceable(pid, &error).context(format!("cannot trace pid {pid}"));
+        let (tracepoints, family) = match tracepoints {
+            Some((tracepoints, family)) => (Some(tracepoints), family),
+            None => (None, tracers.trace(pid, running).map_err(why)?),
+        };
+        family.introduce("system calls", model);
         Ok(Self {
             reports,
             tracers,

@@ -4,6 +4,7 @@
 //! statuses as they would be untraced. What to make of the calls is up to an [`Observer`].
 
 use super::call::{Call, Outcome};
+use crate::family::Family;
 use ptally_os::linux::ptrace::{self, CallStop, Follow, Resume, SignalInfo, Stop, Ticker, Tracee};
 use ptally_os::linux::tasks;
 use ptally_process::{Pid, Tid};
@@ -139,20 +140,39 @@ impl<O: Observer> Tracer<O> {
     /// Traces every thread of the running process `pid`.
     pub fn attach(pid: Pid, observer: O) -> io::Result<Self> {
         let mut tracer = Self::new(Follow::Descendants, false, observer)?;
-        let mut refusal = io::Error::from_raw_os_error(libc::ESRCH);
+        tracer.add(pid)?;
+        Ok(tracer)
+    }
+
+    /// Traces the descendants that `root` had before it was attached to.
+    pub(crate) fn add_family(&mut self, root: Pid) -> io::Result<Family> {
+        Family::of(root, |child| {
+            match tasks::is_our_tracee(child.main_thread()) {
+                // It was forked just now, and its parent will tell of it.
+                true => Ok(false),
+                false => self.add(child).map(|()| true),
+            }
+        })
+    }
+
+    fn add(&mut self, pid: Pid) -> io::Result<()> {
+        let (mut refusal, others) = (
+            io::Error::from_raw_os_error(libc::ESRCH),
+            self.threads.len(),
+        );
         // Threads started by a seized one are traced already, so this soon finds no new ones.
         loop {
-            let known = tracer.threads.len();
+            let known = self.threads.len();
             for tid in tasks::threads(pid) {
-                if !tracer.threads.contains_key(&tid)
-                    && let Err(error) = tracer.seize(pid, tid)
+                if !self.threads.contains_key(&tid)
+                    && let Err(error) = self.seize(pid, tid)
                 {
                     refusal = error;
                 }
             }
-            match tracer.threads.len() {
-                0 => return Err(refusal),
-                now if now == known => return Ok(tracer),
+            match self.threads.len() {
+                now if now == others => return Err(refusal),
+                now if now == known => return Ok(()),
                 _ => {}
             }
         }

@@ -7,6 +7,7 @@ use super::reports::{Feed, Report, Tally};
 use super::{
     Call, CallStacks, Event, Finished, Observer, Outcome, Progress, Reaper, Thread, Tracer,
 };
+use crate::family::Family;
 use crate::processes::Origin;
 use ptally_os::linux::perf::calls::{record_time, run_as_usual};
 use ptally_os::linux::ptrace::Follow;
@@ -53,8 +54,8 @@ impl Tracers {
         Feed::new(self.reports.clone())
     }
 
-    /// Traces `pid`, which is `running` already or else held before its exec.
-    pub fn trace(self: &Arc<Self>, pid: Pid, running: bool) -> io::Result<()> {
+    /// Traces `pid`, which is `running` already or else held before its exec, and its descendants.
+    pub fn trace(self: &Arc<Self>, pid: Pid, running: bool) -> io::Result<Family> {
         let (seized, outcome) = mpsc::channel();
         self.spawn(pid, running, None, move |result| _ = seized.send(result))?;
         (outcome.recv()).unwrap_or_else(|_| Err(io::Error::other("the tracing thread panicked")))
@@ -64,10 +65,10 @@ impl Tracers {
     /// the process, which therefore hardly runs in between.
     pub fn take_over(self: &Arc<Self>, pid: Pid, takeover: Takeover) {
         let own = Arc::clone(self);
-        let seized = move |result: io::Result<()>| {
+        let seized = move |result: io::Result<Family>| {
             run_as_usual();
             match result {
-                Ok(()) => own.feed().send(Report::TakenOver),
+                Ok(_) => own.feed().send(Report::TakenOver),
                 Err(error) => own.complain(pid, &error),
             }
         };
@@ -95,9 +96,11 @@ impl Tracers {
         pid: Pid,
         running: bool,
         takeover: Option<Takeover>,
-        seized: impl FnOnce(io::Result<()>) + Send + 'static,
+        seized: impl FnOnce(io::Result<Family>) + Send + 'static,
     ) -> io::Result<()> {
         let (own, turn) = (Arc::clone(self), self.reaper.give_way_for(pid));
+        // The tracepoints follow the older children of a process that is taken over.
+        let with_family = running && takeover.is_none();
         let trace = move || {
             let reporter = Reporter {
                 stacks: CallStacks::default(),
@@ -113,9 +116,13 @@ impl Tracers {
                 true => Tracer::attach(pid, reporter),
                 false => Tracer::launch(pid, Follow::Descendants, reporter),
             };
-            match tracer {
-                Ok(tracer) => {
-                    seized(Ok(()));
+            let add_family = |mut tracer: Tracer<Reporter>| match with_family {
+                true => Ok((tracer.add_family(pid)?, tracer)),
+                false => Ok((Family::default(), tracer)),
+            };
+            match tracer.and_then(add_family) {
+                Ok((family, tracer)) => {
+                    seized(Ok(family));
                     own.run(tracer);
                 }
                 Err(error) => seized(Err(error)),

@@ -188,11 +188,9 @@ impl Sampler {
         Ok(())
     }
 
-    /// Whether so many more threads would leave us half of the descriptors that we may have.
-    pub fn has_room_for(&self, threads: usize) -> bool {
-        let events = self.events.len() + threads * self.buffers.len();
-        // SAFETY: `sysconf` takes and returns plain numbers.
-        events <= unsafe { libc::sysconf(libc::_SC_OPEN_MAX) } as usize / 2
+    /// Refuses so many more threads if they would take too many descriptors.
+    pub fn check_room_for(&self, threads: usize) -> io::Result<()> {
+        check_room(self.events.len() + threads * self.buffers.len())
     }
 
     /// A way to read its records from another thread than the one that waits for them.
@@ -209,6 +207,16 @@ impl Sampler {
     /// Whether time in the kernel is sampled too.
     pub fn samples_kernel(&self) -> bool {
         self.attributes.exclude_kernel() == 0
+    }
+}
+
+/// Refuses a number of `events` that would not leave us half of the descriptors that we may have.
+fn check_room(events: usize) -> io::Result<()> {
+    const WHY: &str = "its threads would take too many of ptally's file descriptors";
+    // SAFETY: `sysconf` takes and returns plain numbers.
+    match events <= unsafe { libc::sysconf(libc::_SC_OPEN_MAX) } as usize / 2 {
+        true => Ok(()),
+        false => Err(io::Error::new(io::ErrorKind::QuotaExceeded, WHY)),
     }
 }
 

@@ -85,22 +85,26 @@ impl Follower {
         self.read(pid).layout.has_runtime
     }
 
-    /// Begins with `pid`, whose events have just been turned on.
-    pub fn begin(&mut self, pid: Pid, running: bool) {
+    /// Begins with `pid`, whose events have just been turned on, and which still runs our code.
+    pub fn begin_before_exec(&mut self, pid: Pid) {
         self.since = record_time();
-        let mut process = Process::default();
-        if running {
-            process = self.read(pid);
+        let tid = pid.main_thread();
+        let mut thread = ThreadCalls::new(Thread { pid, tid }, String::new());
+        thread.is_ours = true;
+        (self.processes.entry(pid).or_default().threads).insert(tid, thread);
+    }
+
+    /// Begins with the running processes `pids`, whose events have just been turned on.
+    pub fn join(&mut self, pids: impl Iterator<Item = Pid>) {
+        self.since = record_time();
+        for pid in pids {
+            let mut process = self.read(pid);
             for thread in process.threads.values_mut() {
-                thread.join_call(self.since, &process.layout, &mut self.common.walker);
+                thread.join(&process.layout, &mut self.common.walker);
             }
-        } else {
-            let tid = pid.main_thread();
-            let mut thread = ThreadCalls::new(Thread { pid, tid }, String::new());
-            thread.is_ours = true;
-            process.threads.insert(tid, thread);
+            self.processes.insert(pid, process);
+            self.hand_over_if_needed(pid);
         }
-        self.processes.insert(pid, process);
     }
 
     /// The process `pid` as it is now.
@@ -153,6 +157,7 @@ impl Follower {
             &mut self.common,
         );
         match kind {
+            _ if time < thread.joined => return,
             CallKind::Rang if thread.is_taken(time) => return common.pace.count_wake(time),
             _ if thread.is_taken(time) => return thread.close(time, common),
             CallKind::Rang => {

@@ -10,6 +10,7 @@ mod thread;
 mod walks;
 
 use super::tracers::Tracers;
+use crate::family::{Family, for_every_thread};
 use follower::Follower;
 use ptally_base::Diagnostic;
 use ptally_os::linux::perf::calls::{CallBuffer, CallEvents, run_ahead_on};
@@ -17,7 +18,6 @@ use ptally_os::linux::seccomp::{self, Call};
 use ptally_os::linux::{perf, tasks};
 use ptally_process::Pid;
 use readers::Readers;
-use rustc_hash::FxHashSet;
 use std::io;
 use std::sync::Arc;
 
@@ -37,19 +37,24 @@ pub(super) struct Doubts {
 pub(super) struct Tracepoints(Readers);
 
 impl Tracepoints {
-    /// Follows `pid`, which is `running` already or else held before its exec. Processes that
-    /// need ptrace go to `tracers`.
-    pub fn start(pid: Pid, running: bool, tracers: &Arc<Tracers>) -> io::Result<Self> {
+    /// Follows `pid`, which is `running` already or else held before its exec, and its descendants.
+    /// Processes that need ptrace go to `tracers`.
+    pub fn start(pid: Pid, running: bool, tracers: &Arc<Tracers>) -> io::Result<(Self, Family)> {
         check_ptrace()?;
-        let (events, buffers) = open_for_every_thread(pid)?;
+        let (mut events, buffers) = open_for_every_thread(pid)?;
         let mut follower = Follower::new(Arc::clone(tracers));
         if running && follower.has_runtime(pid) {
             return Err(io::ErrorKind::Unsupported.into());
         }
-        Readers::start(events, buffers, follower, |follower| {
-            follower.begin(pid, running)
-        })
-        .map(Self)
+        let family = Family::of(pid, |child| {
+            events.check_room_for(tasks::threads(child).len())?;
+            Ok(!for_every_thread(child, |tid| events.add(tid))?.is_empty())
+        })?;
+        let readers = Readers::start(events, buffers, follower, |follower| match running {
+            true => follower.join([pid].into_iter().chain(family.members())),
+            false => follower.begin_before_exec(pid),
+        })?;
+        Ok((Self(readers), family))
     }
 
     /// Tries all that [`Self::start`] needs, and turns nothing on.
@@ -91,20 +96,10 @@ fn no_priority() -> io::Error {
 }
 
 fn open_for_every_thread(pid: Pid) -> io::Result<(CallEvents, Vec<CallBuffer>)> {
-    let (mut opened, mut known) = (None::<(CallEvents, _)>, FxHashSet::default());
-    // A thread that starts from one with no events yet is found by the next scan.
-    for tid in (0..3).flat_map(|_| tasks::threads(pid)) {
-        let result = match &mut opened {
-            _ if !known.insert(tid) => continue,
-            Some((events, _)) => events.add(tid),
-            None => CallEvents::open(tid).map(|first| opened = Some(first)),
-        };
-        if result
-            .as_ref()
-            .is_err_and(|error| error.raw_os_error() != Some(libc::ESRCH))
-        {
-            result?;
-        }
-    }
+    let mut opened = None::<(CallEvents, _)>;
+    for_every_thread(pid, |tid| match &mut opened {
+        Some((events, _)) => events.add(tid),
+        None => CallEvents::open(tid).map(|first| opened = Some(first)),
+    })?;
     opened.ok_or(io::Error::from_raw_os_error(libc::ESRCH))
 }

@@ -5,7 +5,7 @@ use super::pace::Pace;
 use super::walks::{Found, Layout, Walker};
 use crate::syscalls::reports::{Feed, Report, Tally};
 use crate::syscalls::{Call, Outcome, Thread};
-use ptally_os::linux::perf::calls::{Entry, FewRegisters};
+use ptally_os::linux::perf::calls::{Entry, FewRegisters, record_time};
 use ptally_os::linux::tasks::{self, Standing};
 use ptally_store::CallsiteId;
 use rustc_hash::FxHashMap;
@@ -74,6 +74,8 @@ impl Latest {
 pub(super) struct ThreadCalls {
     pub id: Thread,
     pub name: String,
+    /// From when its calls count, if it ran before the recording.
+    pub joined: u64,
     /// From when its calls are a tracer's.
     pub taken: Option<u64>,
     /// Whether it has yet to exec the command, and so runs ptally's code.
@@ -97,6 +99,7 @@ impl ThreadCalls {
         Self {
             id,
             name,
+            joined: 0,
             taken: None,
             is_ours: false,
             has_called: false,
@@ -160,9 +163,10 @@ impl ThreadCalls {
         }
     }
 
-    /// Takes up the call that the thread has been in since before `time`, if there is one.
-    pub fn join_call(&mut self, time: u64, layout: &Layout, walker: &mut Walker) {
-        let tid = self.id.tid;
+    /// Counts the thread's calls from now on, and takes up the one that it is in, if any.
+    pub fn join(&mut self, layout: &Layout, walker: &mut Walker) {
+        let (tid, time) = (self.id.tid, record_time());
+        self.joined = time;
         if let Some(standing @ Standing::InCall { number, sp, pc }) = tasks::standing(tid) {
             let found = walker.walk_in_place(layout, tid, &FewRegisters::at(sp, pc));
             let mut latest = Latest::new(number, false, time, None);

@@ -141,6 +141,11 @@ impl CallEvents {
         Ok(())
     }
 
+    /// Refuses so many more threads if they would take too many descriptors.
+    pub fn check_room_for(&self, threads: usize) -> io::Result<()> {
+        super::check_room((self.sets.len() + threads * self.cpus.len()) * ROLES.len())
+    }
+
     /// The CPUs, in the order of their buffers.
     pub fn cpus(&self) -> &[i32] {
         &self.cpus
