@@ -235,14 +235,16 @@ impl Past {
     }
 }
 
-/// The bytes of a walk that it could not place, or that changed under it.
-fn unread(walked: &Explanation) -> u64 {
+/// Whether memory was given back under a walk, which has it in its RSS and could not read it.
+/// `rss_after` is asked only if much was not placed, or changed.
+fn is_torn(walked: &Explanation, rss_after: impl FnOnce() -> Option<u64>) -> bool {
     let in_heap = walked.hooks.map_or(0, |hooks| {
         // A heap that the hooks do not cover may be unsplit at any time.
         let unsplit = (walked.resident_under(path::UNSPLIT)).saturating_sub(hooks.unseen);
         unsplit.max(hooks.unsettled)
     });
-    walked.unexplained().saturating_add(in_heap)
+    walked.unexplained().saturating_add(in_heap) > walked.rss / 20
+        && rss_after().is_some_and(|now| now < walked.rss && !is_close(walked.rss, now))
 }
 
 fn walk(pid: Pid, request: WalkRequest) -> Result<Explanation, OpenError> {
@@ -256,12 +258,50 @@ fn walk(pid: Pid, request: WalkRequest) -> Result<Explanation, OpenError> {
     recorded.touches = request.touches.as_ref();
     recorded.is_waiting = request.ticket.is_some();
     let explanation = ptally_ledger::explain(&target, &recorded);
-    // Memory that was unmapped under the walk is in its RSS, and was not there to be read.
-    let is_torn = unread(&explanation) > explanation.rss / 20
-        && (Vitals::of(pid).resident())
-            .is_some_and(|now| now < explanation.rss && !is_close(explanation.rss, now));
+    let is_torn = is_torn(&explanation, || Vitals::of(pid).resident());
     if target.has_ended() || is_late() || (is_torn && request.ticket.is_none()) {
         return Err(OpenError::Gone(pid));
     }
     Ok(explanation)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use ptally_ledger::{Entry, HookCoverage};
+
+    const MIB: u64 = 1 << 20;
+
+    /// A walk of 100 MiB, of which 40 are under `row`.
+    fn walk_with(row: &str, unseen: u64, unsettled: u64) -> Explanation {
+        let entry = |path: &str, mib| Entry {
+            path: path.to_owned(),
+            resident: mib * MIB,
+            ..Entry::default()
+        };
+        Explanation {
+            rss: 100 * MIB,
+            entries: vec![entry("stacks", 60), entry(row, 40)],
+            hooks: Some(HookCoverage {
+                unseen: unseen * MIB,
+                unsettled: unsettled * MIB,
+                ..HookCoverage::default()
+            }),
+            ..Explanation::default()
+        }
+    }
+
+    #[test]
+    fn a_walk_is_torn_if_it_missed_much_and_the_process_shrank() {
+        for (walked, has_missed) in [
+            (walk_with(path::LIVE, 0, 0), false),
+            (walk_with(path::LIVE, 0, 30), true),
+            (walk_with(path::UNSPLIT, 0, 0), true),
+            (walk_with(path::UNSPLIT, 40, 0), false),
+            (walk_with(path::UNEXPLAINED, 0, 0), true),
+        ] {
+            let after = |mib| is_torn(&walked, || Some(mib * MIB));
+            assert_eq!([60, 99, 140].map(after), [has_missed, false, false]);
+        }
+    }
 }
