@@ -70,6 +70,11 @@ impl Lead {
         Ok(Self::among(named, &recording.processes()?, &ledgers))
     }
 
+    /// Selects its process.
+    pub fn selector(&self) -> String {
+        format!("upid:{}", self.process.upid)
+    }
+
     /// `ledgers` has the oldest first.
     fn among(named: Process, processes: &[Process], ledgers: &[LedgerInfo]) -> Option<Self> {
         let mut sizes = FxHashMap::<Upid, (u64, u64)>::default();

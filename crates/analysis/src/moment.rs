@@ -101,7 +101,7 @@ impl Moment {
             None => Lead::by_memory(recording)?,
             Some(_) => None,
         };
-        let of_lead = (lead.as_ref()).map(|lead| format!("upid:{}", lead.process.upid));
+        let of_lead = lead.as_ref().map(Lead::selector);
         let selector = of_lead.as_deref().or(selector);
         let (process, info) = recording.find_ledger(selector, at.unwrap_or(At::Peak))?;
         let mut moment = Self::of_ledger(process, info);

@@ -9,6 +9,7 @@ pub use json::write_json;
 pub use stacks::{MatchedStacks, ProfileChange, StackChange};
 
 use crate::coverage::Gap;
+use crate::lead::Lead;
 use crate::ledgers::{annotated, estimate_note};
 use crate::live::Depth;
 use crate::owners::Rules;
@@ -225,7 +226,7 @@ impl Difference {
             };
             if !self.profiles.is_empty() && recording.select(source.process.as_deref())?.len() > 1 {
                 note(
-                    "has several processes: rows are of the largest, stacks of all; --process picks one",
+                    "has several processes: rows are of the one in the heading, stacks of all; --process picks one",
                 );
             }
         }
@@ -260,7 +261,13 @@ impl Request<'_> {
     fn side(&self, side: usize) -> Result<Side> {
         let (source, at) = (self.sources[side], self.moments[side]);
         source.require_moment(at)?;
-        let process = source.process.as_deref();
+        // Two runs may have different leads, and their largest processes are likelier to match.
+        let lead = match source.recording() {
+            Some(recording) if self.is_one_run()? => Lead::by_memory(recording)?,
+            _ => None,
+        };
+        let of_lead = lead.as_ref().map(Lead::selector);
+        let process = source.process.as_deref().or(of_lead.as_deref());
         let (ledger, taken) = match &source.content {
             Content::Ledger(ledger) => (Some((**ledger).clone()), 0),
             Content::Running(_) | Content::Core(_) if self.compares_holders(side)? => {

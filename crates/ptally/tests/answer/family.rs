@@ -68,6 +68,17 @@ fn family(kind: &str, flags: &[&str], order: Option<&str>) -> (Vec<String>, Stri
     let said = said.split_once("\n\n").unwrap().1.to_owned();
     let report = run(&scratch, "report run.ptally");
     assert_eq!(said.lines().next(), report.lines().next());
+    if flags.is_empty() {
+        let (verdict, diff) = (
+            said.lines().next().unwrap(),
+            run(&scratch, "diff run.ptally --json"),
+        );
+        let diff: serde_json::Value = serde_json::from_str(&diff).unwrap();
+        let title = diff["after"]["title"].as_str().unwrap();
+        let mut named = pids.iter().map(|pid| format!("(pid {pid})"));
+        let lead = named.find(|pid| verdict.contains(pid)).unwrap();
+        assert!(title.contains(&lead), "{verdict}: {title}");
+    }
     (pids, said)
 }
 
