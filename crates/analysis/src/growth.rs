@@ -23,8 +23,9 @@ const SPANS: u64 = 10;
 /// With fewer spans that hold a snapshot, nothing can be called steady.
 const FEWEST_SPANS: usize = 4;
 const LEAST_BYTES: u64 = 256 << 10;
-/// A site that holds less is not followed, even as one of many paths of a leak.
+/// A site that holds less is followed only if there are signs of a leak by very many paths.
 const LEAST_OF_A_SITE: i64 = 4 << 10;
+const MANY_PATHS: usize = 16;
 const MOST_FINDINGS: usize = 5;
 
 /// Memory that grows steadily.
@@ -108,6 +109,35 @@ struct History {
     at_end: i64,
 }
 
+impl History {
+    fn together<'a>(all: impl Iterator<Item = &'a Self>) -> Self {
+        all.fold(Self::default(), |sum, one| Self {
+            at_start: sum.at_start.saturating_add(one.at_start),
+            at_first_mark: sum.at_first_mark.saturating_add(one.at_first_mark),
+            gains: std::array::from_fn(|span| sum.gains[span].saturating_add(one.gains[span])),
+            at_end: sum.at_end.saturating_add(one.at_end),
+        })
+    }
+}
+
+/// The sites that are followed, and the bytes with which those and the others end.
+#[derive(Default)]
+struct Histories {
+    by_process: BTreeMap<Upid, BTreeMap<SiteId, History>>,
+    followed: u64,
+    left_out: u64,
+}
+
+impl Histories {
+    /// Whether those that were left out may be a leak, or a good part of one of `causes`.
+    fn may_hide_paths_of(&self, causes: &[Cause]) -> bool {
+        let is_spread =
+            |cause: &Cause| cause.sites.len() >= MANY_PATHS && self.left_out > cause.bytes() / 20;
+        self.left_out >= LEAST_BYTES
+            && (self.left_out > self.followed || causes.iter().any(is_spread))
+    }
+}
+
 /// The time in which one process is examined, and the snapshots that cut it into spans.
 struct Window {
     from: u64,
@@ -139,32 +169,13 @@ impl Search<'_> {
         let windows = self.windows(reader.recording)?;
         let mut found = Vec::new();
         for metric in [Metric::Live, Metric::Mapped] {
-            for (upid, sites) in self.histories(reader.recording, metric, &windows)? {
-                let window = &windows[&upid];
-                // An earlier ledger does not have all of the growth.
-                let held = self.held.filter(|&(whose, ts, _)| {
-                    (whose, metric) == (upid, Metric::Live) && window.marks.last() <= Some(&ts)
-                });
-                for (blamed, rate, from) in growing(reader, metric, window, &sites)? {
-                    let mut cause = Cause {
-                        upid,
-                        sites: blamed.sites(),
-                        blamed,
-                        rate,
-                        from,
-                    };
-                    if let Some(((_, ts, held), last)) = held.zip(window.marks.last()) {
-                        cause.measure(held.ranking(reader)?, ts - last, &sites);
-                    }
-                    // What takes the place of blocks from before attaching only seems to grow.
-                    let is_turnover = metric == Metric::Live
-                        && NetChange::of(reader.recording, upid)?
-                            .is_some_and(|net| net.growth() < cause.bytes() / 4);
-                    if !is_turnover {
-                        found.push(cause);
-                    }
-                }
+            let large = self.histories(reader.recording, metric, &windows, LEAST_OF_A_SITE)?;
+            let mut causes = self.causes(reader, metric, &windows, &large)?;
+            if large.may_hide_paths_of(&causes) {
+                let all = self.histories(reader.recording, metric, &windows, 1)?;
+                causes = self.causes(reader, metric, &windows, &all)?;
             }
+            found.append(&mut causes);
         }
         found.sort_by_key(|cause| Reverse(cause.blamed.stacks.total.value));
         let mut told = Vec::new();
@@ -188,6 +199,43 @@ impl Search<'_> {
         Ok(told)
     }
 
+    fn causes(
+        &self,
+        reader: &mut Reader,
+        metric: Metric,
+        windows: &FxHashMap<Upid, Window>,
+        histories: &Histories,
+    ) -> Result<Vec<Cause>> {
+        let mut found = Vec::new();
+        for (&upid, sites) in &histories.by_process {
+            let window = &windows[&upid];
+            // An earlier ledger does not have all of the growth.
+            let held = self.held.filter(|&(whose, ts, _)| {
+                (whose, metric) == (upid, Metric::Live) && window.marks.last() <= Some(&ts)
+            });
+            for (blamed, rate, from) in growing(reader, metric, window, sites)? {
+                let mut cause = Cause {
+                    upid,
+                    sites: blamed.sites(),
+                    blamed,
+                    rate,
+                    from,
+                };
+                if let Some(((_, ts, held), last)) = held.zip(window.marks.last()) {
+                    cause.measure(held.ranking(reader)?, ts - last, sites);
+                }
+                // What takes the place of blocks from before attaching only seems to grow.
+                let is_turnover = metric == Metric::Live
+                    && NetChange::of(reader.recording, upid)?
+                        .is_some_and(|net| net.growth() < cause.bytes() / 4);
+                if !is_turnover {
+                    found.push(cause);
+                }
+            }
+        }
+        Ok(found)
+    }
+
     fn shutdown_of(&self, upid: Upid) -> Option<u64> {
         (self.shutdown).and_then(|(whose, ts)| (whose == upid).then_some(ts))
     }
@@ -206,14 +254,15 @@ impl Search<'_> {
         Ok(trusted.filter_map(window).collect())
     }
 
-    /// By process, the sites that end with enough to matter. Most changes are of others.
+    /// Of the sites that end with `least` bytes or more. Most changes are of others.
     fn histories(
         &self,
         recording: &Recording,
         metric: Metric,
         windows: &FxHashMap<Upid, Window>,
-    ) -> Result<BTreeMap<Upid, BTreeMap<SiteId, History>>> {
-        let mut all = BTreeMap::<Upid, BTreeMap<SiteId, History>>::new();
+        least: i64,
+    ) -> Result<Histories> {
+        let mut all = Histories::default();
         let Some(last) = windows.values().flat_map(|its| &its.marks).max() else {
             return Ok(all);
         };
@@ -232,8 +281,14 @@ impl Search<'_> {
         let sites = recording.sites()?;
         // By site: its place in `followed`, if it has one.
         let (mut places, mut followed) = (vec![u32::MAX; sites.all().len()], Vec::new());
-        for (site, amount) in held.filter(|(_, amount)| amount.value >= LEAST_OF_A_SITE) {
-            if let Some((window, index)) = windows.get(&site.upid).zip(sites.index_of(site.id)) {
+        for (site, amount) in held.filter(|(_, amount)| amount.value > 0) {
+            let Some(window) = windows.get(&site.upid) else {
+                continue;
+            };
+            if amount.value < least {
+                all.left_out = all.left_out.saturating_add_signed(amount.value);
+            } else if let Some(index) = sites.index_of(site.id) {
+                all.followed = all.followed.saturating_add_signed(amount.value);
                 let history = History {
                     at_end: amount.value,
                     ..History::default()
@@ -258,7 +313,10 @@ impl Search<'_> {
             }
         })?;
         for (site, _, history) in followed {
-            all.entry(site.upid).or_default().insert(site.id, history);
+            all.by_process
+                .entry(site.upid)
+                .or_default()
+                .insert(site.id, history);
         }
         Ok(all)
     }
@@ -310,14 +368,19 @@ fn growing(
     let (spans, marks) = (window.marks.len() - 1, &window.marks);
     let measured = (marks[spans] - marks[0]) as f64;
     // The spans that were left out count as far as they gained no faster than the rest.
-    let lasting = |(&site, history): (&SiteId, &History)| {
+    let lasting_of = |history: &History| {
         let gain = history.gains.into_iter().fold(0, i64::saturating_add);
         let stays = gain.min(history.at_end.saturating_sub(history.at_first_mark));
         let whole = (stays as f64 * (window.to - window.from) as f64 / measured) as i64;
         let bytes = whole.min(history.at_end.saturating_sub(history.at_start));
-        Some((site, u64::try_from(bytes).ok()?))
+        u64::try_from(bytes).unwrap_or(0)
     };
-    let lasting: Vec<_> = sites.iter().filter_map(lasting).collect();
+    // A path that gains only in the last span counts for no more than a place in its line's pool.
+    let has_gained = |history: &History| history.at_end > history.at_first_mark;
+    let gaining = sites.iter().filter(|(_, history)| has_gained(history));
+    let lasting: Vec<_> = gaining
+        .map(|(&site, history)| (site, lasting_of(history).max(1)))
+        .collect();
     if lasting
         .iter()
         .map(|site| site.1)
@@ -335,27 +398,40 @@ fn growing(
         sums
     };
     let gain_of = |rows: &[StackRow]| steady_gain(&gains_of(rows));
+    let mut rows = Ranking::of_bytes(reader, metric, lasting)?.rows;
+    rows.retain(|row| !row.stack.is_import());
+    // What one of many paths to a line gains in a span is chance, so they are judged and sized as one.
+    let is_minor = |row: &StackRow| row.amount.value.unsigned_abs() < LEAST_BYTES;
+    let (minor, mut rows): (Vec<_>, Vec<_>) = rows.into_iter().partition(is_minor);
+    let mut steady = Vec::new();
+    for mut pool in by_line(minor) {
+        match pool.len() >= MANY_PATHS && gain_of(&pool).is_some() {
+            true => {
+                let members = pool.iter().flat_map(|row| &row.sites);
+                let whole = History::together(members.map(|(site, _)| &sites[site]));
+                share_out(&mut pool, lasting_of(&whole), sites);
+                steady.append(&mut pool);
+            }
+            false => rows.append(&mut pool),
+        }
+    }
     // Code that is compiled again goes on at another site, which reads the same.
     let mut alike = FxHashMap::<_, Vec<StackRow>>::default();
-    for row in Ranking::of_bytes(reader, metric, lasting)?.rows {
-        if !row.stack.is_import() {
-            alike.entry(row.stack.lines.clone()).or_default().push(row);
-        }
+    for row in rows {
+        alike.entry(row.stack.lines.clone()).or_default().push(row);
     }
-    let (steady, others): (Vec<_>, Vec<_>) =
+    let (alone, others): (Vec<_>, Vec<_>) =
         (alike.into_values()).partition(|rows| gain_of(rows).is_some());
-    let mut steady: Vec<_> = steady.into_iter().flatten().collect();
+    steady.extend(alone.into_iter().flatten());
+    let (alone, others): (Vec<_>, Vec<_>) = (others.into_iter().flatten())
+        .partition(|row| gain_of(std::slice::from_ref(row)).is_some());
+    steady.extend(alone);
     // A path that is taken now and then is steady only together with the others to its line.
-    let mut by_line = FxHashMap::<Option<Line>, Vec<StackRow>>::default();
-    for row in others.into_iter().flatten() {
-        let line = row.stack.lines.first().map(|line| Line::clone(line));
-        match gain_of(std::slice::from_ref(&row)) {
-            Some(_) => steady.push(row),
-            None => by_line.entry(line).or_default().push(row),
-        }
-    }
-    let pooled = by_line.into_values().filter(|rows| gain_of(rows).is_some());
-    steady.extend(pooled.flatten());
+    steady.extend(
+        by_line(others)
+            .filter(|rows| gain_of(rows).is_some())
+            .flatten(),
+    );
     let with_rate = |cause: Blamed| {
         let gains = gains_of(&cause.stacks.rows);
         let least = least_gain(steady_gain(&gains)? as i64, &gains);
@@ -370,6 +446,35 @@ fn growing(
     };
     let causes = blame(&Ranking::of_rows(metric, steady), LEAST_BYTES);
     Ok(causes.into_iter().filter_map(with_rate).collect())
+}
+
+/// `rows`, gathered by the line that they lead with.
+fn by_line(rows: Vec<StackRow>) -> impl Iterator<Item = Vec<StackRow>> {
+    let mut pools = FxHashMap::<Option<Line>, Vec<StackRow>>::default();
+    for row in rows {
+        let line = row.stack.lines.first().map(|line| Line::clone(line));
+        pools.entry(line).or_default().push(row);
+    }
+    pools.into_values()
+}
+
+/// Gives the sites of `rows` these `bytes` in all, each by what it has gained in its history.
+fn share_out(rows: &mut [StackRow], bytes: u64, histories: &BTreeMap<SiteId, History>) {
+    let gain = |site: &SiteId| {
+        histories[site]
+            .at_end
+            .saturating_sub(histories[site].at_start) as f64
+    };
+    let all: f64 = (rows.iter().flat_map(|row| &row.sites))
+        .map(|(site, _)| gain(site))
+        .sum();
+    for row in rows {
+        for (site, its) in &mut row.sites {
+            *its = (bytes as f64 * gain(site) / all) as u64;
+        }
+        row.amount.value =
+            (row.sites.iter().map(|site| site.1)).fold(0, i64::saturating_add_unsigned);
+    }
 }
 
 /// The snapshots that cut `from..=to` into spans, if there are enough.

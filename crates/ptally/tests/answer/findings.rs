@@ -57,6 +57,25 @@ fn alone_a_leak_through_five_paths_is_one_finding_at_their_caller() {
 }
 
 #[test]
+fn alone_a_leak_through_thousands_of_paths_has_its_size_and_its_rate() {
+    let scratch = Scratch::new();
+    scratch.compile("spread_leak.c", "app", &[]);
+    record(&scratch, "-e heap --exact --every 100ms ./app");
+    let diff: Value = serde_json::from_str(&run(&scratch, "diff run.ptally --json")).unwrap();
+    for found in [&findings(&scratch, "end")[0], &diff["findings"][0]] {
+        assert_eq!(found["kind"], "growth");
+        assert_near("bytes", found["bytes"].as_u64().unwrap(), 24 * MIB, 10.0);
+        let (rate, _) = found["text"]
+            .as_str()
+            .unwrap()
+            .split_once(" MiB/s")
+            .unwrap();
+        let rate: f64 = rate.rsplit(' ').next().unwrap().parse().unwrap();
+        assert!((rate - 8.0).abs() < 0.8, "{found}");
+    }
+}
+
+#[test]
 fn much_memory_through_five_paths_is_one_finding_at_their_caller() {
     check(
         "--exact",
