@@ -94,8 +94,12 @@ fn both_engines_find_the_same_stacks_errors_and_images() {
     // Its stacks are deeper than any copy, and lead through a signal's own stack.
     scratch.compile("call_stacks.c", "stacks", &[]);
     scratch.compile("call_behaviours.c", "behave", &[]);
+    // An idle CPU could take the thread over while a reader is still at its stack.
+    let status = std::fs::read_to_string("/proc/self/status").unwrap();
+    let (_, cpus) = status.split_once("Cpus_allowed_list:\t").unwrap();
+    let cpu = cpus.split([',', '-', '\n']).next().unwrap();
     for command in [
-        &["./stacks"][..],
+        &["taskset", "-c", cpu, "./stacks"][..],
         &[
             "sh",
             "-c",
@@ -193,14 +197,16 @@ fn a_program_that_changes_its_group_is_still_followed() {
 
 #[test]
 fn a_call_that_began_before_attaching_has_its_stack_and_its_time() {
-    let scratch = with_program();
+    let scratch = Scratch::new();
+    // The kernel does not tell the frame pointer of a thread that waits.
+    scratch.compile("many_calls.c", "many", &["-O0"]);
     let mut program = Running::start(&mut scratch.command("./many", &["asleep"]));
     program.line();
     let pid = program.pid();
     eventually("it reads", || is_asleep(&pid));
     let found = calls(&scratch, &["--duration", "300ms", "-p", &pid]);
     assert_eq!(
-        (found.sum("main;asleep"), found.sum("")),
+        (found.sum("_main;main;asleep"), found.sum("")),
         (1, 1),
         "{}",
         found.0

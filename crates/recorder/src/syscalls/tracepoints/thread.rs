@@ -5,6 +5,7 @@ use super::pace::Pace;
 use super::walks::{Found, Layout, Walker};
 use crate::syscalls::reports::{Feed, Report, Tally};
 use crate::syscalls::{Call, Outcome, Thread};
+use crate::unwind::Start;
 use ptally_os::linux::perf::calls::{Entry, FewRegisters, record_time};
 use ptally_os::linux::tasks::{self, Standing};
 use ptally_store::CallsiteId;
@@ -168,7 +169,8 @@ impl ThreadCalls {
         let (tid, time) = (self.id.tid, record_time());
         self.joined = time;
         if let Some(standing @ Standing::InCall { number, sp, pc }) = tasks::standing(tid) {
-            let found = walker.walk_in_place(layout, tid, &FewRegisters::at(sp, pc));
+            let start = Start::Blocked { in_call: true };
+            let found = walker.walk_in_place(layout, tid, &FewRegisters::at(sp, pc), start);
             let mut latest = Latest::new(number, false, time, None);
             latest.long = (tasks::standing(tid) == Some(standing)).then_some(found);
             (self.latest, self.has_called) = (Some(latest), true);
@@ -223,7 +225,7 @@ impl ThreadCalls {
         );
         (latest.looks < MOST_LOOKS && (rang_on.is_some() || is_open)).then_some(())?;
         latest.looks += 1;
-        let whole = walker.walk_in_place(layout, tid, &registers);
+        let whole = walker.walk_in_place(layout, tid, &registers, Start::InCall);
         let has_stood = match tasks::standing(tid)? {
             Standing::InCall { number, sp, pc } => {
                 is_open && (number, sp, pc) == (latest.call.number, registers.sp(), registers.pc())

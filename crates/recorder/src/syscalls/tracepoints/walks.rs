@@ -173,7 +173,13 @@ impl Walker {
     }
 
     /// Walks the stack of a thread that has not run since it had these `registers`.
-    pub fn walk_in_place(&mut self, layout: &Layout, tid: Tid, registers: &FewRegisters) -> Found {
+    pub fn walk_in_place(
+        &mut self,
+        layout: &Layout,
+        tid: Tid,
+        registers: &FewRegisters,
+        start: Start,
+    ) -> Found {
         let read = |address, buffer: &mut [u8]| Tracee(tid).read(address, buffer);
         let mut memory = LiveStack::new(read, &mut self.window);
         let code = Code {
@@ -181,7 +187,7 @@ impl Walker {
             modules: &self.modules,
             time: NOW,
         };
-        let walk = (self.unwinder).unwind(&registers.all(), Start::InCall, &mut memory, code, None);
+        let walk = (self.unwinder).unwind(&registers.all(), start, &mut memory, code, None);
         Found {
             stack: self.stacks.intern(walk.frames()),
             is_cut: !matches!(walk.end, End::Root | End::TooDeep),
