@@ -29,16 +29,32 @@ pub fn name_in(arguments: &str) -> &str {
     without_folder(first.split(" -").next().unwrap_or_default())
 }
 
-/// The name of `pid`, if that begins with the kernel's `short` one.
+/// The name of `pid`, if that fits the kernel's `short` one.
 pub fn whole_name(pid: Pid, short: &str, masker: &mut Masker) -> Option<String> {
     let arguments = arguments_of(pid, masker)?;
     let name = name_in(&arguments).trim_end();
-    (!name.is_empty() && name.starts_with(short.trim_end())).then(|| name.to_owned())
+    (!name.is_empty() && fits(name, short)).then(|| name.to_owned())
+}
+
+/// Whether `name` begins with `short`, or is a title of that program, as `php-fpm: pool www` is of
+/// `php-fpm8.2`.
+pub fn fits(name: &str, short: &str) -> bool {
+    let title = name.split_once(": ").filter(|it| !it.0.is_empty());
+    name.starts_with(short.trim_end())
+        || title.is_some_and(|(program, _)| short.starts_with(program))
 }
 
 /// The program in a name, such as `nginx` in `nginx: worker process`.
 pub fn program_in(name: &str) -> &str {
     name.split([':', ' ']).next().unwrap_or_default()
+}
+
+/// The name of a fork of `parent`. A worker is not what its parent's title says.
+pub fn of_fork(parent: &str) -> &str {
+    match parent.contains(": ") {
+        true => program_in(parent),
+        false => parent,
+    }
 }
 
 /// A first argument without its program's folder. It may be a title with paths of its own, such as
@@ -53,6 +69,14 @@ fn without_folder(first: &str) -> &str {
 
 #[cfg(test)]
 mod tests {
+    #[test]
+    fn a_fork_has_its_own_title_and_not_its_parents() {
+        assert_eq!(super::of_fork("nginx: master process"), "nginx");
+        assert_eq!(super::of_fork("my tool"), "my tool");
+        assert!(super::fits("php-fpm: pool www", "php-fpm8.2"));
+        assert!(!super::fits("php-fpm: pool www", "sh"));
+    }
+
     #[test]
     fn only_the_program_loses_its_folder() {
         for (first, short) in [

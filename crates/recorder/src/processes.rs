@@ -195,6 +195,9 @@ impl Processes {
         };
         if let Some(parent) = parent_upid.map(|parent| &self.get(parent).row) {
             (row.name, row.cmdline) = (parent.name.clone(), parent.cmdline.clone());
+            if start.origin == Origin::Fork {
+                row.name = ptally_os::title::of_fork(&parent.name).to_owned();
+            }
         }
         // A late report of the fork before an exec that is known already. A short program has
         // even ended by then.

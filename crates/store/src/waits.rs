@@ -23,6 +23,8 @@ pub enum WaitReason {
     Cpu,
     /// The next period of its cgroup's CPU quota.
     Throttled,
+    /// A tracer, which has stopped it. That is ptally, where it records system calls with ptrace.
+    Traced,
     /// Something else, which its system call tells.
     Other,
     /// The wait was not seen.
@@ -31,7 +33,7 @@ pub enum WaitReason {
 
 impl WaitReason {
     /// Every reason, each at the index of its number.
-    pub const ALL: [Self; 12] = [
+    pub const ALL: [Self; 13] = [
         Self::Lock,
         Self::Condition,
         Self::Socket,
@@ -42,6 +44,7 @@ impl WaitReason {
         Self::Child,
         Self::Cpu,
         Self::Throttled,
+        Self::Traced,
         Self::Other,
         Self::Unknown,
     ];
@@ -59,6 +62,7 @@ impl WaitReason {
             Self::Child => "[child]",
             Self::Cpu => "[waiting for a CPU]",
             Self::Throttled => "[throttled]",
+            Self::Traced => "[traced]",
             Self::Other => "[other]",
             Self::Unknown => "[unknown]",
         }

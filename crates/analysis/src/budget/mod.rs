@@ -57,7 +57,7 @@ impl Quantity {
             _ => match name.strip_prefix("wait/") {
                 None => Self::Row(name.to_owned()),
                 Some(reason) => Self::Wait(Some(WaitReason::of_frame(&format!("[{reason}]")).ok_or(
-                    "the reasons are lock, condition, socket, listening, pipe, disk, sleep, child, cpu, throttled, other and unknown",
+                    "the reasons are lock, condition, socket, listening, pipe, disk, sleep, child, cpu, throttled, traced, other and unknown",
                 )?)),
             },
         })

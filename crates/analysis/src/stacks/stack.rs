@@ -75,7 +75,20 @@ impl Stack {
 
     /// Whether it waited for a process to end, and not for a thread.
     pub(crate) fn is_for_process(&self) -> bool {
-        self.reason() == WaitReason::Child && self.call().is_some_and(|it| it.starts_with("wait"))
+        /// Libraries that wait for it by way of a socket, a pipe or another thread.
+        const INDIRECT: [&str; 5] = [
+            "execSync",
+            "execFileSync",
+            "spawnSync",
+            "ProcessImpl.waitFor",
+            "communicate",
+        ];
+        let is_indirect = |via: &Rc<Line>| INDIRECT.iter().any(|name| via.name.ends_with(name));
+        match self.reason() {
+            WaitReason::Cpu | WaitReason::Throttled => false,
+            WaitReason::Child => self.call().is_some_and(|it| it.starts_with("wait")),
+            _ => self.via.as_ref().is_some_and(is_indirect),
+        }
     }
 
     /// How many source frames of others called the user's code that waited.

@@ -2,6 +2,7 @@
 
 use super::{Candidate, Wait, sum};
 use ptally_ledger::SiteId;
+use ptally_store::WaitReason::Pipe;
 use ptally_store::{Process, Upid};
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::iter::successors;
@@ -16,8 +17,8 @@ pub(super) struct Commands {
     services: FxHashSet<Upid>,
     /// For how long the commands of each process lived, together.
     lives: FxHashMap<Upid, u64>,
-    /// The site and length of each process's longest wait for another in the user's code.
-    waits: FxHashMap<Upid, (u64, SiteId)>,
+    /// Each process's most telling wait for another, with its rank.
+    waits: FxHashMap<Upid, ((bool, bool, u64), SiteId)>,
 }
 
 impl Commands {
@@ -42,16 +43,23 @@ impl Commands {
                 let life = lives.entry(caller).or_default();
                 *life = sum([*life, one.times.total()]);
             }
-            for wait in
-                (one.waits.iter()).filter(|it| it.stack.is_own() && it.stack.is_for_process())
-            {
-                let longest = commands.waits.entry(upid).or_insert((0, wait.sites[0]));
-                if wait.nanos > longest.0 {
-                    *longest = (wait.nanos, wait.sites[0]);
+        }
+        commands.lives = lives;
+        for one in all {
+            // A shell's own stack tells nothing, and a server's tells which of its functions waits.
+            let (upid, is_service) = (one.thread.upid, is_service(one));
+            for wait in &one.waits {
+                let (is_own, is_certain) = (wait.stack.is_own(), wait.stack.is_for_process());
+                if (is_own && is_certain)
+                    || ((is_own || is_service) && commands.are_awaited(one, wait))
+                {
+                    let found = ((is_own, is_certain, wait.nanos), wait.sites[0]);
+                    let best = commands.waits.entry(upid).or_insert(found);
+                    *best = found.max(*best);
                 }
             }
         }
-        Self { lives, ..commands }
+        commands
     }
 
     /// The processes of which `upid` is a command, the nearest first.
@@ -65,13 +73,15 @@ impl Commands {
         successors(Some(upid), caller).skip(1).take(GENERATIONS)
     }
 
-    /// Whether `one` runs commands in that `wait`, and does not merely watch over a service.
+    /// Whether `one` runs commands in that `wait`, and does not merely watch over a service. After
+    /// `popen`, it waits for them by reading their output.
     pub fn are_awaited(&self, one: &Candidate, wait: &Wait) -> bool {
         let life = self.lives.get(&one.thread.upid);
-        wait.stack.is_for_process() && life.is_some_and(|&life| life >= wait.nanos / 2)
+        let reads = wait.stack.reason() == Pipe && wait.stack.call() == Some("read");
+        (wait.stack.is_for_process() || reads) && life.is_some_and(|&life| life >= wait.nanos / 2)
     }
 
-    /// Where the user's code waits for the command that `one` is a thread of.
+    /// Where the user's code, or else a server's, waits for the command that `one` is a thread of.
     pub fn caller_of(&self, one: &Candidate) -> Option<SiteId> {
         let mut callers = self.callers(one.thread.upid);
         callers.find_map(|upid| Some(self.waits.get(&upid)?.1))

@@ -51,7 +51,7 @@ pub(super) fn is_for_work(stack: &Stack) -> bool {
             .any(|it| call.contains(it))
     };
     match stack.reason() {
-        _ if stack.is_output() => false,
+        _ if stack.is_output() || stack.is_for_process() => false,
         Condition => !stack.is_checkout(),
         Listening | Other => true,
         Socket => stack.call().is_some_and(is_for_any),
@@ -171,7 +171,7 @@ impl Scene {
         let (is_for_work, lasts) = (is_for_work(stack), self.lasts(one));
         // Whoever has work to do sleeps, or waits for a child, in the course of it.
         let is_pause = match stack.reason() {
-            Sleep | Pipe => !serves || stack.is_runtime(),
+            Sleep | Pipe => !serves || (stack.is_runtime() && one.times.of(&[Listening]) == 0),
             Child => !serves && self.is_server,
             _ => false,
         };
@@ -223,7 +223,7 @@ impl Scene {
         let rests = |wait: &Wait| match wait.stack.reason() {
             Listening => true,
             _ if wait.stack.is_output() || self.is_consuming(one, wait) => false,
-            _ if self.commands.are_awaited(one, wait) && wait.stack.is_own() => false,
+            _ if self.commands.are_awaited(one, wait) && (wait.stack.is_own() || listens) => false,
             _ if !wait.stack.is_own() => self.rests_in_library(one, wait, serves),
             _ => !serves && self.is_all_of(one, wait) && self.rests_in_own(one, wait),
         };
@@ -298,19 +298,37 @@ impl Scene {
             && self.is_all_of(one, wait)
     }
 
+    /// Whether `wait`, which counts, takes much of a job's main thread. One that only keeps its
+    /// process alive does so in its outermost function, or in a plain sleep.
+    fn delays_job(&self, one: &Candidate, wait: &Wait) -> bool {
+        let stack = wait.stack;
+        let only_sleeps = stack
+            .via
+            .as_ref()
+            .is_none_or(|via| via.name.contains("sleep"));
+        one.thread.is_main_thread
+            && stack.is_own()
+            && stack.lines.len() > 1
+            && wait.nanos >= self.length / 4
+            && (self.holds_up(one, wait, only_sleeps) || stack.is_for_process())
+    }
+
     /// Puts aside the waits of background threads, if a request or a job is held up.
     fn defer_to_work(&self, all: &[Candidate], bearings: &mut [Vec<Bearing>]) {
-        let mut delays = FxHashSet::default();
+        let (mut delays, mut jobs) = (FxHashSet::default(), FxHashSet::default());
         for (one, bearings) in all.iter().zip(&*bearings) {
-            let waits = (one.waits.iter().zip(bearings)).filter(|&(wait, &bearing)| {
-                bearing == Bearing::Counts && self.delays_work(one, wait)
-            });
-            delays.extend(waits.map(|it| it.0.place));
+            let waits = one.waits.iter().zip(bearings);
+            for (wait, _) in waits.filter(|it| *it.1 == Bearing::Counts) {
+                delays.extend(self.delays_work(one, wait).then_some(wait.place));
+                jobs.extend(self.delays_job(one, wait).then_some(one.thread.upid));
+            }
         }
-        for (one, bearings) in all.iter().zip(bearings).filter(|_| !delays.is_empty()) {
-            for (wait, bearing) in one.waits.iter().zip(bearings) {
+        for (one, bearings) in all.iter().zip(bearings) {
+            let defers = !delays.is_empty() || jobs.contains(&one.thread.upid);
+            for (wait, bearing) in one.waits.iter().zip(bearings).filter(|_| defers) {
                 if *bearing == Bearing::Counts
                     && !delays.contains(&wait.place)
+                    && !self.is_consuming(one, wait)
                     && self.is_background(one, wait)
                 {
                     *bearing = Bearing::Aside;
@@ -342,8 +360,11 @@ impl Scene {
             let others = held.saturating_sub(own);
             for (wait, bearing) in one.waits.iter().zip(bearings) {
                 let defers = match wait.stack.reason() {
-                    // What it has waited out was not at the time of its sleep.
-                    Sleep => stands_by && others > one.times.of(&[Child, Condition]),
+                    // What it has waited out was not at the time of its sleep. It may have begun to
+                    // wait a little after the other.
+                    Sleep => {
+                        stands_by && others > sum([one.times.of(&[Child, Condition]), HOLD_UP / 2])
+                    }
                     Child => stands_by && others > 0,
                     Condition if is_for_work(wait.stack) => {
                         let is_pooled = self.places[&wait.place].threads >= POOL

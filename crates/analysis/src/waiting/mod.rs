@@ -101,7 +101,7 @@ struct Wait<'a> {
 struct Candidate<'a> {
     thread: &'a Thread,
     times: Times,
-    /// Those other than for a CPU.
+    /// Those other than for a CPU or a tracer.
     waits: Vec<Wait<'a>>,
     /// The part of its running that belongs to a server's start-up.
     starting: u64,
@@ -116,7 +116,7 @@ pub struct Waiting {
     /// The others, by the stack at which they wait, which is their label. Those that listen are first,
     /// and then the most.
     pub idle: Vec<Times>,
-    /// The waits of the busy threads.
+    /// The waits of the busy threads, but for those that a tracer caused.
     pub ranking: Ranking,
     /// The one that matters most.
     pub verdict: Verdict,
@@ -198,7 +198,7 @@ impl Waiting {
                 value,
                 ..row.amount
             };
-            value > 0
+            value > 0 && row.stack.reason() != WaitReason::Traced
         });
         let ranking = Ranking::of_rows(Metric::Wait, rows);
         let is_queued = |site| reasons.get(&site) == Some(&WaitReason::Cpu);
@@ -275,6 +275,7 @@ impl<'a> Candidate<'a> {
         let reason = wait.stack.reason();
         self.times.waits[reason as usize] = sum([self.times.waits[reason as usize], wait.nanos]);
         match self.waits.last_mut() {
+            _ if reason == WaitReason::Traced => {}
             _ if matches!(reason, WaitReason::Cpu | WaitReason::Throttled) => {
                 self.weight = sum([self.weight, verdict::weight(wait.stack, wait.nanos)]);
             }
@@ -302,7 +303,7 @@ impl<'a> Candidate<'a> {
         } = self.thread;
         (self.times.threads, self.times.count) = (vec![*utid], 1);
         // The kernel keeps only the start of a name, and knows no titles.
-        let is_part = process.starts_with(name.trim_end());
+        let is_part = ptally_os::title::fits(process, name);
         self.times.label = match tid.0 {
             0 => {
                 self.times.count = self.times.total().div_ceil(length.max(1));
@@ -330,5 +331,13 @@ fn notes(all: &Ranking, busy: &Ranking, inferred: u64) -> Vec<String> {
     let go = all.rows.iter().any(|row| is_go(&row.stack)).then(|| {
         "a goroutine that waits for a channel, a mutex, a timer or the network has no thread, and is not shown".to_owned()
     });
-    inferred.into_iter().chain(go).collect()
+    let stops = (all.rows.iter()).filter(|row| row.stack.reason() == WaitReason::Traced);
+    let stops = sum(stops.map(|row| row.amount.value.unsigned_abs()));
+    let stops = (stops >= idle::HOLD_UP).then(|| {
+        format!(
+            "a tracer held threads for {} in all, which lengthens other waits too; `-e wall` alone stops none",
+            time(stops)
+        )
+    });
+    [stops, inferred, go].into_iter().flatten().collect()
 }

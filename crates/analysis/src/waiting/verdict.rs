@@ -176,7 +176,7 @@ fn phrase(reason: WaitReason) -> &'static str {
         Child => " for a child to end",
         Cpu => " for a CPU",
         Throttled => ", throttled by the cgroup's CPU quota",
-        Other => "",
+        Other | Traced => "",
         Unknown => " unseen",
     }
 }

@@ -149,11 +149,9 @@ impl<'a> Plan<'a> {
 
     /// Whether ptally places the agent itself in the command, which no loader can give it to.
     pub fn places_agent(&self, injection: &Injection) -> bool {
-        let has_tracer =
-            self.records(Event::Syscalls) || self.args.cpu_engine == Some(CpuEngine::Ptrace);
         let suits = |obstacle| Placer::suits(&self.program, obstacle);
         self.heap.is_some()
-            && !has_tracer
+            && !self.may_trace()
             && matches!(injection, &Some(Err(obstacle)) if suits(obstacle))
     }
 

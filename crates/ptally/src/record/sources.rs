@@ -34,6 +34,11 @@ impl Plan<'_> {
         self.options.events.contains(&event.kind())
     }
 
+    /// Whether a source may hold the program's threads with ptrace.
+    pub fn may_trace(&self) -> bool {
+        self.records(Event::Syscalls) || self.args.cpu_engine == Some(CpuEngine::Ptrace)
+    }
+
     /// Whether CPU sampling will need the agent in the command.
     pub fn needs_timers(&self) -> bool {
         self.records(Event::Cpu)
@@ -48,7 +53,8 @@ impl Plan<'_> {
     pub fn add_sources(&self, session: &mut Session, pid: Pid, subject: Subject) -> Result<()> {
         // Its buffers are small, so they get locked memory first.
         if self.records(Event::Wall) {
-            let waits = Waits::start(pid, subject == Subject::Running, session.model());
+            let (running, stops) = (subject == Subject::Running, self.may_trace());
+            let waits = Waits::start(pid, running, stops, session.model());
             let why = |why: Diagnostic| why.context(format!("cannot see the waits of pid {pid}"));
             session.add_source(Box::new(waits.map_err(why)?));
         }

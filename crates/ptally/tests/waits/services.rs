@@ -159,9 +159,85 @@ fn work_that_is_held_up_leads_over_timers_and_long_polls() {
         ("workers call_downstream", IN_DOWNSTREAM),
         ("workers convert", " convert (in run)"),
         ("commands", " convert (in run)"),
+        ("job call_downstream", IN_DOWNSTREAM),
+        ("job convert", " convert (in run)"),
     ] {
         scenario(&place, name);
         assert_leads(&place, words);
+    }
+}
+
+#[test]
+fn the_stops_of_ptrace_are_not_the_programs_waits() {
+    let place = with_downstream();
+    let command = [
+        "-e",
+        "syscalls",
+        "/usr/bin/python3",
+        "service.py",
+        "many_calls",
+    ];
+    stdout_of(place.0.ptally(&RECORD).args(command));
+    let report = place.ptally(&["report", "r.ptally"]);
+    let mut waits = report
+        .lines()
+        .skip_while(|it| !it.starts_with("Waits of"))
+        .skip(1);
+    let first = waits.find(|it| !it.contains("[waiting for a CPU]"));
+    assert!(
+        first.unwrap().contains("service.py:22 back_off"),
+        "{report}"
+    );
+    let folded = place.ptally(&[
+        "export", "r.ptally", "--format", "folded", "--metric", "wait",
+    ]);
+    let [traced, in_stat] = [["[traced]"], ["stat"]].map(|parts| crate::sum_of(&folded, &parts));
+    assert!(in_stat < traced / 20, "{folded}");
+}
+
+#[test]
+fn a_slow_command_leads_with_the_code_that_waits_for_it() {
+    let place = Place::new(&[]);
+    let script = "function convert() { require('child_process').execSync('sleep 1') }\nconvert()";
+    std::fs::write(place.0.path("job.js"), script).unwrap();
+    launch(&place, &["node", "job.js"]);
+    assert_leads(&place, "job.js:1 convert (in execSync)");
+    let source = r#"public class Job {
+        public static void main(String[] args) throws Exception {
+            new ProcessBuilder("sleep", "5").start().waitFor();
+        }
+    }"#;
+    std::fs::write(place.0.path("Job.java"), source).unwrap();
+    stdout_of(&mut place.0.command("javac", &["Job.java"]));
+    launch(&place, &["java", "Job"]);
+    assert_leads(
+        &place,
+        "Job.java:3 Job.main (in java.lang.ProcessImpl.waitFor)",
+    );
+}
+
+#[test]
+fn a_server_with_no_source_frames_is_not_idle_in_a_request() {
+    let place = Place::new(&[]);
+    for (request, words) in [
+        ("usleep(500000)", "[sleep]"),
+        ("shell_exec('sleep 0.5')", "[pipe]"),
+    ] {
+        let script = format!(
+            "$server = stream_socket_server('tcp://127.0.0.1:0');
+            @stream_socket_accept($server, 1); {request}; @stream_socket_accept($server, 1);"
+        );
+        launch(&place, &["php", "-r", &script]);
+        let report = place.ptally(&["report", "r.ptally"]);
+        let mut waits = report
+            .lines()
+            .skip_while(|it| !it.starts_with("Waits of"))
+            .skip(1);
+        let first = waits.find(|it| !it.contains("[waiting for a CPU]"));
+        assert!(
+            first.is_some_and(|it| it.contains(words) && it.contains("zend")),
+            "{report}"
+        );
     }
 }
 

@@ -106,8 +106,8 @@ impl Heap {
             // The parent's pid may be that of init by now, but its image is known.
             let parent_row = model.processes.get(parent.upid).row.clone();
             let row = model.processes.row_mut(upid);
-            (row.parent_upid, row.name, row.cmdline) =
-                (Some(parent.upid), parent_row.name, parent_row.cmdline);
+            (row.parent_upid, row.cmdline) = (Some(parent.upid), parent_row.cmdline);
+            row.name = ptally_os::title::of_fork(&parent_row.name).to_owned();
             (image.partial, unseen) = (parent.partial, parent_row.heap_unseen);
             image.own_ranges.clone_from(&parent.own_ranges);
             image.declared.ranges.clone_from(&parent.declared.ranges);

@@ -30,9 +30,17 @@ impl Cause {
         reason: WaitReason::Unknown,
     };
 
-    /// The wait for a CPU that follows this one.
+    pub const TRACED: Self = Self {
+        stack: None,
+        reason: WaitReason::Traced,
+    };
+
+    /// The wait for a CPU that follows this one. But for a tracer, the thread would have kept its CPU.
     pub fn queued(self) -> Self {
-        let reason = WaitReason::Cpu;
+        let reason = match self.reason {
+            WaitReason::Traced => WaitReason::Traced,
+            _ => WaitReason::Cpu,
+        };
         Self { reason, ..self }
     }
 }

@@ -18,7 +18,7 @@ mod titles;
 use crate::family::Family;
 use crate::model::{Model, Place};
 use crate::modules::{ModuleFile, ModuleId};
-use crate::processes::{ImageStart, Origin, SeenBy};
+use crate::processes::{ImageStart, SeenBy};
 use crate::resolver::StackResolver;
 use crate::source::Source;
 use crate::stacks::Frame;
@@ -64,7 +64,13 @@ pub struct Waits {
 
 impl Waits {
     /// Follows `pid` and its descendants. It is `running` already or else held before its exec.
-    pub fn start(pid: Pid, running: bool, model: &mut Model) -> Result<Self, Diagnostic> {
+    /// `expects_stops` says that another source may use ptrace on them.
+    pub fn start(
+        pid: Pid,
+        running: bool,
+        expects_stops: bool,
+        model: &mut Model,
+    ) -> Result<Self, Diagnostic> {
         if running {
             Blocked::of(pid.main_thread()).map_err(|error| tasks::why_untraceable(pid, &error))?;
             if let Some(upid) = model.processes.latest(pid) {
@@ -98,7 +104,8 @@ impl Waits {
         let name = Value::Text(name.to_owned());
         model.batch.metadata.push((key::WAIT_ENGINE, name));
         Ok(Self {
-            sampler: Sampler::start(pid, engine).map_err(|error| Diagnostic::from(&error))?,
+            sampler: Sampler::start(pid, engine, expects_stops)
+                .map_err(|error| Diagnostic::from(&error))?,
             modules: Vec::new(),
             stacks: FxHashMap::default(),
             upids: FxHashMap::default(),
@@ -134,11 +141,6 @@ impl Waits {
                 let upid = model.processes.begin_named(start, &name);
                 self.upids.insert(start.pid, upid);
                 self.titles.forget(start.pid);
-                // A worker is not what its parent's title says.
-                let row = model.processes.row_mut(upid);
-                if start.origin == Origin::Fork && row.name.contains(": ") {
-                    row.name = ptally_os::title::program_in(&row.name).to_owned();
-                }
             }
             Report::Ended(pid, ts) => {
                 let upid = self.upid(pid, model)?;

@@ -14,7 +14,7 @@ use ptally_binary::Detail;
 use ptally_os::linux::waits::{self, Descriptor, Status};
 use ptally_process::Tid;
 use ptally_store::WaitReason::{
-    self, Child, Condition, Disk, Listening, Lock, Other, Pipe, Sleep, Socket,
+    self, Child, Condition, Disk, Listening, Lock, Other, Pipe, Sleep, Socket, Traced,
 };
 use rustc_hash::FxHashMap;
 use std::cell::OnceCell;
@@ -269,6 +269,7 @@ fn by_state(tid: Tid) -> Clue {
         () if function.contains("nanosleep") => Sleep,
         () if function.contains("futex") => return Clue::Futex(Condition),
         () if function.contains("pipe") => Pipe,
+        () if function.contains("ptrace_stop") => Traced,
         () if function.contains("rwsem") || function.contains("exec") => Other,
         () if Status::of(tid).is_some_and(|status| status.state == 'D') => Disk,
         () => Other,

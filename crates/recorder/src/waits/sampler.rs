@@ -89,11 +89,15 @@ pub(super) struct Sampler {
 }
 
 impl Sampler {
-    pub fn start(root: Pid, engine: Box<dyn Engine>) -> io::Result<Self> {
+    pub fn start(root: Pid, engine: Box<dyn Engine>, expects_stops: bool) -> io::Result<Self> {
         let ((sender, reports), stop) = (mpsc::channel(), Arc::<AtomicBool>::default());
         let (stopping, throttling) = (Arc::clone(&stop), Throttling::new(root));
         let builder = thread::Builder::new().name("ptally-waits".to_owned());
-        let thread = Some(builder.spawn(move || run(engine, throttling, &sender, &stopping))?);
+        let work = move || {
+            let stacks = BlockedStacks::new(expects_stops);
+            run(engine, stacks, throttling, &sender, &stopping);
+        };
+        let thread = Some(builder.spawn(work)?);
         Ok(Self {
             reports,
             stop,
@@ -124,12 +128,13 @@ impl Drop for Sampler {
 
 fn run(
     mut engine: Box<dyn Engine>,
+    mut stacks: BlockedStacks,
     mut throttling: Throttling,
     sender: &Sender<Vec<Report>>,
     stop: &AtomicBool,
 ) {
     perf::wake_promptly();
-    let (mut stacks, mut reports) = (BlockedStacks::default(), Vec::new());
+    let mut reports = Vec::new();
     let (mut pace, mut budget) = (
         Pace::new(engine.longest_pause()),
         Budget::new(ptally_os::now()),

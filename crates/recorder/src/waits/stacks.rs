@@ -45,6 +45,8 @@ struct Image {
 
 #[derive(Default)]
 pub(super) struct BlockedStacks {
+    /// Whether ptally itself may stop threads. A stop at a system call looks like a wait in it.
+    expects_stops: bool,
     modules: Modules,
     modules_reported: usize,
     stacks: Stacks,
@@ -58,6 +60,13 @@ pub(super) struct BlockedStacks {
 }
 
 impl BlockedStacks {
+    pub fn new(expects_stops: bool) -> Self {
+        Self {
+            expects_stops,
+            ..Self::default()
+        }
+    }
+
     /// The image of `pid` has ended.
     pub fn forget(&mut self, pid: Pid) {
         self.images.remove(&pid);
@@ -88,6 +97,13 @@ impl BlockedStacks {
 
     pub fn look(&mut self, pid: Pid, tid: Tid, reports: &mut Vec<Report>) -> Look {
         let from = ptally_os::now();
+        // This comes first, as the stop may end at any moment.
+        let is_stopped =
+            self.expects_stops && waits::Status::of(tid).is_some_and(|it| it.state == 't');
+        if is_stopped {
+            let (cause, until) = (Cause::TRACED, ptally_os::now());
+            return Look::Blocked(Sighting { cause, from, until });
+        }
         let (cause, until) = match Blocked::of(tid) {
             Ok(Some(blocked)) => self.read(pid, tid, blocked, reports),
             Ok(None) => return Look::Awake,

@@ -18,6 +18,7 @@ const STATE_COLOURS = new Map([
   ["child", "stacks"],
   ["waiting for a CPU", "pinned"],
   ["throttled", "more"],
+  ["traced", "quiet"],
   ["other", "other"],
   ["unknown", "quiet"],
 ]);

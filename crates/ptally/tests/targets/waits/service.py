@@ -161,6 +161,21 @@ def commands() -> None:
     serve()
 
 
+def job() -> None:
+    """A main thread that is held up, beside a timer and a long poll."""
+    peers = socket.socketpair()
+    start(heartbeat)
+    start(lambda: peers[0].recv(1))
+    for _ in range(5):
+        globals()[sys.argv[2]]()
+
+
+def many_calls() -> None:
+    for _ in range(5000):
+        os.stat(".")
+    back_off()
+
+
 def workers() -> None:
     """Two processes, each with a timer. With a request, each has a long poll too."""
     child = os.fork()
