@@ -3,8 +3,11 @@
 //! Its stacks have only the blocks that were allocated since attaching, and not the older ones that
 //! were freed. So only its ledgers tell growth from turnover.
 
+use crate::moment::Moment;
 use ptally_ledger::{Explanation, path};
-use ptally_store::{Error, Filter, LedgerInfo, Metric, PYTHON_HEAP, Recording, Upid, key};
+use ptally_store::{
+    At, Error, LedgerInfo, PYTHON_HEAP, Process, Reason, Recording, Sample, Upid, key,
+};
 
 const PYTHON_OBJECTS: &str = "runtime/python/arenas/used";
 const GO_OBJECTS: &str = "runtime/go/heap/used";
@@ -65,21 +68,39 @@ fn first_read<'a>(
     Ok(None)
 }
 
-/// The blocks and CPython's small objects in `ledger` that are from before attaching.
-pub(crate) fn earlier(
-    recording: &Recording,
-    upid: Upid,
-    ledger: &Explanation,
-) -> Result<u64, Error> {
-    let samples = match recording.profile(Metric::Live, &Filter::of_process(upid)) {
-        Err(Error::Absent(_)) => Vec::new(),
-        samples => samples?,
-    };
+/// Whether the answer at `moment` is about where the process stood as the recording ended. It is not
+/// if no walk tells that, as after a kill or a teardown, or if the process was much larger in between.
+pub(crate) fn is_about_end(recording: &Recording, moment: &Moment) -> Result<bool, Error> {
+    const LEAST_SPIKE: u64 = 8 << 20;
+    let mut own = recording.ledgers()?;
+    own.retain(|ledger| ledger.upid == moment.process.upid);
+    let (process, last) = (
+        &moment.process,
+        At::End.choose(&own, moment.process.upid, 0),
+    );
+    let last = last.unwrap_or(&moment.info);
+    let ends = last.rss.max(first_rss(process, &own));
+    Ok(moment.asked_time().is_none()
+        && moment.teardown.is_none()
+        && (process.end_ts.is_none() || last.reason == Reason::End)
+        && moment.info.rss <= ends.saturating_add(LEAST_SPIKE.max(ends / 10)))
+}
+
+/// The RSS of `process` when it was found, or else at the first of its `ledgers`.
+pub(crate) fn first_rss(process: &Process, ledgers: &[LedgerInfo]) -> u64 {
+    let own = ledgers.iter().filter(|one| one.upid == process.upid);
+    let first = own.min_by_key(|one| one.ts).map_or(0, |one| one.rss);
+    process.found.map_or(first, |found| found.rss)
+}
+
+/// The blocks and CPython's small objects in `ledger` that are from before attaching. `samples` are
+/// the live ones of its time.
+pub(crate) fn earlier(ledger: &Explanation, samples: &[Sample]) -> u64 {
     let since = (samples.iter())
         .filter(|sample| sample.site.heap_name.as_deref() == Some(PYTHON_HEAP))
         .fold(0, |sum: u64, sample| {
             sum.saturating_add_signed(sample.amount.value)
         });
     let objects = ledger.resident_under(PYTHON_OBJECTS).saturating_sub(since);
-    Ok(ledger.resident_under(path::EARLIER).saturating_add(objects))
+    ledger.resident_under(path::EARLIER).saturating_add(objects)
 }

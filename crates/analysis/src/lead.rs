@@ -7,7 +7,7 @@ use rustc_hash::FxHashMap;
 use std::cmp::Reverse;
 use std::fmt::{self, Display, Formatter};
 
-/// Growth is marked from this size, and from this share of the first ledger.
+/// Growth is marked from this size, and from this share of the first RSS.
 const LEAST_GROWTH: u64 = 8 << 20;
 const LEAST_GROWTH_PERCENT: u64 = 5;
 /// A parent under this size only starts the programs that matter.
@@ -36,7 +36,7 @@ pub(crate) struct Lead {
     other: Option<(Process, Option<u64>)>,
 }
 
-/// A process with the RSS of its first ledger, and of its largest.
+/// A process with its RSS when it was found or else at its first ledger, and that of its largest.
 struct Candidate<'a> {
     process: &'a Process,
     first: u64,
@@ -86,7 +86,7 @@ impl Lead {
             let &(first, most) = sizes.get(&process.upid)?;
             Some(Candidate {
                 process,
-                first,
+                first: process.found.map_or(first, |found| found.rss.min(most)),
                 most,
             })
         });
@@ -167,5 +167,42 @@ impl Display for Lead {
             Some(rss) => write!(f, ", which has {}.", size(*rss)),
             None => f.write_str("."),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use ptally_process::Pid;
+    use ptally_store::{FoundSizes, LedgerId, Reason};
+
+    const MIB: u64 = 1 << 20;
+
+    #[test]
+    fn growth_before_a_workers_first_ledger_counts() {
+        let process = |id| Process {
+            upid: Upid(id),
+            pid: Pid(id + 1),
+            found: Some(FoundSizes {
+                rss: 60 * MIB,
+                peak: 60 * MIB,
+            }),
+            ..Process::default()
+        };
+        let ledger = |(id, mib): (u32, u64)| LedgerInfo {
+            id: LedgerId(0),
+            upid: Upid(id),
+            ts: 0,
+            reason: Reason::Growth,
+            rss: mib * MIB,
+            pss: 0,
+        };
+        let ledgers = [(0, 60), (1, 60), (1, 75), (2, 180)].map(ledger);
+        let lead = Lead::among(process(0), &[0, 1, 2].map(process), &ledgers).unwrap();
+        let (from, to) = (60 * MIB, 180 * MIB);
+        assert_eq!(
+            (lead.process.upid, lead.why),
+            (Upid(2), Why::Grew { from, to })
+        );
     }
 }

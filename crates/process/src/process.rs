@@ -318,7 +318,9 @@ impl<'a> Process<'a> {
             (false, _) if self.snapshot.is_core => otherwise,
             (true, true) => "some of the pages to read are in swap, and others were changing",
             (true, false) => "some of the pages to read are in swap",
-            (false, true) => "the process was changing its memory, and --pause holds it still",
+            (false, true) => {
+                "the process was changing its memory, and `explain --pause` holds it still"
+            }
             (false, false) => otherwise,
         }
     }

@@ -14,7 +14,7 @@ const STEPS: [&str; crate::FORMAT_VERSION as usize - 1] = [
        SELECT ledger_id, path, resident, swapped, how, NULL AS private FROM main.ledger_entry ORDER BY rowid;
      CREATE INDEX temp.entries_by_ledger ON ledger_entry (ledger_id)",
     // What format 3 packs stays as it is: see `Layout::Plain`.
-    "",
+    "CREATE TEMP TABLE process_found (upid INTEGER PRIMARY KEY, found_rss, found_peak)",
 ];
 const FIRST_PACKED: u32 = 3;
 

@@ -222,8 +222,9 @@ impl Recording {
 
     fn read_processes(&self) -> Result<Vec<Process>, Error> {
         let sql = "SELECT upid, pid, name, start_ts, end_ts, parent_upid, cmdline, heap_unseen, heap_peak,
-            heap_peak_ts, peak_rss, ifnull(peak_rss_final, 0), ifnull(mapped_anonymous, 0), ifnull(mapped_files, 0)
-            FROM process LEFT JOIN process_coverage USING (upid) ORDER BY upid";
+            heap_peak_ts, peak_rss, ifnull(peak_rss_final, 0), ifnull(mapped_anonymous, 0), ifnull(mapped_files, 0),
+            found_rss, found_peak
+            FROM process LEFT JOIN process_coverage USING (upid) LEFT JOIN process_found USING (upid) ORDER BY upid";
         self.all(sql, [], |row| {
             Ok(Process {
                 upid: id_at(row, 0)?,
@@ -242,6 +243,8 @@ impl Recording {
                     anonymous: unsigned(row, 12)?,
                     files: unsigned(row, 13)?,
                 },
+                found: (optional_unsigned(row, 14)?.zip(optional_unsigned(row, 15)?))
+                    .map(|(rss, peak)| crate::FoundSizes { rss, peak }),
             })
         })
     }

@@ -120,6 +120,29 @@ pub struct Process {
     pub peak_rss_final: bool,
     /// What its stacks once had mapped beyond what they had at any ledger.
     pub mapped_between_ledgers: MappedBytes,
+    /// Its sizes when it was first seen, if it is older than the recording.
+    pub found: Option<FoundSizes>,
+}
+
+/// The sizes of a process that was found running.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct FoundSizes {
+    /// Its RSS.
+    pub rss: u64,
+    /// The kernel's high-water mark.
+    pub peak: u64,
+}
+
+impl Process {
+    /// Whether the kernel's high-water `mark` is from before the recording, and so tells nothing of it.
+    pub fn is_earlier_peak(&self, mark: u64) -> bool {
+        /// The kernel's counts are approximate.
+        const SLACK: u64 = 1 << 20;
+        self.found.is_some_and(|found| {
+            let slack = SLACK.max(found.rss / 32);
+            found.peak.saturating_sub(found.rss) > slack && mark <= found.peak
+        })
+    }
 }
 
 /// Bytes of direct mappings, resident or not.

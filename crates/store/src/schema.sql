@@ -14,6 +14,8 @@ CREATE TABLE process (
 CREATE TABLE process_coverage (
   upid INTEGER PRIMARY KEY, peak_rss_final INTEGER NOT NULL, mapped_anonymous INTEGER NOT NULL, mapped_files INTEGER NOT NULL
 );
+-- For a process that is older than the recording: its RSS and the kernel's high-water mark at the first poll.
+CREATE TABLE process_found (upid INTEGER PRIMARY KEY, found_rss INTEGER NOT NULL, found_peak INTEGER NOT NULL);
 CREATE TABLE thread (
   utid INTEGER PRIMARY KEY, tid INTEGER NOT NULL, name TEXT NOT NULL, start_ts INTEGER,
   upid INTEGER NOT NULL, is_main_thread INTEGER NOT NULL,

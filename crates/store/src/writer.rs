@@ -229,6 +229,11 @@ fn write_subjects(db: &Connection, batch: &Batch) -> Result<(), Error> {
             ]
         },
     )?;
+    let found = batch.processes.iter();
+    let found: Vec<_> = found.filter_map(|it| Some((it.upid, it.found?))).collect();
+    insert(db, "REPLACE INTO process_found", &found, |(upid, sizes)| {
+        [id(*upid), number(sizes.rss), number(sizes.peak)]
+    })?;
     let head = "REPLACE INTO thread (utid, tid, name, start_ts, upid, is_main_thread)";
     insert(db, head, &batch.threads, |thread| {
         let is_main = id(thread.is_main_thread);

@@ -7,7 +7,7 @@ use ptally_store::{At, EventKind, Filter, Metric, Process, Upid, key};
 use rustc_hash::FxHashMap;
 use std::cmp::Reverse;
 
-/// Those of `selected` that have CPU samples, or else time in system calls, each with that figure
+/// Those of `selected` that have CPU samples, or else system calls, each with that figure
 /// and the busiest first. It is `None` if memory was asked for too, or only waits have a word to say.
 pub(super) fn processes(
     source: &Source,
@@ -22,7 +22,7 @@ pub(super) fn processes(
         at: At::End,
     };
     let mut sums = FxHashMap::<Upid, u64>::default();
-    for metric in [Metric::Cpu, Metric::SyscallTime] {
+    for metric in [Metric::Cpu, Metric::Syscalls] {
         let figures = if_present(recording.figures(metric, &filter))?.into_iter();
         for (site, amount) in figures.flatten().filter(|(_, amount)| amount.value > 0) {
             let sum = sums.entry(site.upid).or_default();

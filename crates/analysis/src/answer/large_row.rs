@@ -2,10 +2,10 @@
 
 use super::if_present;
 use super::verdict::percent;
-use crate::Source;
 use crate::coverage::LEAST_SECOND_HEAP;
 use crate::moment::{Moment, is_of_walked_heap};
 use crate::stacks::{Held, Ranking, Reader};
+use crate::{Source, attached};
 use ptally_ledger::{Entry, Explanation, path};
 use ptally_process::How;
 use ptally_store::{At, Error, EventKind, Filter, Metric, Recording, Sample, key};
@@ -285,7 +285,7 @@ fn is_of_blocks(metric: Metric) -> bool {
 }
 
 /// The figures of `live` or `mapped` at the snapshot that is nearest to `moment`.
-fn samples_at(
+pub(super) fn samples_at(
     recording: &Recording,
     moment: &Moment,
     mut metric: Metric,
@@ -356,12 +356,6 @@ pub(super) fn stacks(
     held: Option<&Held>,
 ) -> Result<Option<Profile>, Error> {
     let (recording, row) = (reader.recording, LargeRow::of(ledger));
-    if recording.number(key::ATTACHED)?.is_some() {
-        let filter = Filter::of_process(moment.process.upid);
-        let since = Profile::filtered(source, reader, Metric::Live, &filter)?;
-        let title = "Allocated since attaching and still live";
-        return Ok(since.map(|since| Profile { title, ..since }));
-    }
     let in_use = |reader: &mut Reader| match held {
         Some(held) => {
             let ranking = Rc::clone(held.ranking(reader)?);
@@ -369,6 +363,23 @@ pub(super) fn stacks(
         }
         None => Ok(None),
     };
+    if recording.number(key::ATTACHED)?.is_some() {
+        let filter = Filter::of_process(moment.process.upid);
+        let (since, title) = match attached::is_about_end(recording, moment)? {
+            true => (
+                Profile::filtered(source, reader, Metric::Live, &filter)?,
+                "Allocated since attaching and still live",
+            ),
+            false => (in_use(reader)?, "Allocated since attaching and in use then"),
+        };
+        let is_estimated =
+            |since: &Profile| since.ranking.metric == Metric::Resident && is_unsettled(ledger);
+        return Ok(since.map(|since| Profile {
+            title,
+            is_estimated: is_estimated(&since),
+            ..since
+        }));
+    }
     let profile = match row.and_then(|row| row.metric) {
         Some(Metric::Resident) => in_use(reader)?,
         Some(Metric::Pinned) => {

@@ -4,11 +4,14 @@ mod busy;
 mod from_stacks;
 mod large_row;
 mod next;
+mod of_time;
+mod since_attaching;
 mod touched;
 mod verdict;
 
 pub use large_row::{LargeRow, Profile};
 pub use next::Step;
+pub use of_time::FEW_SAMPLES;
 pub use verdict::of_group as verdict_of_group;
 
 use crate::coverage::{self, Coverage, Gap, Place};
@@ -179,7 +182,12 @@ impl Answer {
         answer.verdict = verdict::of_recording(&answer, source, &processes, &busy)?;
         if let Some(waiting) = &answer.waiting {
             answer.notes.extend_from_slice(&waiting.notes);
-            if answer.moment.is_none() {
+            let runs = waiting.verdict.is_mostly_running
+                && (answer.activity.iter()).any(|it| {
+                    it.ranking.metric == Metric::Cpu
+                        && it.ranking.total.value >= FEW_SAMPLES.cast_signed()
+                });
+            if answer.moment.is_none() && !(answer.is_about_time && runs) {
                 answer.verdict.clone_from(&waiting.verdict.text);
             }
         }

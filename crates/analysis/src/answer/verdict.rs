@@ -1,19 +1,18 @@
 //! The answer in one sentence.
 
-use super::{Answer, LargeRow, Profile};
+use super::{Answer, LargeRow, Profile, of_time, since_attaching};
 use crate::Source;
-use crate::attached::{NetChange, earlier};
+use crate::attached::is_about_end;
 use crate::coverage::{ProcessName, whose};
 use crate::lead::Why;
 use crate::live::Group;
 use crate::moment::When;
 use crate::stacks::blame;
 use anyhow::Result;
-use ptally_base::units::{count, elapsed, size};
+use ptally_base::units::{elapsed, size};
 use ptally_formats::about_memory;
 use ptally_ledger::{Explanation, Incomplete};
-use ptally_store::{At, EventKind, Metric, Process, Recording, key};
-use std::cmp::Ordering;
+use ptally_store::{Metric, Process, key};
 
 pub(super) fn percent(part: u64, whole: u64) -> String {
     // Only all of it is 100%.
@@ -73,8 +72,17 @@ pub fn of_group(group: &Group) -> String {
     format!("{who} {}{share}.", size(group.total))
 }
 
+/// The `highest` RSS that `process` was seen to have. It may have had more between two polls.
+pub(super) fn reached(process: &Process, highest: u64) -> String {
+    match process.end_ts.is_some() && !process.peak_rss_final {
+        true => format!("{} or more, and ended", size(highest)),
+        false if process.is_earlier_peak(highest) => format!("{} or more", size(highest)),
+        false => size(highest),
+    }
+}
+
 /// Says where most of `bytes` is from, if `profile` shows one place.
-fn mostly(profile: &Profile, bytes: u64) -> Option<String> {
+pub(super) fn mostly(profile: &Profile, bytes: u64) -> Option<String> {
     let half = bytes.max(profile.ranking.total.value.unsigned_abs()) / 2;
     let cause = blame(&profile.ranking, half).into_iter().next()?;
     Some(match profile.ranking.metric {
@@ -84,57 +92,6 @@ fn mostly(profile: &Profile, bytes: u64) -> Option<String> {
         Metric::Pinned => format!(", mostly blocks from {}", cause.line),
         _ => format!(", mostly from {}", cause.line),
     })
-}
-
-/// Such as `grew by 2.0 MiB, to 9.0 MiB`.
-fn change(net: &NetChange) -> String {
-    let (by, to) = (size(net.after.abs_diff(net.before)), size(net.after));
-    match net.after.cmp(&net.before) {
-        Ordering::Greater => format!("grew by {by}, to {to}"),
-        Ordering::Less => format!("shrank by {by}, to {to}"),
-        Ordering::Equal => format!("stayed at {to}"),
-    }
-}
-
-/// The verdict on CPU samples or system calls, whichever `activity` has first.
-fn of_activity(activity: &[Profile]) -> Option<String> {
-    let of = |metric| {
-        let mut rankings = activity.iter().map(|profile| &*profile.ranking);
-        rankings.find(|ranking| ranking.metric == metric)
-    };
-    let ranking = of(Metric::Cpu).or_else(|| of(Metric::SyscallTime))?;
-    let total = ranking.total.value.unsigned_abs();
-    let top = ranking.functions().into_iter().next()?;
-    let (share, line) = (percent(top.own.value.unsigned_abs(), total), top.line);
-    Some(match ranking.metric {
-        Metric::Cpu => format!(
-            "{line} has the most CPU time: {share} of {} {}.",
-            count(total),
-            if total == 1 { "sample" } else { "samples" }
-        ),
-        _ => format!(
-            "System calls took {}, waits included; {line} has the most, {share}.",
-            elapsed(0, total)
-        ),
-    })
-}
-
-/// The verdict where CPU samples or system calls were asked for, and `processes` have none.
-fn of_no_activity(recording: &Recording, processes: &[Process]) -> Result<String> {
-    let what = match recording.has_event(EventKind::Cpu)? {
-        true => "No CPU sample was taken",
-        false => "No system call was seen",
-    };
-    let whose = match processes {
-        [only] => format!(" of {}", only.name),
-        _ => String::new(),
-    };
-    let start = recording.start()?;
-    let during = (recording.number(key::END)?).map(|end| format!(" in {}", elapsed(start, end)));
-    Ok(format!(
-        "{what}{whose}{}. If it is slow, `ptally record -e wall` tells what it waits for.",
-        during.unwrap_or_default()
-    ))
 }
 
 pub(super) fn of_recording(
@@ -162,20 +119,10 @@ pub(super) fn of_recording(
         };
         format!("{who} peaked at {}{or_more}", size(peak.bytes))
     });
-    if answer.is_about_time && busy.is_empty() {
-        return of_no_activity(recording, processes);
-    }
-    if let Some((busiest, time)) = busy.first()
-        && let Some(verdict) = of_activity(&answer.activity)
+    if answer.is_about_time
+        && let Some(verdict) = of_time::verdict(recording, &answer.activity, processes, busy)?
     {
-        if processes.iter().all(|one| one.pid == busiest.pid) {
-            return Ok(verdict);
-        }
-        let total = busy.iter().map(|one| one.1).fold(0, u64::saturating_add);
-        let (who, share) = (ProcessName::from(busiest), percent(*time, total));
-        return Ok(format!(
-            "{verdict} The busiest process is {who}, with {share}."
-        ));
+        return Ok(verdict);
     }
     let (Some(moment), Some(ledger)) = (&answer.moment, &answer.ledger) else {
         let rest = "no ledger of its memory was taken";
@@ -189,37 +136,12 @@ pub(super) fn of_recording(
     if ledger.incomplete.is_some() || recording.number(key::END)? == Some(recording.start()?) {
         return Ok(of_ledger(ledger, row, false));
     }
-    if let Some(attached) = recording.number(key::ATTACHED)?
-        && moment.asked_time().is_none()
-    {
-        let (upid, who) = (moment.process.upid, name(&(&moment.process).into()));
-        let head = match NetChange::of(recording, upid)? {
-            Some(net) => format!(
-                "In the {} since attaching, the heap of {who} {}.",
-                elapsed(attached, net.until),
-                change(&net)
-            ),
-            None => format!("The net change in the heap of {who} was not measured."),
+    if let Some(attached) = recording.number(key::ATTACHED)? {
+        let (who, since) = (name(&(&moment.process).into()), answer.memory.as_ref());
+        return match is_about_end(recording, moment)? {
+            true => since_attaching::at_end(recording, moment, attached, &who, since),
+            false => since_attaching::at_moment(recording, moment, ledger, &who, since),
         };
-        // Every figure is of the end, also where the heap was larger before.
-        let ledgers = recording.ledgers()?;
-        let last = At::End.choose(&ledgers, upid, 0).unwrap_or(&moment.info);
-        let ledger = &recording.explanation(last.id)?;
-        let when = match moment.process.end_ts.is_none() || last.is_at_end_of(&moment.process) {
-            true => "the end".to_owned(),
-            false => elapsed(recording.start()?, last.ts),
-        };
-        let since = answer.memory.as_ref();
-        let kept = since.map_or(0, |since| since.ranking.total.value.unsigned_abs());
-        return Ok(format!(
-            "{head} {} was allocated since attaching and is still live{}; of its {} of RSS at {when}, {} was allocated earlier and has no stacks.",
-            size(kept),
-            since
-                .and_then(|since| mostly(since, kept))
-                .unwrap_or_default(),
-            size(ledger.rss),
-            size(earlier(recording, upid, ledger)?),
-        ));
     }
     let of_row = (answer.memory.as_ref()).zip(row).filter(|(profile, row)| {
         row.metric == Some(profile.ranking.metric) && profile.ranking.metric != Metric::Peak
@@ -239,7 +161,11 @@ pub(super) fn of_recording(
     if let Some(Why::Grew { from, to }) = moment.lead.as_ref().map(|lead| lead.why)
         && moment.when != When::Nearest
     {
-        let grew = format!("{who} grew from {} to {}", size(from), size(to));
+        let grew = format!(
+            "{who} grew from {} to {}",
+            size(from),
+            reached(&moment.process, to)
+        );
         return Ok(match ledger.rss == to {
             true => format!("{grew}{share}."),
             false => format!("{grew}; {when} it held {held}{share}."),

@@ -46,7 +46,8 @@ impl Examined<'_> {
 
     /// A ledger of the end comes with the high-water mark.
     fn is_peak_final(&self) -> bool {
-        self.process.peak_rss_final || self.has_last_ledger()
+        let is_hidden = self.process.is_earlier_peak(self.process.peak_rss);
+        self.process.peak_rss_final || (self.has_last_ledger() && !is_hidden)
     }
 }
 

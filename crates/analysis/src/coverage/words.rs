@@ -88,7 +88,7 @@ impl Display for Gap {
             ),
             Self::StillRunning { processes } => write!(
                 f,
-                "still running, and no longer recorded: {}. Their peaks may have come later; --wait, in place of --detach, follows descendants to their end",
+                "still running, and no longer recorded: {}. Their peaks may have come later; `record --wait -- COMMAND` follows descendants to their end",
                 list(processes.iter())
             ),
             Self::LostEvents { count: lost } => write!(

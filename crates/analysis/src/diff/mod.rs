@@ -54,6 +54,8 @@ pub struct Side {
     pub ledger: Option<Explanation>,
     /// As [`crate::coverage::Coverage::to_json`] gives it.
     pub coverage: serde_json::Value,
+    /// When in its recording that ledger was taken; 0 if it is of none.
+    taken: u64,
 }
 
 /// Two moments, set against each other.
@@ -203,6 +205,14 @@ impl Difference {
         let distinct = if self.is_one_run { 1 } else { 2 };
         let sources = &request.sources[..distinct];
         (self.warnings).extend(sources.iter().flat_map(|source| source.warnings()));
+        let [before, after] = &self.sides;
+        if self.is_one_run
+            && request.moments[0] != request.moments[1]
+            && (before.taken, before.ledger.is_some()) == (after.taken, true)
+        {
+            let text = "one ledger is the nearest to both moments, so what its rows did between them is unknown";
+            self.warnings.push(text.to_owned());
+        }
         let has_heap =
             (self.profiles.iter()).any(|profile| profile.metric.event() == EventKind::Heap);
         for (source, side) in sources.iter().zip(&self.sides) {
@@ -328,6 +338,7 @@ impl Request<'_> {
             title,
             ledger,
             coverage: source.coverage.to_json(),
+            taken,
         })
     }
 

@@ -10,6 +10,7 @@ mod launched;
 mod python;
 mod refusals;
 mod running;
+mod verdicts;
 
 use std::io::Write;
 use std::process::Command;

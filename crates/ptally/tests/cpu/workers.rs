@@ -42,7 +42,17 @@ fn every_call_of_a_worker_is_counted_once() {
         let calls = Folded::of(&scratch, "syscalls");
         let counts = ["main;master;serve;left;ask;syscall;getppid", "getppid"];
         assert_eq!(counts.map(|part| calls.sum(part)), [TURNS; 2], "{flags}");
-        assert_eq!(sql(&scratch, "SELECT count(*) FROM process"), ["3"]);
+        let pids = sql(&scratch, "SELECT pid FROM process ORDER BY upid");
+        assert_eq!(pids.len(), 3);
+        if !flags.contains("wall") {
+            // Its parents spend the most time in calls.
+            let report = stdout_of(&mut scratch.ptally(&["report", "r.ptally"]));
+            let busiest = format!("The busiest process is many (pid {})", pids[2]);
+            assert!(
+                report.lines().next().unwrap().contains(&busiest),
+                "{report}"
+            );
+        }
     }
 }
 

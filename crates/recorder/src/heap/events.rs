@@ -114,7 +114,9 @@ impl Heap {
                 // More than the address space can come only from a damaged ring.
                 if (1..=super::blocks::LARGEST_BLOCK).contains(&peak_rss) {
                     let row = model.processes.row_mut(self.images.get(&image)?.upid);
-                    (row.peak_rss, row.peak_rss_final) = (row.peak_rss.max(peak_rss), true);
+                    if !row.is_earlier_peak(peak_rss) {
+                        (row.peak_rss, row.peak_rss_final) = (row.peak_rss.max(peak_rss), true);
+                    }
                 }
                 self.end_image(image, model)
             }

@@ -72,7 +72,8 @@ impl Monitor {
             self.wait_for(model, upid, sizes, now)
         });
         if sizes.is_some() {
-            model.processes.row_mut(upid).peak_rss_final = true;
+            let row = model.processes.row_mut(upid);
+            row.peak_rss_final = !row.is_earlier_peak(row.peak_rss);
         }
         match (wait, ticket) {
             (Some(wait), _) => {

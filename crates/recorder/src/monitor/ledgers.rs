@@ -236,7 +236,7 @@ impl Past {
 }
 
 /// Whether memory was given back under a walk, which has it in its RSS and could not read it.
-/// `rss_after` is asked only if much was not placed, or changed.
+/// `rss_after` is asked only if much was not placed, or changed. A process that is dying has none.
 fn is_torn(walked: &Explanation, rss_after: impl FnOnce() -> Option<u64>) -> bool {
     let in_heap = walked.hooks.map_or(0, |hooks| {
         // A heap that the hooks do not cover may be unsplit at any time.
@@ -244,7 +244,7 @@ fn is_torn(walked: &Explanation, rss_after: impl FnOnce() -> Option<u64>) -> boo
         unsplit.max(hooks.unsettled)
     });
     walked.unexplained().saturating_add(in_heap) > walked.rss / 20
-        && rss_after().is_some_and(|now| now < walked.rss && !is_close(walked.rss, now))
+        && rss_after().is_none_or(|now| now < walked.rss && !is_close(walked.rss, now))
 }
 
 fn walk(pid: Pid, request: WalkRequest) -> Result<Explanation, OpenError> {
@@ -302,6 +302,7 @@ mod tests {
         ] {
             let after = |mib| is_torn(&walked, || Some(mib * MIB));
             assert_eq!([60, 99, 140].map(after), [has_missed, false, false]);
+            assert_eq!(is_torn(&walked, || None), has_missed);
         }
     }
 }

@@ -115,12 +115,7 @@ impl Monitor {
 
     /// Asks for a ledger of `upid` whatever it costs.
     pub fn take_ledger(&mut self, model: &mut Model, upid: Upid) {
-        let is_new = !self.watched.contains_key(&upid);
-        if let Some(sizes) = self.sizes_of(model, upid).filter(|_| is_new)
-            && let Some(watched) = self.watched.get_mut(&upid)
-        {
-            watched.peak.start_from(sizes.peak);
-        }
+        self.sizes_of(model, upid);
         self.request_walk(model, upid, Reason::Periodic, None, None, None);
     }
 

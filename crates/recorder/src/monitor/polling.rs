@@ -1,16 +1,18 @@
 //! Polls the recorded processes' sizes, and asks for and collects their ledgers.
 
+use super::Monitor;
 use super::ledgers::{Request, WalkRequest};
 use super::rss_peak::RssPeak;
 use super::schedule::History;
-use super::{Monitor, Relation};
 use crate::heap::{Ticket, When};
 use crate::model::Model;
-use ptally_os::OpenError;
+use crate::processes::Origin;
+use ptally_base::units::size;
 use ptally_os::linux::tasks;
 use ptally_os::linux::vitals::{Sizes, Vitals};
+use ptally_os::{OpenError, title};
 use ptally_process::Pid;
-use ptally_store::{Reason, Upid};
+use ptally_store::{FoundSizes, Reason, Upid};
 
 /// So many processes are polled in one tick, in turn.
 const POLLS_PER_TICK: usize = 16;
@@ -47,6 +49,41 @@ pub(super) fn is_first(model: &Model, upid: Upid) -> bool {
 fn raise_peak_rss(model: &mut Model, upid: Upid, rss: u64) {
     if rss > model.processes.get(upid).row.peak_rss {
         model.processes.row_mut(upid).peak_rss = rss;
+    }
+}
+
+/// Whether `upid` ran before the recording. An exec starts a new image, with a new high-water mark.
+fn is_older(model: &Model, upid: Upid) -> bool {
+    let (image, start) = (
+        model.processes.get(upid),
+        model.processes.get(Upid(0)).row.start_ts,
+    );
+    upid == Upid(0)
+        || (image.origin == Origin::Fork
+            && tasks::start_time(image.row.pid).is_some_and(|born| born + YOUNG < start))
+}
+
+/// Keeps the `sizes` at which `upid` was found running, and tells of an earlier peak well above them.
+fn note_found(model: &mut Model, upid: Upid, Sizes { rss, peak, .. }: Sizes) {
+    model.processes.row_mut(upid).found = Some(FoundSizes { rss, peak });
+    if peak > rss + SMALL_BYTES.max(rss / 4) {
+        let text = format!(
+            "it had reached {} before the recording, which is left out; a lower peak between two polls is missed",
+            size(peak)
+        );
+        model.note(ptally_os::now(), Some(upid), text);
+    }
+}
+
+/// Gives a forked worker the title that it has taken since. The kernel calls it `short`.
+fn retitle(model: &mut Model, upid: Upid, short: &str) {
+    let image = model.processes.get(upid);
+    if image.origin == Origin::Fork
+        && !image.row.name.contains(": ")
+        && let Some(name) = title::whole_name(image.row.pid, short, &mut model.processes.masker)
+        && name.contains(": ")
+    {
+        model.processes.row_mut(upid).name = name;
     }
 }
 
@@ -137,8 +174,8 @@ impl Monitor {
         }
     }
 
-    /// The sizes of a running image.
-    pub(super) fn sizes_of(&mut self, model: &Model, upid: Upid) -> Option<Sizes> {
+    /// The sizes of a running image. Its peak is of the time since the recording began.
+    pub(super) fn sizes_of(&mut self, model: &mut Model, upid: Upid) -> Option<Sizes> {
         let pid = Some(model.processes.get(upid).row.pid).filter(|&pid| pid != Pid::default())?;
         let new = || Watched {
             vitals: Vitals::of(pid),
@@ -150,14 +187,15 @@ impl Monitor {
         };
         let is_new = !self.watched.contains_key(&upid);
         let watched = self.watched.entry(upid).or_insert_with(new);
-        let sizes = watched.vitals.sizes()?;
-        // A worker that is found running has had its peak so far before the recording.
-        let start = model.processes.get(Upid(0)).row.start_ts;
-        if is_new
-            && matches!(self.options.relation, Relation::Other(first) if first != pid)
-            && tasks::start_time(pid).is_some_and(|born| born + YOUNG < start)
-        {
-            watched.peak.start_from(sizes.peak);
+        let mut sizes = watched.vitals.sizes()?;
+        if is_new && self.options.is_attached && is_older(model, upid) {
+            note_found(model, upid, sizes);
+            watched.history.is_found = true;
+            watched.peak.start_from(sizes.rss);
+        }
+        let row = &model.processes.get(upid).row;
+        if row.is_earlier_peak(sizes.peak) {
+            sizes.peak = row.peak_rss.max(sizes.rss);
         }
         Some(sizes)
     }
@@ -245,7 +283,10 @@ impl Monitor {
                     if let Some(watched) = watched {
                         watched.history.walked(rss, taken.cost);
                     }
+                    let row = &model.processes.get(taken.upid).row;
+                    let peak = peak.filter(|&mark| !row.is_earlier_peak(mark));
                     raise_peak_rss(model, taken.upid, peak.unwrap_or(0).max(rss));
+                    retitle(model, taken.upid, &ledger.explanation.name);
                     self.first_touch.walked(taken.upid, &ledger.explanation);
                     model.batch.ledgers.push(ledger);
                 }

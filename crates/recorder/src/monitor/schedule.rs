@@ -59,6 +59,8 @@ pub(super) struct Schedule {
 /// What is remembered of one process.
 #[derive(Default)]
 pub(super) struct History {
+    /// Whether it ran before the recording. What it gains is measured from its first ledger.
+    pub is_found: bool,
     last_ts: u64,
     highest_rss: u64,
     /// Whether it was at rest for its last ledger.
@@ -153,7 +155,8 @@ impl Schedule {
         // A ledger of a process at rest slows nothing.
         let resting = is_idle && !is_runnable;
         let (reason, budget) = if has_grown {
-            let pressing = near_limit || resting || rss >= LARGE.max(2 * highest);
+            let is_baseline = history.is_found && highest == 0;
+            let pressing = near_limit || resting || is_baseline || rss >= LARGE.max(2 * highest);
             (
                 Reason::Growth,
                 if pressing {
