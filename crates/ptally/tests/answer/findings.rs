@@ -76,6 +76,20 @@ fn alone_a_leak_through_thousands_of_paths_has_its_size_and_its_rate() {
 }
 
 #[test]
+fn a_full_cache_that_thousands_of_paths_feed_is_no_leak() {
+    let scratch = Scratch::new();
+    scratch.compile("spread_leak.c", "app", &[]);
+    for flags in ["--exact", "--interval 4k"] {
+        let said = record(
+            &scratch,
+            &format!("-e heap {flags} --every 100ms ./app cache"),
+        );
+        let found = findings(&scratch, "end");
+        assert!(found.iter().all(|one| one["kind"] != "growth"), "{said}");
+    }
+}
+
+#[test]
 fn much_memory_through_five_paths_is_one_finding_at_their_caller() {
     check(
         "--exact",

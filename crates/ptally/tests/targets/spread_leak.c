@@ -1,5 +1,6 @@
 /* For three seconds, one line leaks 8 MiB a second, in small blocks and by 16,384 paths. The clock
- * sets the amounts, so a busy machine does not. */
+ * sets the amounts, so a busy machine does not. With `cache`, they go into a cache that is full
+ * after a second, and drops blocks at random. */
 #include <stdlib.h>
 #include <string.h>
 #include <time.h>
@@ -10,7 +11,8 @@
 #define LEAKS_PER_SECOND 8192
 #define SECONDS 3
 
-static void *volatile kept;
+static void *volatile slots[SECONDS * LEAKS_PER_SECOND];
+static long slot;
 static volatile long sink;
 
 static void descend(int levels, unsigned turns);
@@ -27,7 +29,7 @@ APART static void right(int levels, unsigned turns) {
 
 APART static void descend(int levels, unsigned turns) {
     if (levels == 0)
-        kept = memset(malloc(BLOCK), 1, BLOCK);
+        slots[slot] = memset(malloc(BLOCK), 1, BLOCK);
     else
         (turns & 1 ? left : right)(levels - 1, turns >> 1);
     sink++;
@@ -39,11 +41,14 @@ static double now(void) {
     return time.tv_sec + time.tv_nsec / 1e9;
 }
 
-int main(void) {
+int main(int argc, char **argv) {
+    const int is_cache = argc > 1 && strcmp(argv[1], "cache") == 0;
     double start = now();
     for (int leaked = 0; leaked < SECONDS * LEAKS_PER_SECOND; leaked++) {
         while (now() - start < (double)leaked / LEAKS_PER_SECOND)
             usleep(2000);
+        slot = is_cache && leaked >= LEAKS_PER_SECOND ? random() % LEAKS_PER_SECOND : leaked;
+        free(slots[slot]);
         descend(14, random());
     }
     return 0;
