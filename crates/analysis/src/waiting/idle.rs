@@ -205,7 +205,7 @@ impl Scene {
             Socket => is_for_work(stack) && is_pooled(POOL, TASK_FRAMES),
             _ if is_for_work(stack) => stands_by || is_pooled(POOL, TASK_FRAMES),
             Child => is_in_background && stack.framing() <= THREAD_FRAMES,
-            Sleep if stands_by => true,
+            Sleep | Pipe if stands_by => true,
             Sleep | Pipe => self.lasts(one) && is_pooled(DOUBTFUL_POOL, THREAD_FRAMES),
             _ => false,
         }
@@ -287,26 +287,26 @@ impl Scene {
             && (wait.stack.framing() > TASK_FRAMES || one.waits.iter().any(takes_work))
     }
 
-    /// Whether `wait` is all that a lone background thread does, as in a long poll.
+    /// Whether `wait` is all that a background thread does, as in a long poll.
     fn is_background(&self, one: &Candidate, wait: &Wait) -> bool {
         matches!(wait.stack.reason(), Socket | Pipe | Sleep)
             && !wait.stack.is_output()
             && !one.thread.is_main_thread
             && wait.stack.framing() <= THREAD_FRAMES
-            && self.lasts(one)
-            && self.is_alone(one, wait)
             && self.is_all_of(one, wait)
     }
 
     /// Whether `wait`, which counts, takes much of a job's main thread. One that only keeps its
-    /// process alive does so in its outermost function, or in a plain sleep.
+    /// process alive does so in its outermost function, in a plain sleep, or by reading its input.
     fn delays_job(&self, one: &Candidate, wait: &Wait) -> bool {
         let stack = wait.stack;
         let only_sleeps = stack
             .via
             .as_ref()
             .is_none_or(|via| via.name.contains("sleep"));
+        let awaits_input = stack.reason() == Pipe && stack.call() == Some("read");
         one.thread.is_main_thread
+            && (!awaits_input || self.commands.are_awaited(one, wait))
             && stack.is_own()
             && stack.lines.len() > 1
             && wait.nanos >= self.length / 4
@@ -324,11 +324,15 @@ impl Scene {
             }
         }
         for (one, bearings) in all.iter().zip(bearings) {
-            let defers = !delays.is_empty() || jobs.contains(&one.thread.upid);
+            let has_job = jobs.contains(&one.thread.upid);
+            let defers = has_job || !delays.is_empty();
+            // Otherwise a pool, or a thread that came and went, may be doing the work.
+            let may_be_any = has_job && !self.backlogs.contains(&one.thread.upid);
             for (wait, bearing) in one.waits.iter().zip(bearings).filter(|_| defers) {
                 if *bearing == Bearing::Counts
                     && !delays.contains(&wait.place)
                     && !self.is_consuming(one, wait)
+                    && (may_be_any || (self.lasts(one) && self.is_alone(one, wait)))
                     && self.is_background(one, wait)
                 {
                     *bearing = Bearing::Aside;

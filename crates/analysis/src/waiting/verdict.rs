@@ -161,7 +161,12 @@ fn clause<'a>(row: &StackRow, thread_of: impl Fn(SiteId) -> Option<&'a Times>) -
         Cpu | Throttled | Unknown => String::new(),
         _ => format!(", in {}", row.stack.without_reason()),
     };
-    format!("{who} waited {}{}{place}", time(nanos), phrase(reason))
+    let what = phrase(if row.stack.is_for_process() {
+        Child
+    } else {
+        reason
+    });
+    format!("{who} waited {}{what}{place}", time(nanos))
 }
 
 fn phrase(reason: WaitReason) -> &'static str {

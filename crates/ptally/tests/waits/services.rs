@@ -138,10 +138,11 @@ fn sleeps_that_may_be_timers_or_work_are_named_as_such() {
         ("saturated 1", "1 thread", ".consume"),
         ("saturated 8", "8 threads", ".consume"),
         ("workers", "2 threads", " heartbeat"),
+        ("logger", "1 thread", "logger."),
     ] {
         scenario(&place, name);
         let report = place.ptally(&["report", "r.ptally"]);
-        let doubt = format!("a rest or slow work: {threads} waited all along in a sleep");
+        let doubt = format!("a rest or slow work: {threads} waited all along ");
         let first = report.lines().next().unwrap();
         assert!(
             first.contains(&doubt) && first.contains(function),

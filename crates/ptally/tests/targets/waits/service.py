@@ -162,12 +162,18 @@ def commands() -> None:
 
 
 def job() -> None:
-    """A main thread that is held up, beside a timer and a long poll."""
+    """A main thread that is held up, beside a timer and two long polls."""
     peers = socket.socketpair()
     start(heartbeat)
-    start(lambda: peers[0].recv(1))
+    start(lambda: peers[0].recv(1), 2)
     for _ in range(5):
         globals()[sys.argv[2]]()
+
+
+def logger() -> None:
+    pipe, _ = os.pipe()
+    start(lambda: os.read(pipe, 1))
+    serve()
 
 
 def many_calls() -> None:
