@@ -13,6 +13,11 @@ const LEAST_GROWTH_PERCENT: u64 = 5;
 /// A parent under this size only starts the programs that matter.
 const LAUNCHER: u64 = 16 << 20;
 
+/// Whether an RSS of `high` is well above one of `low`.
+pub(crate) fn is_marked(low: u64, high: u64) -> bool {
+    high.saturating_sub(low) >= LEAST_GROWTH.max(low / 100 * LEAST_GROWTH_PERCENT)
+}
+
 /// Why a process leads.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Why {
@@ -94,9 +99,7 @@ impl Lead {
         all.sort_by_key(|one| Reverse(one.most));
         let largest_other = all.iter().find(|one| one.process.pid != named.pid)?;
         let growth = |one: &&Candidate| one.most - one.first;
-        let is_marked = |one: &&Candidate| {
-            growth(one) >= LEAST_GROWTH.max(one.first / 100 * LEAST_GROWTH_PERCENT)
-        };
+        let has_grown = |one: &&Candidate| is_marked(one.first, one.most);
         let is_master = |own: &Candidate| {
             let larger = || all.iter().filter(|one| one.most > own.most);
             let is_pool = larger().filter(|one| one.process.name == largest_other.process.name);
@@ -106,7 +109,7 @@ impl Lead {
                     || larger().any(|one| is_worker_of(one.process, own.process)))
         };
         let own = all.iter().find(|one| one.process.pid == named.pid);
-        let (lead, why) = match (all.iter().filter(is_marked).max_by_key(growth), own) {
+        let (lead, why) = match (all.iter().filter(has_grown).max_by_key(growth), own) {
             (Some(one), _) => {
                 let (from, to) = (one.first, one.most);
                 (one, Why::Grew { from, to })

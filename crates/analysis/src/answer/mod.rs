@@ -20,11 +20,11 @@ use crate::moment::{Moment, take_first_touches};
 use crate::owners::Rules;
 use crate::stacks::{Held, Reader, StackRow};
 use crate::waiting::Waiting;
-use crate::{Source, ledgers, workers};
+use crate::{Source, attached, ledgers, workers};
 use anyhow::Result;
 use ptally_base::units::size;
 use ptally_ledger::{Explanation, Finding, FindingKind};
-use ptally_store::{At, Error, Metric};
+use ptally_store::{At, Error, Metric, key};
 use rustc_hash::FxHashSet;
 use std::rc::Rc;
 use touched::Touched;
@@ -134,6 +134,14 @@ impl Answer {
             false => (answer.moment.as_ref()).and_then(|moment| moment.lead.clone()),
         };
         answer.relation = lead.as_ref().map(Lead::to_string);
+        // A heap that has shrunk since attaching was largest before there were any stacks.
+        if let Some(moment) = answer.moment.as_mut().filter(|_| question.at.is_none())
+            && recording.number(key::ATTACHED)?.is_some()
+            && attached::is_about_end(recording, moment)?
+        {
+            let end = Moment::of_image(recording, moment.process.upid, Some(At::End))?;
+            (moment.info, moment.when) = (end.info, end.when);
+        }
         let mut held = None;
         if let Some(moment) = &answer.moment {
             let mut ledger = ledgers::read(recording, coverage, moment, question.rules)?;

@@ -36,7 +36,8 @@ pub(super) fn at_end(
     who: &str,
     since: Option<&Profile>,
 ) -> Result<String> {
-    let upid = moment.process.upid;
+    let (upid, ledgers) = (moment.process.upid, recording.ledgers()?);
+    let last = At::End.choose(&ledgers, upid, 0).unwrap_or(&moment.info);
     let head = match NetChange::of(recording, upid)? {
         Some(net) => {
             let time = elapsed(attached, net.until);
@@ -45,10 +46,12 @@ pub(super) fn at_end(
                 change(&net)
             )
         }
-        None => format!("The net change in the heap of {who} was not measured."),
+        None => format!(
+            "The RSS of {who} went from {} to {}; the net change in its heap was not measured.",
+            size(first_rss(&moment.process, &ledgers)),
+            size(last.rss)
+        ),
     };
-    let ledgers = recording.ledgers()?;
-    let last = At::End.choose(&ledgers, upid, 0).unwrap_or(&moment.info);
     let ledger = &recording.explanation(last.id)?;
     let when = match moment.process.end_ts.is_none() || last.is_at_end_of(&moment.process) {
         true => "the end".to_owned(),
@@ -84,12 +87,12 @@ pub(super) fn at_moment(
         Some(_) => format!(
             "{who} went from {} to {}",
             size(first),
-            reached(process, highest)
+            reached(recording, process, highest)?
         ),
         None => format!(
             "{who} rose from {} to {}, and fell to {}",
             size(first),
-            reached(process, highest),
+            reached(recording, process, highest)?,
             size(last.rss)
         ),
     };

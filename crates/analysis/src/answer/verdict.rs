@@ -4,7 +4,7 @@ use super::{Answer, LargeRow, Profile, of_time, since_attaching};
 use crate::Source;
 use crate::attached::is_about_end;
 use crate::coverage::{ProcessName, whose};
-use crate::lead::Why;
+use crate::lead::{Why, is_marked};
 use crate::live::Group;
 use crate::moment::When;
 use crate::stacks::blame;
@@ -12,7 +12,7 @@ use anyhow::Result;
 use ptally_base::units::{elapsed, size};
 use ptally_formats::about_memory;
 use ptally_ledger::{Explanation, Incomplete};
-use ptally_store::{Metric, Process, key};
+use ptally_store::{At, Metric, Process, Recording, key};
 
 pub(super) fn percent(part: u64, whole: u64) -> String {
     // Only all of it is 100%.
@@ -73,12 +73,18 @@ pub fn of_group(group: &Group) -> String {
 }
 
 /// The `highest` RSS that `process` was seen to have. It may have had more between two polls.
-pub(super) fn reached(process: &Process, highest: u64) -> String {
-    match process.end_ts.is_some() && !process.peak_rss_final {
-        true => format!("{} or more, and ended", size(highest)),
-        false if process.is_earlier_peak(highest) => format!("{} or more", size(highest)),
-        false => size(highest),
-    }
+pub(super) fn reached(recording: &Recording, process: &Process, highest: u64) -> Result<String> {
+    let is_next = |one: &Process| (one.pid, one.parent_upid) == (process.pid, Some(process.upid));
+    let more = match process.end_ts {
+        Some(_) if process.peak_rss_final => "",
+        Some(_) if recording.processes()?.iter().any(is_next) => {
+            " or more, and ran another program"
+        }
+        Some(_) => " or more, and ended",
+        None if process.is_earlier_peak(highest) => " or more",
+        None => "",
+    };
+    Ok(format!("{}{more}", size(highest)))
 }
 
 /// Says where most of `bytes` is from, if `profile` shows one place.
@@ -136,7 +142,9 @@ pub(super) fn of_recording(
     if ledger.incomplete.is_some() || recording.number(key::END)? == Some(recording.start()?) {
         return Ok(of_ledger(ledger, row, false));
     }
-    if let Some(attached) = recording.number(key::ATTACHED)? {
+    if let Some(attached) = recording.number(key::ATTACHED)?
+        && moment.process.heap_unseen.is_none()
+    {
         let (who, since) = (name(&(&moment.process).into()), answer.memory.as_ref());
         return match is_about_end(recording, moment)? {
             true => since_attaching::at_end(recording, moment, attached, &who, since),
@@ -158,22 +166,36 @@ pub(super) fn of_recording(
         When::End if moment.is_at_end() => "at the end".to_owned(),
         _ => format!("at {}", elapsed(recording.start()?, moment.info.ts)),
     };
-    if let Some(Why::Grew { from, to }) = moment.lead.as_ref().map(|lead| lead.why)
-        && moment.when != When::Nearest
-    {
-        let grew = format!(
-            "{who} grew from {} to {}",
-            size(from),
-            reached(&moment.process, to)
-        );
-        return Ok(match ledger.rss == to {
-            true => format!("{grew}{share}."),
-            false => format!("{grew}; {when} it held {held}{share}."),
-        });
-    }
-    Ok(match peaked {
-        Some(peaked) if is_its_peak && moment.when != When::Nearest => format!("{peaked}{share}."),
-        Some(peaked) if !is_its_peak => format!("{peaked}; {when} {who} held {held}{share}."),
+    let highest = moment.process.peak_rss.max(ledger.rss);
+    let growth = match moment.lead.as_ref().map(|lead| lead.why) {
+        Some(Why::Grew { from, to }) => Some((from, to)),
+        _ => (moment.process.found.map(|found| (found.rss, highest)))
+            .filter(|&(from, to)| is_marked(from, to)),
+    };
+    let verdict = match (growth.filter(|_| moment.when != When::Nearest), peaked) {
+        (Some((from, to)), _) => {
+            let (from, reached) = (size(from), reached(recording, &moment.process, to)?);
+            match ledger.rss == to {
+                true => format!("{who} grew from {from} to {reached}{share}."),
+                false => {
+                    format!("{who} grew from {from} to {reached}; {when} it held {held}{share}.")
+                }
+            }
+        }
+        (_, Some(peaked)) if is_its_peak && moment.when != When::Nearest => {
+            format!("{peaked}{share}.")
+        }
+        (_, Some(peaked)) if !is_its_peak => format!("{peaked}; {when} {who} held {held}{share}."),
         _ => format!("{who} held {held} {when}{share}."),
-    })
+    };
+    // Whoever looks at a process that runs on must know that it is no longer that large.
+    let ledgers = recording.ledgers()?;
+    let last = At::End.choose(&ledgers, moment.process.upid, 0);
+    let runs_on = moment.process.found.is_some() && moment.process.end_ts.is_none();
+    Ok(
+        match last.filter(|last| runs_on && is_marked(last.rss, ledger.rss)) {
+            Some(last) => format!("{verdict} It has since fallen to {}.", size(last.rss)),
+            None => verdict,
+        },
+    )
 }

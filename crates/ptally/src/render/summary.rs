@@ -5,7 +5,7 @@ use super::screen::{ALWAYS, Screen};
 use super::{ledger, totals, write_finding};
 use anyhow::Result;
 use ptally_analysis::Source;
-use ptally_analysis::answer::{Answer, FEW_SAMPLES, Profile, Question};
+use ptally_analysis::answer::{Answer, Profile, Question};
 use ptally_analysis::ledgers::{annotated, purges};
 use ptally_analysis::moment::{Moment, When};
 use ptally_analysis::owners::Rules;
@@ -44,7 +44,7 @@ pub fn write_short(
         let ranking = &profile.ranking;
         if answer.memory.is_none() || ranking.metric != Metric::Cpu {
             add_profile(&mut screen, profile, 1, &room)?;
-        } else if ranking.total.value.unsigned_abs() >= FEW_SAMPLES {
+        } else if ranking.total.value.unsigned_abs() >= ptally_analysis::answer::FEW_SAMPLES {
             add_profile(&mut screen, profile, 5, &room)?;
         }
     }

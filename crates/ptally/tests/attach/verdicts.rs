@@ -11,6 +11,7 @@ print('ready', flush=True)
 for line in sys.stdin:
     if line == 'take\\n': kept.append(take(100))
     if line == 'free\\n': kept.pop()
+    if line == 'exec\\n': os.execv('/bin/sleep', ['sleep', '1'])
     if line == 'kill\\n': os.kill(os.getpid(), 9)
     print(len(bytes(5000)), flush=True)";
 
@@ -59,6 +60,7 @@ fn a_spike_a_kill_and_a_teardown_lead_with_what_was_gained() {
         ("free", ", and fell to "),
         ("kill", " or more, and ended"),
         ("exit", " went from "),
+        ("exec", " went from "),
     ] {
         let report = report("0", ending);
         let first = report.lines().next().unwrap();
@@ -82,5 +84,45 @@ fn a_peak_from_before_the_recording_is_only_a_note() {
             "{report}"
         );
         assert!(report.contains("it had reached 3"), "{report}");
+    }
+}
+
+#[test]
+fn a_process_that_has_shrunk_is_not_told_as_it_was() {
+    for (events, words) in [
+        ("heap", " shrank by "),
+        ("faults", " It has since fallen to "),
+    ] {
+        let scratch = Scratch::new();
+        let mut program = start(&mut scratch.command("/usr/bin/python3", &["-c", SCRIPT, "0"]));
+        ask(&mut program, "take");
+        let args = [
+            "record",
+            "-q",
+            "-o",
+            RECORDING,
+            "-e",
+            events,
+            "-p",
+            &program.pid(),
+        ];
+        let ptally = Running::start(&mut scratch.ptally(&args));
+        eventually("it is walked", || {
+            ask(&mut program, "");
+            sql(&scratch, "select count(*) > 0 from ledger") == "1"
+        });
+        ask(&mut program, "free");
+        detach(ptally);
+        let report = stdout_of(&mut scratch.ptally(&["report", RECORDING]));
+        assert!(report.lines().next().unwrap().contains(words), "{report}");
+        if events == "heap" {
+            let root = report
+                .lines()
+                .find_map(|line| line.split_once(" MiB 100.0%  RSS"));
+            assert!(
+                root.unwrap().0.trim().parse::<f64>().unwrap() < 70.0,
+                "{report}"
+            );
+        }
     }
 }
