@@ -156,17 +156,17 @@ pub(super) struct Code {
     pub baseline: u32,
 }
 
-/// Indices in the deoptimization data of optimised code.
+/// Indices in the deoptimization data of optimised code, and the table that leads to its entries.
 pub(super) struct Deoptimization {
     pub literals: u64,
     /// The optimised function. Its inlining positions and its first exit follow.
     pub shared: u64,
     pub first_entry: u64,
+    /// Where a table of safepoints has its length, which its format follows.
+    pub safepoints_length: usize,
 }
 
 pub(super) struct Maglev {
-    /// Where the table of safepoints has its length, which its format follows.
-    pub safepoints_length: usize,
     /// For each opcode of a frame translation a digit: how many operands it has.
     pub operands: &'static [u8],
 }
@@ -220,6 +220,7 @@ static LAYOUTS: [Layout; 3] = [
             literals: 2,
             shared: 6,
             first_entry: 11,
+            safepoints_length: 0,
         },
         maglev: None,
     },
@@ -271,9 +272,9 @@ static LAYOUTS: [Layout; 3] = [
             literals: 2,
             shared: 6,
             first_entry: 11,
+            safepoints_length: 0,
         },
         maglev: Some(Maglev {
-            safepoints_length: 0,
             operands: b"5333213432103311111111111111111101111121",
         }),
     },
@@ -325,9 +326,9 @@ static LAYOUTS: [Layout; 3] = [
             literals: 3,
             shared: 7,
             first_entry: 12,
+            safepoints_length: 4,
         },
         maglev: Some(Maglev {
-            safepoints_length: 4,
             operands: b"643321343331003311101111111111111111101111121",
         }),
     },

@@ -7,7 +7,6 @@ use super::bytes::Bytes;
 use super::code::Code;
 use super::function::Call;
 use super::heap::{Heap, small_integer};
-use super::layout::Maglev;
 use super::positions::Calls;
 use crate::Memory;
 use core::ops::Range;
@@ -80,7 +79,7 @@ impl<M: Memory> Heap<'_, M> {
             self.layout.maglev.as_ref()?,
             self.deoptimization_data(code)?,
         );
-        let entry = self.deoptimization_entry(layout, code, offset)?;
+        let entry = self.safepoint(code, offset)?.entry?;
         let entry = self.layout.deoptimization.first_entry + entry * WORDS_PER_ENTRY;
         let index = u64::try_from(small_integer(self.item(data, entry + 1)?)?).ok()?;
         let Range { start, end } = self.deoptimization_table(self.item(data, 0)?)?;
@@ -113,26 +112,5 @@ impl<M: Memory> Heap<'_, M> {
             }
         }
         None
-    }
-
-    /// The entry of the deoptimization data for the call that returns to `offset`.
-    fn deoptimization_entry(&self, layout: &Maglev, code: &Code, offset: u32) -> Option<u64> {
-        const HEADER: usize = 16;
-        let header = self.record::<HEADER>(code.start + u64::from(code.size))?;
-        let length = header.u32(layout.safepoints_length).min(code.size);
-        let format = header.u32(layout.safepoints_length + 4);
-        (format & 1 == 1).then_some(())?;
-        let [registers, pc, index] = [1, 4, 7].map(|shift| format >> shift & 7);
-        let start = header.address + HEADER as u64;
-        let size = u64::from(length) * u64::from(2 * pc + index + 1 + registers);
-        let mut entries = Bytes::new(self.memory, start..start + size);
-        loop {
-            let [returns_to, entry, exit] = [pc, index, pc].map(|size| entries.fixed(size));
-            entries.fixed(1 + registers)?;
-            // These two are stored plus one. Once the code is given up, the call returns to its exit.
-            if returns_to? == offset.into() || exit? == u64::from(offset) + 1 {
-                return entry?.checked_sub(1);
-            }
-        }
     }
 }

@@ -10,6 +10,7 @@ mod heap;
 mod layout;
 mod maglev;
 mod positions;
+mod safepoints;
 mod stack;
 mod strings;
 #[cfg(test)]

@@ -127,13 +127,19 @@ impl<M: Memory> Heap<'_, M> {
         self.function(self.item(self.array(literals, Kind::Literals)?, index)?)
     }
 
-    /// The calls that the instruction at `offset` of TurboFan's code for `outer` lies in.
+    /// The calls that the instruction before `offset` of TurboFan's code for `outer` lies in.
     pub(super) fn turbofan_calls(&self, code: &Code, outer: u64, offset: u32) -> Option<Calls> {
         const INLINING_BYTES: usize = 16;
         let data = self.deoptimization_data(code)?;
         let field = |after| self.item(data, self.layout.deoptimization.shared + after);
         // A frame of code that was given up returns to one of these exits, which have no positions.
         let exits = u32::try_from(small_integer(field(2)?)?).unwrap_or(u32::MAX);
+        let call = (offset >= exits)
+            .then(|| self.safepoint(code, offset))
+            .flatten();
+        let offset = call
+            .map_or(offset, |call| call.returns_to)
+            .saturating_sub(1);
         (offset < exits).then_some(())?;
         let (mut position, mut calls) = (self.position(code.positions, offset)?, Calls::default());
         while let Some(index) = position.inlining() {

@@ -160,6 +160,11 @@ impl Running {
         !matches!(self.place, Place::Bytecode { .. })
     }
 
+    /// Whether the code or the bytecode that it runs was found.
+    pub fn has_place(&self) -> bool {
+        !matches!(self.place, Place::Unknown)
+    }
+
     /// Whether it may stand for more than one call.
     pub fn may_inline(&self) -> bool {
         matches!(self.place, Place::Code { code, .. } if code.compiler != Compiler::Baseline)
@@ -205,7 +210,8 @@ impl<M: Memory> Heap<'_, M> {
             return None;
         }
         let code = self.code_at(address);
-        if code.is_none() && frame.is_current {
+        // In the midst of a collection, code on a page of code may be missed for a moment.
+        if code.is_none() && frame.is_current && self.code_area(address).is_none() {
             known.set(no_code, 0);
         }
         code
@@ -355,7 +361,7 @@ impl<M: Memory> Heap<'_, M> {
                 let calls = match code.compiler {
                     Compiler::Baseline => return alone(self.baseline_position(&code, within)),
                     Compiler::Maglev => self.maglev_calls(&code, offset),
-                    _ => self.turbofan_calls(&code, running.function, within),
+                    _ => self.turbofan_calls(&code, running.function, offset),
                 };
                 calls.unwrap_or_else(|| alone(None))
             }

@@ -7,6 +7,7 @@ const fs = require("node:fs");
 const os = require("node:os");
 const path = require("node:path");
 const url = require("node:url");
+const v8 = require("node:v8");
 const vm = require("node:vm");
 const { Worker, isMainThread, workerData } = require("node:worker_threads");
 
@@ -29,15 +30,23 @@ function printStack() {
   fs.writeSync(1, `${frames.join(";")}\n`);
 }
 
+// Has V8 give up the optimised code of some callers while they are on the stack.
+v8.setFlagsFromString("--allow-natives-syntax");
+const deoptimize = vm.runInThisContext("(f) => %DeoptimizeFunction(f)");
+function giveUp(i) {
+  if (i > 2 * period) [repeat, middle, Shape.of, recursive].forEach(deoptimize);
+}
+
 // It is kept too long to be inlined, so its rare branch costs its callers nothing.
 const mark = vm.runInThisContext(
-  `(os, printStack, period) => function mark(i) {
+  `(os, printStack, giveUp, period) => function mark(i) {
     if (i % period !== period - 1) return 1;
     ${"i += os.EOL.length;".repeat(100)}
+    giveUp(i);
     return [Buffer.allocUnsafeSlow(4 << 20), os.getPriority(), printStack()].length + i;
   }`,
   { filename: "mark.js", lineOffset: 100 },
-)(os, printStack, period);
+)(os, printStack, giveUp, period);
 
 function inner(i) {
   return mark(i) + 1;

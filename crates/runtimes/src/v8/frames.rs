@@ -146,12 +146,23 @@ impl Reader {
                 layout,
                 caches,
             };
-            heap.sites(frame)
+            // Earlier reads are not of this moment, and must not pass for proof that code is absent.
+            let is_current = frame.is_current && is_fresh;
+            heap.sites(&Frame {
+                is_current,
+                ..*frame
+            })
         };
-        let is_lost = |site: &Option<Site>| matches!(site, Some(Site::Stub(Stub::Lost)));
+        // Earlier reads know no code that is newer, and lead to objects that may have moved.
+        let needs_reading = |site: &Option<Site>| match site {
+            Some(Site::Function(running)) => {
+                !self.sites.contains_key(&running.key) || (frame.is_current && !running.has_place())
+            }
+            site => matches!(site, Some(Site::Stub(Stub::Lost))),
+        };
         let closure = frame.closure();
         let recalled = closure.filter(|&it| self.recent.is_trusted(it));
-        let recalled = (recalled.map(|_| sites(false))).filter(|it| !it.iter().any(is_lost));
+        let recalled = (recalled.map(|_| sites(false))).filter(|it| !it.iter().any(needs_reading));
         let sites = recalled.unwrap_or_else(|| sites(true));
         if let (None, Some(closure), Some(Site::Function(running))) =
             (recalled, closure, sites[1].or(sites[0]))
@@ -167,13 +178,18 @@ impl Reader {
         for site in sites.into_iter().flatten() {
             let stub = match site {
                 Site::Stub(stub) => stub,
-                Site::Function(running) => match named(&mut self.sites, &heap, &running) {
-                    Some(functions) => {
-                        names.extend_from_slice(functions);
-                        continue;
+                Site::Function(running) => {
+                    match add_names(
+                        &mut self.sites,
+                        &heap,
+                        &running,
+                        frame.is_current,
+                        &mut names,
+                    ) {
+                        Some(()) => continue,
+                        None => Stub::Lost,
                     }
-                    None => Stub::Lost,
-                },
+                }
             };
             let name = self.stubs.entry(stub).or_insert_with(|| stub.name().into());
             names.push(Named::Stub(Arc::clone(name)));
@@ -182,25 +198,34 @@ impl Reader {
     }
 }
 
-fn named<'a>(
-    sites: &'a mut FxHashMap<u64, Vec<Named>>,
+/// Adds the calls of `running` to `names`, and remembers them in `sites`. A thread that `is_stopped`
+/// may be in the midst of a collection, so a place that cannot be told is tried again the next time.
+fn add_names(
+    sites: &mut FxHashMap<u64, Vec<Named>>,
     heap: &Heap<impl Memory>,
     running: &Running,
-) -> Option<&'a [Named]> {
-    if !sites.contains_key(&running.key) {
-        let calls = heap.calls(running);
-        let describe = |&call| describe(heap, call, running.is_compiled());
-        let names = calls
-            .as_slice()
-            .iter()
-            .map(describe)
-            .collect::<Option<_>>()?;
+    is_stopped: bool,
+    names: &mut Vec<Named>,
+) -> Option<()> {
+    if let Some(known) = sites.get(&running.key) {
+        names.extend_from_slice(known);
+        return Some(());
+    }
+    let calls = heap.calls(running);
+    let describe = |&call| describe(heap, call, running.is_compiled());
+    let found: Vec<_> = calls
+        .as_slice()
+        .iter()
+        .map(describe)
+        .collect::<Option<_>>()?;
+    names.extend_from_slice(&found);
+    if !is_stopped || calls.as_slice().iter().all(Call::is_placed) {
         if sites.len() == MOST_SITES {
             sites.clear();
         }
-        sites.insert(running.key, names);
+        sites.insert(running.key, found);
     }
-    sites.get(&running.key).map(Vec::as_slice)
+    Some(())
 }
 
 fn describe(heap: &Heap<impl Memory>, call: Call, is_compiled: bool) -> Option<Named> {
