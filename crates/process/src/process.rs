@@ -159,9 +159,12 @@ impl<'a> Process<'a> {
 
     /// The module whose image holds `address`.
     pub fn module_at(&self, address: Address) -> Option<&Module> {
-        self.modules()
+        // The kernel leaves a hole between the loader's segments, in which another module may lie.
+        let around = self
+            .modules()
             .iter()
-            .find(|module| module.range.contains(&address))
+            .filter(|module| module.range.contains(&address));
+        around.max_by_key(|module| module.range.start)
     }
 
     /// The address of a symbol that `module` defines and exports.

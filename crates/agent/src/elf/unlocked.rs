@@ -60,7 +60,8 @@ pub fn given_unwind_index(module: &Loaded) -> Option<&'static [u8]> {
 /// `_dl_find_object`.
 ///
 /// A library's code lies between its start and its dynamic section, so no other library's memory is
-/// read. glibc may free an entry of the list meanwhile, so the walk ends when it says that it is
+/// read, but for the loader's own: the kernel leaves a hole between its segments, in which a library
+/// may lie. glibc may free an entry of the list meanwhile, so the walk ends when it says that it is
 /// doing that, and each entry is probed first.
 pub fn search(address: usize) -> Option<Loaded> {
     const DELETING: c_int = 2;
@@ -79,6 +80,10 @@ pub fn search(address: usize) -> Option<Loaded> {
     let mut links = iter::successors(read(0, first?), |(index, link)| read(index + 1, link.next?))
         .take(MOST_MODULES)
         .skip(1);
-    let (_, link) = links.find(|(_, link)| (link.bias..link.dynamic.addr()).contains(&address))?;
-    library(&link).filter(|module| module.code().contains(&address))
+    links.find_map(|(_, link)| {
+        (link.bias..link.dynamic.addr())
+            .contains(&address)
+            .then_some(())?;
+        library(&link).filter(|module| module.code().contains(&address))
+    })
 }

@@ -89,8 +89,33 @@ fn other_releases_of_glibc_give_the_same_totals() {
         ask(&mut program, "l");
         detach(ptally);
         check_growth(&scratch, 1);
-        assert_eq!(total(&folded(&scratch, "live"), "serve;plug_in"), 2468);
+        let live = folded(&scratch, "live");
+        assert_eq!(total(&live, "serve;plug_in"), 2468, "{live}");
     }
+}
+
+/// Where the kernel puts it there at all, that is so in about one start of a hundred.
+#[test]
+#[ignore = "scripts/test-conda runs it"]
+fn the_vdso_may_lie_between_the_segments_of_an_old_loader() {
+    let flags = support::glibc_flags("2.17");
+    let scratch = Scratch::new();
+    scratch.compile(
+        "attach/growing.c",
+        "growing",
+        &flags.each_ref().map(String::as_str),
+    );
+    let begin = || start(&mut scratch.command("./growing", &["busy"]));
+    let is_between = |program: &Running| {
+        let maps = std::fs::read_to_string(format!("/proc/{}/maps", program.pid())).unwrap();
+        (maps.find("/ld-")..maps.rfind("/ld-")).contains(&maps.find("[vdso]"))
+    };
+    let found = std::iter::repeat_with(begin).take(600).find(is_between);
+    let mut program = found.unwrap_or_else(begin);
+    let ptally = attach(&scratch, &program.pid(), 1);
+    ask(&mut program, "g");
+    detach(ptally);
+    check_growth(&scratch, 1);
 }
 
 #[test]

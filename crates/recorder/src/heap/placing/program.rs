@@ -52,7 +52,12 @@ fn loader_list<'a>(process: &'a Process) -> Option<(u64, Vec<Option<&'a Module>>
     let links = std::iter::successors(process.pointer(rendezvous + 8), |&link| {
         process.pointer(link + 24)
     });
-    let module = |link: Address| process.module_at(process.pointer(link + 16)?);
+    let module = |link: Address| {
+        let dynamic = process.pointer(link + 16)?;
+        // The vdso may lie between the loader's segments, whose caves would then be given out twice.
+        let is_vdso = (process.region_at(dynamic)).is_some_and(|region| region.name == "[vdso]");
+        process.module_at(dynamic).filter(|_| !is_vdso)
+    };
     Some((rendezvous.0, links.take(MOST_MODULES).map(module).collect()))
 }
 
