@@ -66,11 +66,18 @@ fn check(go: &Path, flags: &[&str], is_launched: bool) {
         false => scratch.command("./app", &["own.pb.gz"]),
     });
     program.line();
+    let uptime = std::fs::read_to_string("/proc/uptime").unwrap();
+    let (collected, _) = uptime.split_once(' ').unwrap();
     let attach = || Running::start(scratch.ptally(&record).args(["-p", &program.pid()]));
     let attached = (!is_launched).then(attach);
     let live = by_pprof(&scratch, "inuse_space");
     assert!(live[0] > 20 << 20 && live[2] == 0, "{live:?}");
     eventually("the profile is read", || agrees(&scratch, "live", live));
+    // An earlier walk is of a moment at which the garbage was still there.
+    eventually("it is walked after its collection", || {
+        let query = format!("SELECT max(ts) > {collected} * 1e9 AS late FROM ledger");
+        output(&mut scratch.ptally(&["sql", "--csv", "r.ptally", &query])).stdout == b"late\n1\n"
+    });
     drop(program.child.stdin.take());
     assert!(program.finish().success());
     assert!(attached.is_none_or(|mut recorder| recorder.finish().success()));
