@@ -113,7 +113,8 @@ impl Histories {
                 .fold(0, u64::saturating_add);
             minor > cause.blamed.stacks.total.value.unsigned_abs() / 2
         };
-        self.left_out > self.followed.max(LEAST_BYTES) || causes.iter().any(is_spread)
+        !self.is_complete
+            && (self.left_out > self.followed.max(LEAST_BYTES) || causes.iter().any(is_spread))
     }
 }
 
@@ -226,7 +227,7 @@ impl Search<'_> {
         Ok(trusted.filter_map(window).collect())
     }
 
-    /// Of the sites that end with `least` bytes or more. Most changes are of others.
+    /// Of the sites that end with `least` bytes or more, or of all if those are a good part of them.
     fn histories(
         &self,
         recording: &Recording,
@@ -234,10 +235,7 @@ impl Search<'_> {
         windows: &FxHashMap<Upid, Window>,
         least: i64,
     ) -> Result<Histories> {
-        let mut all = Histories {
-            is_complete: least == 0,
-            ..Histories::default()
-        };
+        let mut all = Histories::default();
         let Some(last) = windows.values().flat_map(|its| &its.marks).max() else {
             return Ok(all);
         };
@@ -256,11 +254,18 @@ impl Search<'_> {
         let sites = recording.sites()?;
         // By site: its place in `followed`, if it has one.
         let (mut places, mut followed) = (vec![u32::MAX; sites.all().len()], Vec::new());
-        for (site, amount) in held.filter(|(_, amount)| amount.value > 0) {
+        let held: Vec<_> = held.filter(|(_, amount)| amount.value > 0).collect();
+        // Following the rest too then costs less than a second search would.
+        let large = held
+            .iter()
+            .filter(|(_, amount)| amount.value >= least)
+            .count();
+        all.is_complete = least == 0 || large > places.len() / 4;
+        for (site, amount) in held {
             let Some(window) = windows.get(&site.upid) else {
                 continue;
             };
-            if amount.value < least {
+            if amount.value < least && !all.is_complete {
                 all.left_out = all.left_out.saturating_add_signed(amount.value);
             } else if let Some(index) = sites.index_of(site.id) {
                 all.followed = all.followed.saturating_add_signed(amount.value);

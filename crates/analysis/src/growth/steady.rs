@@ -101,6 +101,14 @@ pub(super) fn growing(
         let members = pool.iter().flat_map(|row| &row.sites);
         let whole = History::together(members.map(|(site, _)| &sites[site]));
         let bytes = lasting_of(&whole);
+        // Where most of what some paths gain is what others lose, a small rise of the whole is chance.
+        let gross = pool
+            .iter()
+            .map(|row| row.amount.value)
+            .fold(0, u64::saturating_add_signed);
+        if pool.len() >= MANY_PATHS && bytes < gross / 2 {
+            continue;
+        }
         if pool.len() >= MANY_PATHS && gain_of(&pool).is_some() {
             // Paths that hold only what came at the start belong to it if that came at its rate.
             let is_all = bytes >= whole.at_end.abs_diff(whole.at_start) / 20 * 19;
