@@ -95,12 +95,13 @@ fn check(go: &Path, flags: &[&str], is_launched: bool) {
         "{said}"
     );
     let report = stdout_of(&mut scratch.ptally(&["report", "r.ptally"]));
+    assert!(report.contains("main.go:20"), "{report}");
+    // The answer may be about the peak, at which garbage leads. At the end there is none.
+    let at_end = stdout_of(&mut scratch.ptally(&["report", "r.ptally", "--metric", "live"]));
+    let first = at_end.lines().find(|line| line.contains("main.go:"));
     assert!(
-        report
-            .lines()
-            .take(6)
-            .any(|line| line.contains("main.go:20")),
-        "{report}"
+        first.is_some_and(|it| it.contains("main.go:20")),
+        "{at_end}"
     );
     let whole = "runtime.goexit;runtime.main;main.main;main.remember;main.inlined";
     let stacks = folded(&scratch, "live");
