@@ -24,6 +24,12 @@ fn with_downstream() -> Place {
     place
 }
 
+/// The first of the busy threads' waits that is not for a CPU.
+fn first_wait(report: &str) -> Option<&str> {
+    let waits = report.lines().skip_while(|it| !it.starts_with("Waits of"));
+    waits.skip(1).find(|it| !it.contains("[waiting for a CPU]"))
+}
+
 /// On a loaded machine the wait for a CPU may truly be longer, and then the next one is checked.
 #[track_caller]
 fn assert_leads(place: &Place, words: &str) -> String {
@@ -31,8 +37,7 @@ fn assert_leads(place: &Place, words: &str) -> String {
     // A command may outlive the program that ran it.
     let mut first = (report.lines()).find(|it| !it.starts_with("warning: still running"));
     if first.is_some_and(|line| line.ends_with(" for a CPU.")) {
-        let waits = report.lines().skip_while(|it| !it.starts_with("Waits of"));
-        first = waits.skip(1).find(|it| !it.contains("[waiting for a CPU]"));
+        first = first_wait(&report);
     }
     assert!(first.is_some_and(|line| line.contains(words)), "{report}");
     report
@@ -45,6 +50,16 @@ fn launch(place: &Place, command: &[&str]) {
 fn scenario(place: &Place, words: &str) {
     let command = ["/usr/bin/python3", "service.py"].into_iter();
     launch(place, &command.chain(words.split(' ')).collect::<Vec<_>>());
+}
+
+/// Records each scenario, whose answer must lead with its words.
+#[track_caller]
+fn assert_each_leads(scenarios: &[(&str, &str)]) {
+    let place = with_downstream();
+    for (name, words) in scenarios {
+        scenario(&place, name);
+        assert_leads(&place, words);
+    }
 }
 
 #[test]
@@ -96,15 +111,11 @@ fn an_exhausted_connection_pool_leads_and_its_slow_holders_follow() {
 
 #[test]
 fn a_sleeping_main_thread_leads_only_if_no_other_is_held_up_meanwhile() {
-    let place = with_downstream();
-    for (name, words) in [
+    assert_each_leads(&[
         ("own_pool", IN_DOWNSTREAM),
         ("executor", IN_DOWNSTREAM),
         ("sleep_after_work", " sleep_after_work (in clock_nanosleep)"),
-    ] {
-        scenario(&place, name);
-        assert_leads(&place, words);
-    }
+    ]);
 }
 
 #[test]
@@ -121,14 +132,10 @@ fn a_launched_server_with_no_requests_is_idle() {
 
 #[test]
 fn a_blocked_write_or_put_is_no_rest() {
-    let place = with_downstream();
-    for (name, words) in [
+    assert_each_leads(&[
         ("full_pipe", ".log (in write)"),
         ("full_queue", ".produce (in Queue.put)"),
-    ] {
-        scenario(&place, name);
-        assert_leads(&place, words);
-    }
+    ]);
 }
 
 #[test]
@@ -154,18 +161,14 @@ fn sleeps_that_may_be_timers_or_work_are_named_as_such() {
 
 #[test]
 fn work_that_is_held_up_leads_over_timers_and_long_polls() {
-    let place = with_downstream();
-    for (name, words) in [
+    assert_each_leads(&[
         ("slow_consumer", "service.py:22 back_off"),
         ("workers call_downstream", IN_DOWNSTREAM),
         ("workers convert", " convert (in run)"),
         ("commands", " convert (in run)"),
         ("job call_downstream", IN_DOWNSTREAM),
         ("job convert", " convert (in run)"),
-    ] {
-        scenario(&place, name);
-        assert_leads(&place, words);
-    }
+    ]);
 }
 
 #[test]
@@ -180,11 +183,7 @@ fn the_stops_of_ptrace_are_not_the_programs_waits() {
     ];
     stdout_of(place.0.ptally(&RECORD).args(command));
     let report = place.ptally(&["report", "r.ptally"]);
-    let mut waits = report
-        .lines()
-        .skip_while(|it| !it.starts_with("Waits of"))
-        .skip(1);
-    let first = waits.find(|it| !it.contains("[waiting for a CPU]"));
+    let first = first_wait(&report);
     assert!(
         first.unwrap().contains("service.py:22 back_off"),
         "{report}"
@@ -230,11 +229,7 @@ fn a_server_with_no_source_frames_is_not_idle_in_a_request() {
         );
         launch(&place, &["php", "-r", &script]);
         let report = place.ptally(&["report", "r.ptally"]);
-        let mut waits = report
-            .lines()
-            .skip_while(|it| !it.starts_with("Waits of"))
-            .skip(1);
-        let first = waits.find(|it| !it.contains("[waiting for a CPU]"));
+        let first = first_wait(&report);
         assert!(
             first.is_some_and(|it| it.contains(words) && it.contains("zend")),
             "{report}"
